@@ -1,0 +1,1 @@
+"""Causal graphs: text, latent projection, c-components, m-separation and identification."""

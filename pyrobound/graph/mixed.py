@@ -1,0 +1,183 @@
+"""The causal graph: directed edges, bidirected edges and hidden nodes."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import networkx as nx
+
+Edge = tuple[str, str]
+
+
+@dataclass(frozen=True, init=False, repr=False)
+class Graph:
+    """An acyclic causal graph. Its fields are sorted, so the order in which it was written never matters.
+
+    `parameters` lists the global sites of the Pyro model that it was read from. They are not nodes.
+
+    >>> graph = Graph(edges=[("z", "x"), ("x", "y")], bidirected=[("x", "y")])
+    >>> graph
+    Graph('x -> y; z -> x; x <-> y')
+    >>> [sorted(component) for component in graph.components()]
+    [['x', 'y'], ['z']]
+    """
+
+    nodes: tuple[str, ...]
+    edges: tuple[Edge, ...]
+    bidirected: tuple[Edge, ...]
+    hidden: tuple[str, ...]
+    parameters: tuple[str, ...]
+
+    def __init__(
+        self,
+        nodes: Iterable[str] = (),
+        edges: Iterable[Edge] = (),
+        bidirected: Iterable[Edge] = (),
+        hidden: Iterable[str] = (),
+        parameters: Iterable[str] = (),
+    ) -> None:
+        arrows, links, unseen = set(edges), {(min(pair), max(pair)) for pair in bidirected}, set(hidden)
+        named = {*nodes, *unseen, *itertools.chain(*arrows, *links)}
+        fields = {"nodes": named, "edges": arrows, "bidirected": links, "hidden": unseen, "parameters": set(parameters)}
+        for field, members in fields.items():
+            object.__setattr__(self, field, tuple(sorted(members)))
+        for first, second in links:
+            if first == second:
+                raise ValueError(f"{first!r} <-> {first!r} joins a variable to itself. Remove that edge.")
+        if not nx.is_directed_acyclic_graph(self._arrows):
+            cycle = [tail for tail, _ in nx.find_cycle(self._arrows)]
+            raise ValueError(
+                f"The graph has a cycle: {' -> '.join([*cycle, cycle[0]])}. Remove one of these edges, "
+                "give each time point its own variable, or write a hidden common cause as <->."
+            )
+
+    @cached_property
+    def _arrows(self) -> nx.DiGraph:
+        arrows = nx.DiGraph()
+        arrows.add_nodes_from(self.nodes)
+        arrows.add_edges_from(self.edges)
+        return arrows
+
+    @cached_property
+    def observed(self) -> tuple[str, ...]:
+        """The measured nodes, causes before their effects."""
+        return tuple(node for node in nx.lexicographical_topological_sort(self._arrows) if node not in self.hidden)
+
+    def parents(self, *nodes: str) -> frozenset[str]:
+        """The observed parents of any of `nodes`."""
+        return frozenset(parent for node in nodes for parent in self._arrows.pred[node]).difference(self.hidden)
+
+    def children(self, *nodes: str) -> frozenset[str]:
+        """The observed children of any of `nodes`."""
+        return frozenset(child for node in nodes for child in self._arrows.succ[node]).difference(self.hidden)
+
+    def ancestors(self, *nodes: str) -> frozenset[str]:
+        """`nodes` and their observed ancestors."""
+        return frozenset(nodes).union(*(nx.ancestors(self._arrows, node) for node in nodes)).difference(self.hidden)
+
+    def descendants(self, *nodes: str) -> frozenset[str]:
+        """`nodes` and their observed descendants."""
+        return frozenset(nodes).union(*(nx.descendants(self._arrows, node) for node in nodes)).difference(self.hidden)
+
+    def _first_observed(self, node: str) -> frozenset[str]:
+        """The observed nodes that `node` reaches through hidden nodes alone."""
+        through = nx.descendants(self._arrows.subgraph([node, *self.hidden]), node) if self.hidden else ()
+        return self.children(node, *through)
+
+    @cached_property
+    def causes(self) -> dict[str, frozenset[str]]:
+        """Each hidden common cause, with the observed nodes that share it.
+
+        A clique of `<->` edges is one cause. A cause whose children all share another adds nothing and is left out.
+        """
+
+        def reach(node: str) -> frozenset[str]:
+            return self._first_observed(node) if node in self.hidden else frozenset([node])
+
+        found = {node: reach(node) for node in self.hidden}
+        for clique in sorted(map(sorted, nx.find_cliques(nx.Graph(self.bidirected)))):
+            found[unused_name("<->".join(clique), [*self.nodes, *found])] = frozenset().union(*map(reach, clique))
+        kept: dict[str, frozenset[str]] = {}
+        for name, children in sorted(found.items(), key=lambda item: -len(item[1])):
+            if len(children) > 1 and not any(children <= others for others in kept.values()):
+                kept[name] = children
+        return kept
+
+    @classmethod
+    def from_causes(cls, nodes: Iterable[str], edges: Iterable[Edge], causes: dict[str, frozenset[str]]) -> Graph:
+        """A graph in which each cause with two or more children is a hidden root."""
+        shared = {name: children for name, children in causes.items() if len(children) > 1}
+        forks = [(name, child) for name, children in shared.items() for child in children]
+        return cls(nodes, [*edges, *forks], hidden=shared)
+
+    def project(self) -> Graph:
+        """The latent projection, with each hidden common cause kept apart as a root."""
+        edges = [(node, child) for node in self.observed for child in self._first_observed(node)]
+        return Graph.from_causes(self.observed, edges, self.causes)
+
+    def subgraph(self, nodes: Iterable[str], without: Iterable[Edge] = ()) -> Graph:
+        """The part of a projected graph on these observed nodes, less the edges in `without`."""
+        kept, cut = frozenset(nodes), set(without)
+        edges = [edge for edge in self.edges if kept.issuperset(edge) and edge not in cut]
+        return Graph.from_causes(kept, edges, {name: children & kept for name, children in self.causes.items()})
+
+    def components(self) -> list[frozenset[str]]:
+        """The c-components: the groups of observed nodes that hidden causes join."""
+        groups = nx.utils.UnionFind(self.observed)
+        for children in self.causes.values():
+            groups.union(*children)
+        return sorted(map(frozenset, groups.to_sets()), key=sorted)
+
+    def component(self, node: str) -> frozenset[str]:
+        """The c-component that holds `node`."""
+        return next(component for component in self.components() if node in component)
+
+    def blanket(self, node: str) -> frozenset[str]:
+        """The node's c-component and that component's parents, in a projected graph."""
+        component = self.component(node)
+        return (component | self.parents(*component)) - {node}
+
+    def with_merged_causes(self) -> Graph:
+        """The projected graph with one hidden cause for each c-component."""
+        projected = self.project()
+        names = {children: name for name, children in projected.causes.items()}
+        merged = {
+            names.get(component) or unused_name("<->".join(sorted(component)), self.nodes): component
+            for component in projected.components()
+        }
+        edges = [edge for edge in projected.edges if edge[0] not in projected.hidden]
+        return Graph.from_causes(self.observed, edges, merged)
+
+    def separated(self, first: Iterable[str], second: Iterable[str], given: Iterable[str] = ()) -> bool:
+        """Whether `given` m-separates the two sets."""
+        arrows = self.project()._arrows if self.bidirected else self._arrows
+        return nx.is_d_separator(arrows, set(first), set(second), set(given))
+
+    def __str__(self) -> str:
+        """The graph in dagitty's syntax."""
+
+        def quoted(name: str) -> str:
+            return name if name.isidentifier() else json.dumps(name, ensure_ascii=False)
+
+        linked = {*self.hidden, *itertools.chain(*self.edges, *self.bidirected)}
+        return "; ".join(
+            [quoted(node) for node in self.nodes if node not in linked]
+            + [f"{quoted(node)} [latent]" for node in self.hidden]
+            + [f"{quoted(tail)} -> {quoted(head)}" for tail, head in self.edges]
+            + [f"{quoted(first)} <-> {quoted(second)}" for first, second in self.bidirected]
+        )
+
+    def __repr__(self) -> str:
+        return f"Graph({str(self)!r})"
+
+
+def unused_name(name: str, taken: Iterable[str]) -> str:
+    """`name`, with primes added until it differs from every name in `taken`."""
+    taken = set(taken)
+    while name in taken:
+        name += "'"
+    return name
