@@ -1,0 +1,158 @@
+"""Graphs written in dagitty's syntax."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import json
+
+import lark
+
+from pyrobound.graph.mixed import Edge, Graph
+
+# dagitty lets a space separate statements. Outside braces that would read `blood pressure -> y` and `a, b -> y` as a
+# lone node and one edge, so there a `;` or a new line is required.
+GRAMMAR = r"""
+start: _BREAK* (_line (_BREAK+ _line)* _BREAK*)?
+_line: whole | chain | setting
+whole: KIND group
+group: "{" (chain | setting | _BREAK | ",")* "}"
+chain: term (ARROW term)*
+term: (_name | group) attributes?
+attributes: "[" (attribute | _BREAK | ",")* "]"
+attribute: NAME ("=" _name)?
+setting: NAME "=" _name
+_name: NAME | QUOTED
+
+KIND.3: /(dag|digraph|graph|mag|pag|pdag|cpdag)([ \t]+\w+)?(?=\s*\{)/i
+ARROW.2: /\s*(<->|<-@|@->|@-@|@--|--@|<-o(?=[ \t]+[\w"{])|<-(?!-)|->|--(?!>))\s*/
+       | /(?<=[\w"}\]])[ \t]+o-(>|-|o\b)\s*/
+NAME: /-?\d[\d.]*(?![\w.-])/ | WORD ("-" WORD)*
+WORD: /[^\s{}\[\]();:,="'<>@#\/\\~+*|\ufeff\u2190-\u21ff-]+/
+QUOTED: /"(\\.|[^"\\\n])*"/
+_BREAK: /[;\n]/
+%ignore /[^\S\n]+|\ufeff/
+%ignore /(#|\/\/)[^\n]*|\/\*[\s\S]*?\*\//
+"""
+
+HIDING = frozenset({"latent", "unobserved", "l", "u"})
+# Layout, path coefficients and the roles that the query gives. Anything else may change what the graph means.
+WITHOUT_MEANING = frozenset(
+    {"exposure", "e", "source", "outcome", "o", "target", "adjusted", "a"}
+    | {"pos", "bb", "label", "color", "shape", "rankdir", "beta", "eps"}
+)
+
+
+def parse(text: str) -> Graph:
+    """Read a graph from text in dagitty's syntax.
+
+    >>> parse("z -> x -> y; x <-> y")
+    Graph('x -> y; z -> x; x <-> y')
+    >>> parse('dag { u [latent] u -> {x "blood pressure"} }')
+    Graph('u [latent]; u -> "blood pressure"; u -> x')
+    """
+    builder = _Builder(text)
+    try:
+        tree = _parser().parse(text)
+    except lark.UnexpectedInput as error:
+        ended = isinstance(error, lark.UnexpectedToken) and error.token.type == "$END"
+        place = len(text.rstrip()) if ended else error.pos_in_stream or 0
+        raise builder.error(
+            place,
+            "The graph's text ends too soon" if ended else "The graph's text cannot be read",
+            "Write edges as a -> b, a <- b or a <-> b, separated by ; or new lines. Put several names in braces, "
+            'as {a b} -> c, close every bracket, and quote a name that has spaces or punctuation: "blood pressure".',
+        ) from None
+    nodes = builder.statements(tree)
+    if not nodes:
+        raise ValueError("The graph's text names no variable. Write edges such as 'z -> x -> y; x <-> y'.")
+    return Graph(nodes, builder.edges, builder.bidirected, builder.hidden)
+
+
+@functools.cache
+def _parser() -> lark.Lark:
+    return lark.Lark(GRAMMAR, parser="lalr")
+
+
+class _Builder:
+    """Collects the edges of a parse tree. Each step returns the names that it met, as a group stands for them all."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+        self.edges: list[Edge] = []
+        self.bidirected: list[Edge] = []
+        self.hidden: list[str] = []
+
+    def error(self, place: int, problem: str, fix: str) -> ValueError:
+        before = self.text[:place].split("\n")
+        lead, rest = before[-1][-60:], self.text[place:].split("\n")[0][:40]
+        where = f"line {len(before)}, column {len(before[-1]) + 1}"
+        return ValueError(f"{problem} at {where}:\n    {lead}{rest}\n    {' ' * len(lead)}^\n{fix}")
+
+    def statements(self, tree: lark.Tree) -> list[str]:
+        names = []
+        for statement in tree.children:
+            if statement.data == "chain":
+                names += self.chain(statement)
+            elif statement.data == "whole":
+                names += self.whole(*statement.children)
+            else:
+                self.hides([statement], may_hide=False)
+        return names
+
+    def whole(self, kind: lark.Token, group: lark.Tree) -> list[str]:
+        if kind.split()[0].lower() not in ("dag", "digraph"):
+            raise self.error(
+                kind.start_pos or 0,
+                f"A {kind.split()[0]} is not a single causal diagram, and cannot be read as one,",
+                "Its arrows do not rule out hidden causes. Write the diagram that you believe, with -> and <->.",
+            )
+        return self.statements(group)
+
+    def chain(self, tree: lark.Tree) -> list[str]:
+        terms, arrows = tree.children[::2], tree.children[1::2]
+        # Attributes at the end of a chain belong to its edges.
+        groups = [self.term(term, may_hide=not arrows or term is not terms[-1]) for term in terms]
+        for arrow, (left, right) in zip(arrows, itertools.pairwise(groups), strict=True):
+            match arrow.strip():
+                case "->":
+                    self.edges += itertools.product(left, right)
+                case "<-":
+                    self.edges += itertools.product(right, left)
+                case "<->":
+                    self.bidirected += itertools.product(left, right)
+                case mark:
+                    raise self.error(
+                        arrow.start_pos + arrow.index(mark),
+                        f"The edge {mark} has an undecided end, as in a PAG or a PDAG,",
+                        "Write the diagram that you believe: -> for a cause, <-> for a hidden common cause.",
+                    )
+        return list(itertools.chain(*groups))
+
+    def term(self, tree: lark.Tree, may_hide: bool) -> list[str]:
+        subject, *attributes = tree.children
+        names = self.statements(subject) if isinstance(subject, lark.Tree) else [self.name(subject)]
+        if attributes and self.hides(attributes[0].children, may_hide):
+            self.hidden += names
+        return names
+
+    def name(self, token: lark.Token) -> str:
+        try:
+            return json.loads(token, strict=False) if token.type == "QUOTED" else str(token)
+        except json.JSONDecodeError:
+            raise self.error(token.start_pos or 0, "A quoted name has a bad escape", r"Write \ as \\.") from None
+
+    def hides(self, attributes: list[lark.Tree], may_hide: bool) -> bool:
+        """Whether these attributes mark a node as hidden. Those that cannot be honoured are refused."""
+        keys = [attribute.children[0] for attribute in attributes]
+        for key, attribute in zip(keys, attributes, strict=True):
+            if key in WITHOUT_MEANING and (attribute.data == "attribute" or key in ("bb", "rankdir")):
+                continue
+            if key in HIDING and may_hide and len(attribute.children) == 1:
+                continue
+            if key in ("selected", "s"):
+                fix = "Remove it, and say which rows were recorded with the Selected assumption."
+            else:
+                fix = "Remove it. Write a cause as a -> b, and mark a hidden node on its own, as u [latent]."
+            raise self.error(key.start_pos, f"The attribute {str(key)!r} cannot be honoured", fix)
+        return not HIDING.isdisjoint(keys)
