@@ -1,0 +1,175 @@
+"""The Pyro model that every compiled model and every witness is, and the one way to evaluate a query on it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.nn import PyroModule
+from pyro.poutine.messenger import Messenger
+
+from pyrobound.data import Column
+from pyrobound.graph.mixed import Graph, unused_name
+from pyrobound.problem import ROUNDING
+
+Tensors = Mapping[str, torch.Tensor]
+
+
+def natural(name: str) -> str:
+    """The key of the value that a variable's own mechanism gives it, whatever an intervention then sets."""
+    return f"{name}\0natural"
+
+
+@dataclass(frozen=True)
+class Latent:
+    """A latent site: `size` independent draws from `law` for each unit."""
+
+    name: str
+    size: int
+    law: dist.TorchDistribution
+
+
+class Part(torch.nn.Module):
+    """A hypernetwork or a response net. `reads` names the latent sites and variables that it looks at.
+
+    A hypernetwork is called with the values so far, and gives each unit its weights. A response net is called with
+    those weights and the values so far, and gives the variable's value.
+    """
+
+    reads: tuple[str, ...] = ()
+
+
+class Mechanism(torch.nn.Module):
+    """One variable's equation. Mechanisms may share a hypernetwork, which then runs once."""
+
+    def __init__(self, variable: str, hypernetwork: Part, response_net: Part) -> None:
+        super().__init__()
+        self.variable, self.hypernetwork, self.response_net = variable, hypernetwork, response_net
+
+
+class CausalModel(PyroModule):
+    """A structural causal model. `model(n)` draws `n` units and returns a tensor for each observed variable.
+
+    Numbers are in the data's units, and labels are codes into `levels`. Intervene with `pyro.poutine.do`.
+    """
+
+    def __init__(
+        self,
+        columns: Mapping[str, Column],
+        latents: Sequence[Latent],
+        mechanisms: Sequence[Mechanism],
+        doses: Mapping[str, Sequence[float]] | None = None,
+    ) -> None:
+        """`mechanisms` come causes first. `doses` are further values that interventions must hit exactly."""
+        super().__init__()
+        self.columns = {mechanism.variable: columns[mechanism.variable] for mechanism in mechanisms}
+        self.latents = tuple(latents)
+        self.mechanisms = torch.nn.ModuleList(mechanisms)
+        self._order = tuple(mechanisms)
+        self._exact = {name: np.union1d(column.points, (doses or {}).get(name, ())) for name, column in columns.items()}
+        self._plate = unused_name("units", [*columns, *(latent.name for latent in latents)])
+
+    @property
+    def levels(self) -> dict[str, tuple[Any, ...]]:
+        """The label of each code, for each column that holds labels."""
+        return {name: column.levels for name, column in self.columns.items() if column.labelled}
+
+    @property
+    def graph(self) -> Graph:
+        """The graph of this model, with its latent sites as hidden nodes."""
+        inputs: dict[str, set[str]] = {}
+        for mechanism in self._order:
+            reads = {*mechanism.hypernetwork.reads, *mechanism.response_net.reads}
+            inputs[natural(mechanism.variable)] = set().union(*(inputs.get(name, {name}) for name in reads))
+        edges = [(parent, name) for name in self.columns for parent in inputs[natural(name)]]
+        return Graph(self.columns, edges, hidden=[latent.name for latent in self.latents])
+
+    def forward(self, n: int = 1) -> dict[str, torch.Tensor]:
+        values: dict[str, torch.Tensor] = {}
+        weights: dict[Part, Any] = {}
+        with pyro.plate(self._plate, n, dim=-1):
+            for latent in self.latents:
+                values[latent.name] = pyro.sample(latent.name, latent.law.expand([latent.size]).to_event(1))
+            for mechanism in self._order:
+                name, hypernetwork = mechanism.variable, mechanism.hypernetwork
+                if hypernetwork not in weights:
+                    weights[hypernetwork] = hypernetwork(values)
+                own = values[natural(name)] = mechanism.response_net(weights[hypernetwork], values)
+                with _RefuseConditioning(name, own):
+                    value = pyro.deterministic(name, own, event_dim=0)
+                values[name] = own if value is own else self._intervened(name, value, own)
+        return {name: values[name] for name in self.columns}
+
+    def _intervened(self, name: str, value: Any, own: torch.Tensor) -> torch.Tensor:
+        """Cast and broadcast, which `poutine.do` does not, and undo the rounding of a single-precision dose."""
+        value, exact = torch.as_tensor(value, dtype=own.dtype), torch.as_tensor(self._exact[name], dtype=own.dtype)
+        if len(exact):
+            nearest = exact[torch.bucketize(value.contiguous(), (exact[1:] + exact[:-1]) / 2)]
+            hit = (value - nearest).abs() <= 2 * ROUNDING * nearest.abs()
+            if self.columns[name].labelled and not hit.all():
+                raise ValueError(f"{name!r} takes the codes 0 to {len(exact) - 1}, for {self.levels[name]}. Set one.")
+            value = torch.where(hit, nearest, value)
+        return value.expand_as(own)
+
+    def sample(self, n: int, do: Mapping[str, Any] | None = None, seed: int = 0) -> pd.DataFrame:
+        """`n` units as a DataFrame with the data's labels, under the intervention `do`."""
+        held = {name: torch.tensor(self._code(name, level), dtype=torch.float64) for name, level in (do or {}).items()}
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(seed)
+            values = pyro.poutine.do(self, data=held)(n)
+        return pd.DataFrame({name: self.columns[name].labels(value.numpy()) for name, value in values.items()})
+
+    def _code(self, name: str, level: Any) -> float:
+        if name not in self.columns:
+            raise ValueError(f"do= names {name!r}, which is not in the model. Name one of {list(self.columns)}.")
+        if name in self.levels and level not in self.levels[name]:
+            raise ValueError(f"{name!r} cannot be {level!r}. Use one of {self.levels[name]}.")
+        return float(self.levels[name].index(level) if name in self.levels else level)
+
+    def draw_latents(self, n: int, seed: int) -> dict[str, torch.Tensor]:
+        """Values of the latent sites for `n` units, spread evenly, so that means over them converge fast."""
+        sizes = [latent.size for latent in self.latents]
+        even = torch.quasirandom.SobolEngine(sum(sizes), scramble=True, seed=seed).draw(n, dtype=torch.float64)
+        parts = even.clamp(ROUNDING, 1 - ROUNDING).split(sizes, dim=1)
+        return {
+            latent.name: latent.law.icdf(part).to(latent.law.mean.dtype)
+            for latent, part in zip(self.latents, parts, strict=True)
+        }
+
+
+def replay(model: CausalModel, latents: Tensors, do: Mapping[str, float] | None = None) -> dict[str, torch.Tensor]:
+    """Run the model on these units."""
+    held = {name: torch.tensor(value, dtype=torch.float64) for name, value in (do or {}).items()}
+    units = len(next(iter(latents.values())))
+    return pyro.poutine.condition(pyro.poutine.do(model, data=held), data=dict(latents))(units)
+
+
+def unit_effects(
+    model: CausalModel, latents: Tensors, treatment: str, outcome: str, doses: tuple[float, float]
+) -> torch.Tensor:
+    """Each unit's outcome under the first dose less its outcome under the second."""
+    treated, control = (replay(model, latents, {treatment: dose})[outcome] for dose in doses)
+    return treated - control
+
+
+class _RefuseConditioning(Messenger):
+    """`condition` on a deterministic site would silently intervene. `do` passes, as it renames the site it sets."""
+
+    def __init__(self, name: str, own: torch.Tensor) -> None:
+        super().__init__()
+        self.name, self.own = name, own
+
+    def _pyro_post_sample(self, msg: Any) -> None:
+        if msg["name"] == self.name and msg["value"] is not self.own:
+            if msg["value"].shape == self.own.shape and torch.equal(msg["value"], self.own):
+                return
+            raise ValueError(
+                f"{self.name!r} is a deterministic site, so conditioning on it would act as an intervention. "
+                "To condition, filter the rows of model.sample(n). To intervene, use pyro.poutine.do."
+            )

@@ -1,0 +1,188 @@
+"""The data as distinct rows with weights, in an order that depends on no name, unit or row number."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from numpy.typing import NDArray
+
+from pyrobound.data.columns import Column, Floats, Ints, Kind, read_column
+
+Values = Mapping[str, Floats]
+
+# Frequency tables often leave out their empty cells, so a frame need not hold quite every cell to be one.
+TABLE_FILL = 0.75
+
+
+@dataclass(frozen=True, eq=False)
+class Data:
+    """Distinct rows. `weight` sums to one, and `size` is the number of independent rows that they are worth.
+
+    `first_half` is the share of each row that lies in the first of two random halves, for cross-fitting.
+    """
+
+    columns: Mapping[str, Column]
+    values: Values
+    weight: Floats
+    first_half: Floats
+    size: float
+
+    def __len__(self) -> int:
+        return len(self.weight)
+
+    @property
+    def halves(self) -> Floats:
+        """The weights of the two halves, one row each."""
+        return self.weight * np.stack([self.first_half, 1 - self.first_half])
+
+    def ordered(self, names: Iterable[str]) -> tuple[str, ...]:
+        """`names` in the canonical order of the columns."""
+        wanted = set(names)
+        return tuple(name for name in self.columns if name in wanted)
+
+    def discrete(self, names: Iterable[str]) -> bool:
+        return all(self.columns[name].discrete for name in names)
+
+    def features(self, names: Sequence[str], values: Values | None = None) -> Floats:
+        """The features of these columns side by side, for the data's rows or for `values`."""
+        source = self.values if values is None else values
+        blocks = [self.columns[name].features(source[name]) for name in names]
+        return np.hstack(blocks) if blocks else np.zeros((len(next(iter(source.values()))), 0), np.float32)
+
+    def cells(self, names: Iterable[str]) -> tuple[Ints, Ints]:
+        """A row for each distinct combination of these columns, and each row's combination."""
+        return distinct([_sort_key(self.columns[name], self.values[name]) for name in self.ordered(names)], len(self))
+
+    def where(self, kept: NDArray[np.bool_]) -> Data:
+        share = self.weight[kept].sum()
+        values = {name: column[kept] for name, column in self.values.items()}
+        return Data(self.columns, values, self.weight[kept] / share, self.first_half[kept], self.size * share)
+
+    def with_column(self, name: str, values: Floats) -> Data:
+        """The data and one more numeric column."""
+        column, _ = read_column(name, pd.Series(values), self.weight, self.size, None, ())
+        return replace(self, columns={**self.columns, name: column}, values={**self.values, name: values})
+
+
+def distinct(columns: Sequence[NDArray[Any]], length: int) -> tuple[Ints, Ints]:
+    """The first row of each distinct combination, in sorted order, and the combination of each row."""
+    first, group = np.zeros(1, int), np.zeros(length, int)
+    for column in columns:
+        if len(first) == length:
+            break
+        codes, levels = pd.factorize(column, sort=True, use_na_sentinel=False)
+        group, found = pd.factorize(group * len(levels) + codes, sort=True)
+        first = np.empty(len(found), int)
+        first[group[::-1]] = np.arange(length)[::-1]
+    return first, group
+
+
+def read_data(
+    frame: pd.DataFrame,
+    names: Sequence[str],
+    *,
+    counts: str | None = None,
+    weights: str | None = None,
+    cluster: str | None = None,
+    kinds: Mapping[str, Kind] | None = None,
+    supports: Mapping[str, Sequence[float]] | None = None,
+    may_be_missing: Iterable[str] = (),
+    seed: int = 0,
+) -> Data:
+    """Read these columns of `frame`.
+
+    >>> frame = pd.DataFrame({"sex": ["f", "m", "f"], "wage": [9.5, 8.0, 9.5]})
+    >>> data = read_data(frame, ["sex", "wage"])
+    >>> len(data), data.columns["sex"].describe()
+    (2, "binary, with levels 'f', 'm'")
+    """
+    for option, name in {"counts": counts, "weights": weights, "cluster": cluster}.items():
+        if name is not None and name not in frame.columns:
+            raise ValueError(f"{option}={name!r} is not a column. The columns are {list(frame.columns)}.")
+        if name in names and option != "cluster":
+            raise ValueError(f"{option}={name!r} is also a variable of the model. Give one of them another name.")
+    if twice := [
+        name for name in frame.columns[frame.columns.duplicated()] if name in (*names, counts, weights, cluster)
+    ]:
+        raise ValueError(f"The frame has two columns named {twice[0]!r}. Drop or rename one.")
+    count, survey = _amounts(frame, "counts", counts), _amounts(frame, "weights", weights)
+    weight = count * survey
+    if not weight.any():
+        raise ValueError("Every row has a count or weight of zero, so there are no data. Check counts= and weights=.")
+    weight = weight / weight.sum()
+    read = [
+        read_column(name, frame[name], weight, count.sum(), (kinds or {}).get(name), (supports or {}).get(name, ()))
+        for name in names
+    ]
+    for column, values in read:
+        if column.name not in may_be_missing and (gaps := np.isnan(values) & (weight > 0)).any():
+            raise ValueError(
+                f"Column {column.name!r} is missing in {gaps.sum()} rows, and only the outcome may be. Fill these in, "
+                f"give them a label of their own, or pass hidden=[{column.name!r}]. If you drop the rows yourself, "
+                "the bounds describe the rows that are left."
+            )
+    if counts is None and weights is None:
+        _refuse_frequency_table(frame, [values for _, values in read], [*names, cluster])
+
+    kept = weight > 0
+    read.sort(key=lambda pair: (_signature(pair[0], pair[1][kept], weight[kept]), pair[0].name))
+    first, group = distinct([_sort_key(column, values[kept]) for column, values in read], int(kept.sum()))
+    repeats = np.bincount(group, count[kept]).astype(np.int64)
+    return Data(
+        {column.name: column for column, _ in read},
+        {column.name: values[kept][first] for column, values in read},
+        np.bincount(group, weight[kept]),
+        np.random.default_rng(seed).binomial(repeats, 0.5) / repeats,
+        _effective_size(frame, weight, count, cluster),
+    )
+
+
+def _amounts(frame: pd.DataFrame, option: str, name: str | None) -> Floats:
+    if name is None:
+        return np.ones(len(frame))
+    amounts = pd.to_numeric(frame[name], errors="coerce").to_numpy(float, na_value=np.nan)
+    bad = ~np.isfinite(amounts) | (amounts < 0)
+    if option == "counts":
+        bad |= amounts != amounts.round()
+    if bad.any():
+        wanted = "whole numbers, zero or more (use weights= for fractions)" if option == "counts" else "zero or more"
+        raise ValueError(
+            f"{option}={name!r} holds {frame[name].tolist()[bad.argmax()]!r}. Its values must be {wanted}."
+        )
+    return amounts
+
+
+def _refuse_frequency_table(frame: pd.DataFrame, columns: Sequence[Floats], used: Sequence[str | None]) -> None:
+    cells = math.prod(len(pd.unique(values)) for values in columns)
+    if not TABLE_FILL * cells <= len(frame) <= cells or len(distinct(columns, len(frame))[0]) < len(frame):
+        return
+    for name, spare in frame.select_dtypes("number").items():
+        if name not in used and ((spare >= 0) & (spare % 1 == 0)).all():
+            raise ValueError(
+                f"The frame has each cell once and the unused column {name!r}, so it looks like a frequency table. "
+                f"Pass counts={name!r}, or drop that column if each row really is one unit."
+            )
+
+
+def _effective_size(frame: pd.DataFrame, weight: Floats, count: Floats, cluster: str | None) -> float:
+    """Kish's effective sample size. A cluster counts as one unit, which is the least that it can be worth."""
+    if cluster is None:
+        return float(1 / (weight**2 / np.maximum(count, 1)).sum())
+    if frame[cluster].isna().any():
+        raise ValueError(f"cluster={cluster!r} has missing values. Give each such row a cluster.")
+    return float(1 / (np.bincount(pd.factorize(frame[cluster])[0], weight) ** 2).sum())
+
+
+def _sort_key(column: Column, values: Floats) -> Floats:
+    return np.where(np.isnan(values), np.nan, column.rank[column.index(values)]) if column.discrete else values
+
+
+def _signature(column: Column, values: Floats, weight: Floats) -> tuple[float, ...]:
+    """What tells columns apart whatever their names, units and labels."""
+    key = _sort_key(column, values) if column.discrete else (values - column.centre) / column.spread
+    return len(column.levels), *(round(float(weight @ np.nan_to_num(np.abs(key)) ** power), 9) for power in (1, 3))
