@@ -1,0 +1,1 @@
+"""The adversarial engine, and the procedure of Hu et al. (2021) as published."""

@@ -1,0 +1,55 @@
+"""The graph's independences that the data clearly break."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyrobound.data import Data
+from pyrobound.fitting.critic import MOST_ROWS
+from pyrobound.fitting.linear import linear_terms, smooth_terms, span
+from pyrobound.graph.factors import causal_order, factorise
+from pyrobound.graph.mixed import Graph
+
+# What is given enters additively, so interactions can leave a small partial correlation. Only one that is both large
+# and many standard errors from zero is reported.
+LEAST_CORRELATION = 0.1
+LEAST_ERRORS = 5.0
+
+
+@dataclass(frozen=True)
+class Broken:
+    """The graph makes `first` and `second` independent given `given`, but they have this partial correlation."""
+
+    first: str
+    second: str
+    given: tuple[str, ...]
+    correlation: float
+
+    def __str__(self) -> str:
+        given = f" given {', '.join(self.given)}" if self.given else ""
+        return f"{self.first} and {self.second}{given} (correlation {self.correlation:.2f})"
+
+
+def broken_independences(graph: Graph, data: Data) -> list[Broken]:
+    """Test each variable against the predecessors that its factor leaves out. The worst come first."""
+    complete = [name for name in graph.observed if not np.isnan(data.values[name]).any()]
+    data = data.where(np.random.default_rng(0).permutation(len(data)) < MOST_ROWS)
+    order, found = causal_order(graph, list(data.columns)), []
+    terms = {
+        name: np.sqrt(data.weight)[:, None] * linear_terms(data.columns[name], data.values[name]) for name in complete
+    }
+    for place, factor in enumerate(factorise(graph, order, order)):
+        omitted = [name for name in order[:place] if name not in factor.given and name in complete]
+        if not omitted or not factor.given | {factor.variable} <= set(complete):
+            continue
+        basis = span([smooth_terms(data, name) for name in factor.given], data.weight)
+        residuals = {name: terms[name] - basis @ (basis.T @ terms[name]) for name in (factor.variable, *omitted)}
+        units = {name: part / np.maximum(np.linalg.norm(part, axis=0), 1e-6) for name, part in residuals.items()}
+        least = max(LEAST_CORRELATION, LEAST_ERRORS / np.sqrt(max(data.size - basis.shape[1], 1)))
+        for name in omitted:
+            correlation = float(np.abs(units[name].T @ units[factor.variable]).max(initial=0))
+            if correlation > least:
+                found.append(Broken(name, factor.variable, tuple(sorted(factor.given)), correlation))
+    return sorted(found, key=lambda broken: -broken.correlation)

@@ -1,0 +1,125 @@
+"""A variable's equation as the data give it, and the law of what a chain of such equations produces."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyrobound.data import Data, Floats, Ints, Values
+from pyrobound.fitting.laws import Law, fit_law
+from pyrobound.fitting.overlap import KNOWN, SCARCE, UNKNOWN, Overlap
+from pyrobound.graph.mixed import unused_name
+
+# The rows that one pass through a chain may grow to; networks take about a second for these.
+MOST_ROWS = 300_000
+# Evenly spaced quantiles converge fast, so more than this for one variable gain nothing.
+MOST_QUANTILES = 2048
+# While scarce points carry less than this share of a mean, the fit is trusted there: every unbounded covariate has
+# such tails. Above it, the outcome at scarce points may lie anywhere in its range.
+FORGIVEN_SHARE = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """One variable's law. `reads` maps each input column to the key under which its value is found."""
+
+    variable: str
+    reads: Mapping[str, str]
+    law: Law
+    levels: Floats  # empty unless the law has shares
+    overlap: Overlap | None = None
+    recorded: Law | None = None  # the chance that the value is not missing
+
+    @property
+    def laws(self) -> list[Law]:
+        return [self.law, self.recorded] if self.recorded else [self.law]
+
+    def given(self, values: Values) -> Values:
+        return {name: values[key] for name, key in self.reads.items()}
+
+    def doubt(self, given: Values, n: int) -> Ints:
+        graded = self.overlap.doubt(given, n) if self.overlap else np.full(n, KNOWN)
+        return np.where(self.law.empty(given, n), UNKNOWN, graded)
+
+
+def fit_kernel(
+    data: Data,
+    variable: str,
+    inputs: Iterable[str],
+    seed: int,
+    *,
+    moved: Iterable[str] = (),
+    keys: Mapping[str, str] | None = None,
+    mean_matters: bool = False,
+) -> Kernel:
+    """Fit `variable` given `inputs`. An intervention changes those in `moved`; `keys` renames any that are read."""
+    names = data.ordered(inputs)
+    changed, present, recorded = [name for name in names if name in set(moved)], ~np.isnan(data.values[variable]), None
+    if not present.all():
+        flag = unused_name("recorded", data.columns)
+        recorded = fit_law(data.with_column(flag, present.astype(float)), flag, names, seed)
+        data = data.where(present)
+    law = fit_law(data, variable, names, seed, mean_matters=mean_matters)
+    overlap = Overlap(data, names, changed, law.fitted, seed)
+    if mean_matters and len(changed) == 1 and data.discrete(changed):
+        law.target(changed[0], data.weight * overlap.inverse_ratio())
+    reads = {name: (keys or {}).get(name, name) for name in names}
+    return Kernel(variable, reads, law, data.columns[variable].points, overlap, recorded)
+
+
+@dataclass(frozen=True, eq=False)
+class Branches:
+    """Weighted continuations of some starting points. The weights of each start's branches sum to one."""
+
+    values: Values
+    start: Ints
+    weight: Floats
+    doubt: Ints  # the worst grade on the way
+    exact: bool = True  # no variable was sampled
+
+    def split(self, variable: str, values: Floats, shares: Floats) -> Branches:
+        """Continue each branch with each of a row of values."""
+        parent, choice = np.nonzero(shares)
+        grown = {name: column[parent] for name, column in self.values.items()}
+        grown[variable] = np.broadcast_to(values, shares.shape)[parent, choice]
+        weight = self.weight[parent] * shares[parent, choice]
+        return Branches(grown, self.start[parent], weight, self.doubt[parent], self.exact)
+
+
+def expand(kernels: Sequence[Kernel], values: Values, unit: Ints, seed: int, *, mean_last: bool = False) -> Branches:
+    """Run a chain from each starting point. Starts with the same `unit` share their random numbers.
+
+    A discrete variable branches into all its levels while there is room, and any other into evenly spaced quantiles.
+    A missing value is NaN. With `mean_last`, the last variable takes its mean.
+    """
+    rng, count = np.random.default_rng(seed), len(unit)
+    branches = Branches(values, np.arange(count), np.ones(count), np.full(count, KNOWN))
+    for place, kernel in enumerate(kernels):
+        given, n = kernel.given(branches.values), len(branches.start)
+        doubt, exact = np.maximum(branches.doubt, kernel.doubt(given, n)), branches.exact
+        left, room = len(kernels) - mean_last - place, max(MOST_ROWS / n, 1)
+        if not left:
+            drawn, shares = kernel.law.mean(given, n)[:, None], np.ones((n, 1))
+        elif 0 < len(kernel.levels) <= room:
+            drawn, shares = kernel.levels[None], kernel.law.shares(given, n)
+        else:
+            width, exact = min(int(room ** (1 / left)), MOST_QUANTILES), False
+            turn = (np.arange(n) - np.searchsorted(branches.start, branches.start)) * (5**0.5 - 1) / 2
+            offset = (rng.random(unit.max() + 1)[unit[branches.start]] + turn) % 1
+            chance = (np.arange(width) + offset[:, None]) / width
+            drawn = kernel.law.draw({name: column.repeat(width) for name, column in given.items()}, chance.ravel())
+            drawn, shares = drawn.reshape(n, width), np.full((n, width), 1 / width)
+        if kernel.recorded:
+            chance = kernel.recorded.mean(given, n)[:, None]
+            drawn = np.pad(drawn, [(0, 0), (0, 1)], constant_values=np.nan)
+            shares = np.hstack([shares * chance, np.where(chance < 1 - 1e-12, 1 - chance, 0)])
+        branches = Branches(branches.values, branches.start, branches.weight, doubt, exact)
+        branches = branches.split(kernel.variable, drawn, shares)
+    return branches
+
+
+def trusted_grade(scarce_share: float) -> int:
+    """The worst grade of doubt at which a fit is still believed."""
+    return SCARCE if scarce_share <= FORGIVEN_SHARE else KNOWN

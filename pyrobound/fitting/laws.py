@@ -1,0 +1,221 @@
+"""The conditional law of one variable: a table where the data fill one, and cross-fitted networks where they do not."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy.special import softmax
+
+from pyrobound.data import Data, Floats, Ints, Values
+from pyrobound.fitting.critic import unexplained
+from pyrobound.fitting.lottery import Lottery
+from pyrobound.fitting.nets import classify, regress
+from pyrobound.fitting.partition import bins, renumber
+
+# A table is exact for the data's distribution. It is used while it is small, or has this many rows to a cell.
+SMALL_TABLE = 32
+ROWS_PER_CELL = 20
+# Residuals are pooled among at least this many rows, in at most this many bins of the mean and of the spread.
+ROWS_PER_POOL = 200
+MEAN_BINS, SPREAD_BINS = 8, 4
+
+
+class Law(ABC):
+    """The law of a variable given others. Methods take the values of those others, and the number of units."""
+
+    fitted = True  # whether it comes from a regression, and is not just read off the data
+    misfit = 0.0  # what a critic finds in its held-out residuals, in standard deviations of the variable
+
+    @abstractmethod
+    def mean(self, given: Values, n: int) -> Floats: ...
+
+    @abstractmethod
+    def draw(self, given: Values, chance: Floats) -> Floats:
+        """The quantiles at `chance`."""
+
+    def shares(self, given: Values, n: int) -> Floats:
+        """The probability of each level of a discrete variable."""
+        raise TypeError("Only a discrete variable has shares.")
+
+    def empty(self, given: Values, n: int) -> NDArray[np.bool_]:
+        """Where a table has no rows."""
+        return np.zeros(n, bool)
+
+    def target(self, name: str, weight: Floats) -> None:  # noqa: B027 (a table has nothing to correct)
+        """Shift the law at each level of the input `name`, until the held-out residuals average zero under `weight`.
+
+        With inverse propensities as weights, this makes an average of the fitted means doubly robust.
+        """
+
+
+def fit_law(data: Data, variable: str, inputs: Sequence[str], seed: int, *, mean_matters: bool = False) -> Law:
+    """`mean_matters` says that only the mean bears on the answer, so draws must keep it and may lose some shape."""
+    cells = math.prod(len(data.columns[name].levels) for name in inputs)
+    if data.discrete(inputs) and cells <= max(SMALL_TABLE, data.size / ROWS_PER_CELL):
+        return Table(data, variable, inputs)
+    if data.columns[variable].discrete:
+        return Levels(data, variable, inputs, seed)
+    return MeanAndResidual(data, variable, inputs, seed, mean_matters)
+
+
+class Table(Law):
+    """The data's own rows, cell by cell. An empty cell borrows all the rows."""
+
+    fitted = False
+
+    def __init__(self, data: Data, variable: str, inputs: Sequence[str]) -> None:
+        self._column, self._inputs = data.columns[variable], [data.columns[name] for name in inputs]
+        self._spare = math.prod(len(column.levels) for column in self._inputs)
+        order = np.argsort(data.values[variable], kind="stable")
+        cell = np.append(self._code(data.values, len(data))[order], np.full(len(data), self._spare))
+        self._values, weight = np.tile(data.values[variable][order], 2), np.tile(data.weight[order], 2)
+        self._mass = np.bincount(cell, weight)
+        self._cell, self._share = cell, weight / self._mass[cell]
+        self._lottery = Lottery(cell, weight)
+
+    def _code(self, given: Values, n: int) -> Ints:
+        code = np.zeros(n, int)
+        for column in self._inputs:
+            code = code * len(column.levels) + column.index(given[column.name])
+        return code
+
+    def _locate(self, given: Values, n: int) -> Ints:
+        code = self._code(given, n)
+        return np.where(self._mass[code] > 0, code, self._spare)
+
+    def empty(self, given: Values, n: int) -> NDArray[np.bool_]:
+        return self._locate(given, n) == self._spare
+
+    def mean(self, given: Values, n: int) -> Floats:
+        return np.bincount(self._cell, self._share * self._values)[self._locate(given, n)]
+
+    def shares(self, given: Values, n: int) -> Floats:
+        table = np.zeros((len(self._mass), len(self._column.levels)))
+        np.add.at(table, (self._cell, self._column.index(self._values)), self._share)
+        return table[self._locate(given, n)]
+
+    def draw(self, given: Values, chance: Floats) -> Floats:
+        return self._values[self._lottery.draw(self._locate(given, len(chance)), chance)]
+
+
+class _Regression(Law):
+    """What the two kinds of network share: their inputs, and the shift that targeting adds."""
+
+    _errors: Floats  # each row's held-out residual
+    _response: Floats  # how fast each row's mean moves with the shift
+
+    def __init__(self, data: Data, variable: str, inputs: Sequence[str]) -> None:
+        self._data, self._column, self._inputs = data, data.columns[variable], tuple(inputs)
+        self._shifts: dict[str, Floats] = {}
+
+    def target(self, name: str, weight: Floats) -> None:
+        column = self._data.columns[name]
+        level, count = column.index(self._data.values[name]), len(column.levels)
+        reach = np.bincount(level, weight * self._response, count)
+        self._shifts = {name: np.bincount(level, weight * self._errors, count) / np.maximum(reach, 1e-300)}
+
+    def _shift(self, given: Values, n: int) -> Floats:
+        shifts = (shift[self._data.columns[name].index(given[name])] for name, shift in self._shifts.items())
+        return sum(shifts, np.zeros(n))
+
+
+class Levels(_Regression):
+    """A classifier."""
+
+    def __init__(self, data: Data, variable: str, inputs: Sequence[str], seed: int) -> None:
+        super().__init__(data, variable, inputs)
+        column, features = self._column, data.features(inputs)
+        level = column.index(data.values[variable])
+        self._net = classify(features, column.rank[level], len(column.levels), data.halves, data.size, seed)
+        shares = softmax(self._net.held_out(features, data.halves)[:, column.rank], axis=1)
+        mean = shares @ column.points
+        self._errors = data.values[variable] - mean
+        self._response = (shares * (column.points - mean[:, None]) ** 2).sum(1)
+        residuals = 2 * ((level[:, None] == np.arange(len(column.levels))) - shares)
+        self.misfit = unexplained(features, residuals, data.weight, data.size, seed)
+
+    def shares(self, given: Values, n: int) -> Floats:
+        logits = self._net(self._data.features(self._inputs, given))[:, self._column.rank]
+        return softmax(logits + self._shift(given, n)[:, None] * (self._column.points - self._column.centre), axis=1)
+
+    def mean(self, given: Values, n: int) -> Floats:
+        return self.shares(given, n) @ self._column.points
+
+    def draw(self, given: Values, chance: Floats) -> Floats:
+        passed = self.shares(given, len(chance)).cumsum(1)[:, :-1] <= chance[:, None]
+        return self._column.points[passed.sum(1)]
+
+
+class MeanAndResidual(_Regression):
+    """A fitted mean, plus the held-out residual of a row whose fitted mean and spread are alike."""
+
+    def __init__(self, data: Data, variable: str, inputs: Sequence[str], seed: int, mean_matters: bool) -> None:
+        super().__init__(data, variable, inputs)
+        column, features, self._mean_matters = self._column, data.features(inputs), mean_matters
+        standard = (data.values[variable] - column.centre) / column.spread
+        self._net = regress(features, standard[:, None], data.halves, data.size, seed)
+        fit = self._net.held_out(features, data.halves)[:, 0]
+        errors = standard - fit
+        self.misfit = unexplained(features, errors[:, None], data.weight, data.size, seed)
+        self._errors, self._response = errors * column.spread, np.ones(len(data))
+
+        pools = max(int(data.size / ROWS_PER_POOL), 1)
+        spread_bins = 1 if mean_matters else min(SPREAD_BINS, math.isqrt(pools))
+        self._spread_net, size = None, np.zeros(len(data))
+        if spread_bins > 1:
+            sizes = np.abs(errors) / (data.weight @ np.abs(errors) or 1)
+            self._spread_net = regress(features, sizes[:, None], data.halves, data.size, seed + 1)
+            size = self._spread_net.held_out(features, data.halves)[:, 0]
+        coarse = bins(size, data.weight, spread_bins)
+        pool = np.zeros(len(data), int)
+        for place in range(coarse.max() + 1):
+            inside = coarse == place
+            pool[inside] = place * MEAN_BINS + bins(
+                fit[inside], data.weight[inside], min(MEAN_BINS, pools // spread_bins)
+            )
+        pool = renumber(pool)
+        self._spread_edges = _upper_edges(size, coarse)[:-1]
+        # Squashed means lie in (-1, 1), so one sorted list of edges serves every bin of the spread.
+        self._edges = _upper_edges(2 * coarse + _squash(fit), pool)
+        self._last_pool = _upper_edges(pool, coarse).astype(int)
+
+        centred = self._errors - (np.bincount(pool, data.weight * self._errors) / np.bincount(pool, data.weight))[pool]
+        order = np.argsort(centred, kind="stable")
+        self._residuals, self._lottery = centred[order], Lottery(pool[order], data.weight[order])
+        self._reach = np.maximum([_upper_edges(-centred, pool), _upper_edges(centred, pool)], 1e-300)
+
+    def _centre(self, fit: Floats, given: Values) -> Floats:
+        column = self._column
+        return np.clip(column.centre + column.spread * fit + self._shift(given, len(fit)), column.low, column.high)
+
+    def mean(self, given: Values, n: int) -> Floats:
+        return self._centre(self._net(self._data.features(self._inputs, given))[:, 0], given)
+
+    def draw(self, given: Values, chance: Floats) -> Floats:
+        column, features = self._column, self._data.features(self._inputs, given)
+        fit = self._net(features)[:, 0]
+        coarse = np.searchsorted(self._spread_edges, self._spread_net(features)[:, 0]) if self._spread_net else 0
+        pool = np.minimum(np.searchsorted(self._edges, 2 * coarse + _squash(fit)), self._last_pool[coarse])
+        mean, residual = self._centre(fit, given), self._residuals[self._lottery.draw(pool, chance)]
+        if self._mean_matters:
+            room, reach = np.stack([mean - column.low, column.high - mean]), self._reach[:, pool]
+            residual = residual * (np.minimum(room, reach) / reach).min(0)
+        value = mean + residual
+        if column.kind == "count":
+            # The low digits of `chance` round up or down at random, which keeps the mean.
+            value = np.floor(value + chance * 2**10 % 1)
+        return np.clip(value, column.low, column.high)
+
+
+def _squash(values: Floats) -> Floats:
+    return values / (1 + np.abs(values))
+
+
+def _upper_edges(values: NDArray[np.number], group: Ints) -> Floats:
+    edges = np.full(group.max() + 1, -np.inf)
+    np.maximum.at(edges, group, values)
+    return edges

@@ -1,0 +1,142 @@
+"""Linear equations, fitted by two-stage least squares on the instruments that the graph gives them."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg, stats
+
+from pyrobound.data import Column, Data, Floats, Values
+from pyrobound.fitting.critic import FALSE_ALARMS
+from pyrobound.fitting.laws import Law
+from pyrobound.fitting.partition import hats, quantiles
+from pyrobound.graph.mixed import Graph
+
+# A control that is confounded itself may act in any smooth way, so it enters through this many hat functions.
+CONTROL_KNOTS = 8
+# Standardised terms count as collinear below this singular value.
+COLLINEAR = 1e-7
+
+
+def linear_terms(column: Column, values: Floats) -> Floats:
+    """A number stands for itself, and labels for one indicator each, less the first."""
+    if column.discrete and (column.labelled or not column.ordered):
+        return (column.index(values)[:, None] == np.arange(1, len(column.levels))).astype(float)
+    return ((values - column.centre) / column.spread)[:, None]
+
+
+def smooth_terms(data: Data, name: str) -> Floats:
+    """A basis for any function of a discrete column, or any smooth function of another."""
+    column, values = data.columns[name], data.values[name]
+    knots = column.points if column.discrete else quantiles(values, data.weight, np.linspace(0, 1, CONTROL_KNOTS))
+    knots = np.unique(knots)
+    below, share = (part[:, None] for part in hats(values, knots))
+    return (below == np.arange(len(knots))) * (1 - share) + (below + 1 == np.arange(len(knots))) * share
+
+
+def span(blocks: Sequence[Floats], weight: Floats) -> Floats:
+    """An orthonormal basis of a constant and these terms, with each row scaled by the root of its weight."""
+    return linalg.orth(np.sqrt(weight)[:, None] * np.hstack([np.ones((len(weight), 1)), *blocks]), COLLINEAR)
+
+
+@dataclass(frozen=True, eq=False)
+class Equation(Law):
+    """A sum of slopes times the parents that an intervention moves, plus a remainder that it does not."""
+
+    slopes: Sequence[tuple[Column, Floats]]
+    remainder: str  # the input that holds the other parents' terms and the residual
+    strength: float  # the first stage's F statistic, in its weakest direction
+    contradiction: str  # what the spare instruments reject, if anything
+
+    def moved_part(self, given: Values) -> Floats:
+        return np.sum([linear_terms(column, given[column.name]) @ slope for column, slope in self.slopes], axis=0)
+
+    def mean(self, given: Values, n: int) -> Floats:
+        return self.moved_part(given) + given[self.remainder]
+
+    def draw(self, given: Values, chance: Floats) -> Floats:
+        return self.mean(given, len(chance))
+
+
+class NotIdentified(Exception):
+    """The graph, or the data, leave the slopes open."""
+
+
+def fit_equation(graph: Graph, data: Data, variable: str, moved: frozenset[str], remainder: str) -> Equation:
+    """The slopes of `variable` on its parents in `moved`."""
+    if np.isnan(data.values[variable]).any():
+        raise NotIdentified("some of its values are missing")
+    parents, earlier = graph.parents(variable), frozenset(graph.observed) - graph.descendants(variable)
+    # With the arrows from its parents cut, the variable stands for its residual.
+    cut = graph.subgraph(graph.observed, without=[(parent, variable) for parent in parents])
+    tainted = frozenset(node for node in earlier if not cut.separated([node], [variable])) - moved
+    for controls in (frozenset[str](), tainted & parents, tainted & graph.component(variable), tainted):
+        valid = frozenset(node for node in earlier - controls if cut.separated([node], [variable], controls))
+        slopes, others = data.ordered(parents & moved), data.ordered(parents - moved - controls)
+        if _identified_in_general(graph, valid, slopes, others, controls):
+            return _two_stage(data, variable, slopes, others, data.ordered(valid), data.ordered(controls), remainder)
+    raise NotIdentified("the graph has too few instruments for its slopes")
+
+
+def _identified_in_general(
+    graph: Graph, valid: frozenset[str], slopes: Sequence[str], others: Sequence[str], controls: frozenset[str]
+) -> bool:
+    """The rank condition in a linear model with random coefficients. In a sample, noise would always meet it."""
+    rng, place = np.random.default_rng(0), {node: index for index, node in enumerate(graph.nodes)}
+    direct = np.zeros((len(place), len(place)))
+    for tail, head in graph.edges:
+        direct[place[tail], place[head]] = rng.uniform(0.5, 1)
+    loadings = np.linalg.inv(np.eye(len(place)) - direct)
+    loadings /= np.linalg.norm(loadings, axis=0)
+    given = linalg.orth(loadings[:, [place[node] for node in controls]])
+    free = loadings - given @ (given.T @ loadings)
+    moments = free[:, [place[node] for node in valid]].T @ free[:, [place[node] for node in (*slopes, *others)]]
+    ranks = [(linalg.svdvals(part) > 1e-11).sum() for part in (moments, moments[:, len(slopes) :])]
+    return bool(ranks[0] - ranks[1] == len(slopes))
+
+
+def _two_stage(
+    data: Data,
+    variable: str,
+    slopes: Sequence[str],
+    others: Sequence[str],
+    valid: Sequence[str],
+    controls: Sequence[str],
+    remainder: str,
+) -> Equation:
+    def terms(names: Sequence[str]) -> list[Floats]:
+        return [linear_terms(data.columns[name], data.values[name]) for name in names]
+
+    root, smooth = np.sqrt(data.weight), [smooth_terms(data, name) for name in controls]
+    instruments, rest = span([*terms(valid), *smooth], data.weight), span([*terms(others), *smooth], data.weight)
+    wanted, outcome = (
+        root[:, None] * np.hstack(terms(slopes)),
+        root * (data.values[variable] - data.columns[variable].centre),
+    )
+    explained, nuisance = instruments.T @ wanted, linalg.orth(instruments.T @ rest, COLLINEAR)
+    own = explained - nuisance @ (nuisance.T @ explained)
+    spare = instruments.shape[1] - nuisance.shape[1] - wanted.shape[1]
+    if spare < 0 or linalg.svdvals(own).min() < COLLINEAR:
+        raise NotIdentified("in these data its instruments do not move its parents")
+    regressors = np.hstack([wanted, rest])
+    solution = linalg.lstsq(instruments.T @ regressors, instruments.T @ outcome, cond=COLLINEAR)[0]
+    noise = float(np.square(wanted - instruments @ explained).sum(0).max())
+    strength = data.size * linalg.svdvals(own).min() ** 2 / (spare + wanted.shape[1]) / max(noise, 1e-300)
+
+    contradiction, residual = "", outcome - regressors @ solution
+    if spare and np.linalg.norm(residual) > COLLINEAR * data.columns[variable].spread:
+        # Hansen's J, on the moments that the fit was not free to match.
+        tested = instruments @ linalg.null_space((instruments.T @ regressors).T, COLLINEAR)
+        scores = tested * (residual / root)[:, None]
+        gap = tested.T @ residual
+        statistic = data.size * gap @ linalg.pinvh(scores.T @ scores) @ gap
+        if statistic > stats.chi2.isf(FALSE_ALARMS, spare):
+            contradiction = (
+                f"Linear({variable!r}): no slopes leave a residual that is uncorrelated with all of {list(valid)} "
+                f"(Hansen's J is {statistic:.1f} on {spare} degrees of freedom). Drop it, or add the missing edges"
+            )
+    parts = np.split(solution, np.cumsum([block.shape[1] for block in terms(slopes)]))
+    found = [(data.columns[name], part) for name, part in zip(slopes, parts[:-1], strict=True)]
+    return Equation(found, remainder, float(strength), contradiction)

@@ -1,0 +1,30 @@
+"""Weighted draws from within groups, as a function of a uniform number."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pyrobound.data import Floats, Ints
+
+
+class Lottery:
+    """The inverse distribution function of each group's items, which keep the order they were given in.
+
+    >>> lottery = Lottery(np.array([0, 1, 0]), np.array([1.0, 5.0, 3.0]))
+    >>> lottery.draw(np.array([0, 0, 1]), np.array([0.2, 0.3, 0.9]))
+    array([0, 2, 1])
+    """
+
+    def __init__(self, group: Ints, weight: Floats) -> None:
+        items = np.flatnonzero(weight > 0)
+        self._items = items[np.argsort(group[items], kind="stable")]
+        owner, amount = group[self._items], weight[self._items]
+        self._last = np.cumsum(np.bincount(owner)) - 1
+        self._first = self._last + 1 - np.bincount(owner)
+        self._edges = np.append(0.0, np.cumsum(amount / np.bincount(owner, amount)[owner]))
+
+    def draw(self, group: Ints, chance: Floats) -> Ints:
+        """The item that each number in [0, 1) picks from its group."""
+        first = self._first[group]
+        place = np.searchsorted(self._edges, self._edges[first] + chance, side="right") - 1
+        return self._items[np.clip(place, first, self._last[group])]

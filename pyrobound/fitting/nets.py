@@ -1,0 +1,154 @@
+"""Cross-fitted networks: one for each half of the data, trained side by side."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pyrobound.data import Floats, Ints
+
+# Two layers of this width fit interactions among tens of covariates, and a step still takes about a millisecond.
+WIDTH = 48
+BATCH = 256
+# The number of steps grows with the root of the rows, between these limits.
+FEWEST_STEPS, MOST_STEPS = 200, 1500
+LEARNING_RATE = 0.015
+# The weights that are kept are a running average over about this many steps, which removes the noise of the batches.
+AVERAGED_STEPS = 10
+# Held-out rows choose among this many snapshots, and among these ridge penalties for the last layer.
+SNAPSHOTS = 16
+HELD_OUT_ROWS = 4096
+RIDGES = (1e-7, 1e-6, 1e-5, 1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
+# Rows pass through a network in blocks that fit the processor's cache.
+BLOCK = 4096
+
+
+@dataclass(frozen=True, eq=False)
+class Net:
+    """Two networks. The first index of each tensor is the half of the data that it was trained on."""
+
+    weights: Sequence[Tensor]
+
+    def basis(self, inputs: Tensor) -> Tensor:
+        """What the last layer sees: the hidden units and the inputs themselves."""
+        first, first_bias, second, second_bias = self.weights[:4]
+        hidden = functional.silu(torch.baddbmm(first_bias, inputs, first))
+        return torch.cat([functional.silu(torch.baddbmm(second_bias, hidden, second)), inputs], dim=2)
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.baddbmm(self.weights[5], self.basis(inputs), self.weights[4])
+
+    def both(self, features: Floats) -> Floats:
+        blocks = torch.as_tensor(features, dtype=torch.float32).split(BLOCK)
+        return torch.cat([self.forward(block.expand(2, -1, -1)) for block in blocks], dim=1).double().numpy()
+
+    def __call__(self, features: Floats) -> Floats:
+        return self.both(features).mean(0)
+
+    def held_out(self, features: Floats, halves: Floats) -> Floats:
+        """The output for each row, from the network that was not trained on it."""
+        first, second = self.both(features)
+        return first + (halves[0] / halves.sum(0))[:, None] * (second - first)
+
+
+def regress(features: Floats, targets: Floats, halves: Floats, rows: float, seed: int) -> Net:
+    """Networks for the conditional means of `targets`, which should be of order one."""
+    wanted = torch.as_tensor(targets, dtype=torch.float32)
+
+    def loss(output: Tensor, batch: Tensor) -> Tensor:
+        return (output - wanted[batch]).square().mean((1, 2))
+
+    return _refit(_train(features, wanted.shape[1], loss, halves, rows, seed), features, targets, halves)
+
+
+def classify(features: Floats, classes: Ints, count: int, halves: Floats, rows: float, seed: int) -> Net:
+    """Networks for the logits of `count` classes."""
+    wanted = torch.as_tensor(classes, dtype=torch.int64)
+
+    def loss(output: Tensor, batch: Tensor) -> Tensor:
+        return -output.transpose(1, 2).log_softmax(1).gather(1, wanted[batch][:, None]).mean((1, 2))
+
+    shares = np.bincount(classes, halves.sum(0), count)
+    return _train(features, count, loss, halves, rows, seed, np.log(shares + 1e-9))
+
+
+def _shares(halves: Floats) -> Floats:
+    """Each half's weights, summing to one. A half with no rows borrows the other's."""
+    padded = halves + 1e-12 * halves.sum(0)
+    return padded / padded.sum(1, keepdims=True)
+
+
+def _train(
+    features: Floats,
+    outputs: int,
+    loss: Callable[[Tensor, Tensor], Tensor],
+    halves: Floats,
+    rows: float,
+    seed: int,
+    intercept: Floats | float = 0.0,
+) -> Net:
+    rng, inputs = np.random.default_rng(seed), torch.as_tensor(features, dtype=torch.float32)
+    count = inputs.shape[1]
+    start = [
+        rng.normal(size=(2, count, WIDTH)) / math.sqrt(count),
+        rng.normal(size=(2, 1, WIDTH)) / 2,
+        rng.normal(size=(2, WIDTH, WIDTH)) / math.sqrt(WIDTH),
+        np.zeros((2, 1, WIDTH)),
+        np.zeros((2, WIDTH + count, outputs)),
+        np.zeros((2, 1, outputs)) + intercept,
+    ]
+    flat = torch.tensor(np.hstack([part.reshape(2, -1) for part in start]), dtype=torch.float32, requires_grad=True)
+
+    def unpack(vector: Tensor) -> Net:
+        parts = vector.split([part[0].size for part in start], dim=1)
+        return Net([part.view(like.shape) for part, like in zip(parts, start, strict=True)])
+
+    def draw(size: int) -> Tensor:
+        even = (np.arange(size) + rng.random()) / size
+        found = [np.searchsorted(np.cumsum(share), even).clip(max=len(share) - 1) for share in _shares(halves)]
+        return torch.as_tensor(rng.permuted(found, axis=1))
+
+    steps = int(np.clip(3 * math.sqrt(rows), FEWEST_STEPS, MOST_STEPS))
+    batches, check = draw(steps * BATCH).split(BATCH, dim=1), draw(min(HELD_OUT_ROWS, 4 * len(inputs) + 256)).flip(0)
+    # Snapshots crowd at the start, where small data stop improving.
+    pauses = {round(steps * (place / SNAPSHOTS) ** 2) for place in range(SNAPSHOTS + 1)}
+    optimiser = torch.optim.Adam([flat], betas=(0.9, 0.99), fused=True)
+    average, best, least = flat.detach().clone(), flat.detach().clone(), torch.full((2,), math.inf, dtype=torch.float32)
+    for step, batch in enumerate(itertools.chain(batches, [None])):
+        if step in pauses:
+            error = loss(unpack(average).forward(inputs[check]), check)
+            best, least = torch.where((error < least)[:, None], average, best), torch.minimum(error, least)
+        if batch is not None:
+            optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - step / steps))
+            with torch.enable_grad():
+                (flat.grad,) = torch.autograd.grad(loss(unpack(flat).forward(inputs[batch]), batch).sum(), flat)
+            optimiser.step()
+            average.lerp_(flat.detach(), 1 / AVERAGED_STEPS)
+    return unpack(best)
+
+
+def _refit(net: Net, features: Floats, targets: Floats, halves: Floats) -> Net:
+    """Correct the last layer by ridge regression, which removes what the gradient steps left undone."""
+    size = net.weights[4].shape[1] + 1
+    moments = torch.zeros(2, 2, size, size + targets.shape[1], dtype=torch.float64)  # by network, then by half
+    columns = (torch.as_tensor(array).split(BLOCK) for array in (features, targets, _shares(halves).T))
+    for block, wanted, shares in zip(*columns, strict=True):
+        basis = net.basis(block.float().expand(2, -1, -1))
+        errors = wanted - torch.baddbmm(net.weights[5], basis, net.weights[4])
+        terms = torch.cat([functional.pad(basis, (0, 1), value=1.0).double(), errors.double()], dim=2)
+        for half, share in enumerate(shares.T):
+            kept = terms[:, share > 1e-9 * share.max()]
+            moments[:, half] += (kept[..., :size] * share[share > 1e-9 * share.max(), None]).mT @ kept
+    own, other = moments[[0, 1], [0, 1]], moments[[0, 1], [1, 0]]
+    penalty = torch.diag(functional.pad(torch.ones(size - 1, dtype=torch.float64), (0, 1)))
+    tried = torch.stack([torch.linalg.solve(own[..., :size] + ridge * penalty, own[..., size:]) for ridge in RIDGES])
+    errors = (tried * (other[..., :size] @ tried - 2 * other[..., size:])).sum((2, 3))
+    change = tried[errors.argmin(0), [0, 1]].float()
+    return Net([*net.weights[:4], net.weights[4] + change[:, :-1], net.weights[5] + change[:, -1:]])

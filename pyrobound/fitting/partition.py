@@ -1,0 +1,56 @@
+"""Grouping rows that are alike, and sharing a value out between the knots around it."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from pyrobound.data import Floats, Ints
+
+# A few dozen splits cannot resolve more directions than this.
+MOST_DIRECTIONS = 8
+
+
+def quantiles(values: Floats, weight: Floats, shares: Floats) -> Floats:
+    """Weighted quantiles, each of them one of the values."""
+    # The nudge keeps rounding in the sum of the weights from deciding a tie.
+    return np.quantile(values, np.minimum(shares + 1e-10, 1), weights=weight, method="inverted_cdf")
+
+
+def bins(values: Floats, weight: Floats, count: int) -> Ints:
+    """At most `count` bins of about equal weight, numbered from zero without gaps."""
+    return renumber(np.searchsorted(quantiles(values, weight, np.arange(1, count) / count), values))
+
+
+def partition(points: Floats, weight: Floats, count: float, start: Ints | None = None) -> Ints:
+    """About `count` groups of nearby points. No group crosses those of `start`.
+
+    Each group that is too heavy is cut at its mean, across its widest principal direction.
+    """
+    share, label = weight / weight.sum(), np.zeros(len(weight), int) if start is None else renumber(start)
+    centred = points - share @ points
+    directions = np.linalg.eigh((centred.T * share) @ centred)[1][:, ::-1][:, :MOST_DIRECTIONS]
+    axes = np.ascontiguousarray((centred @ directions).T)
+    floor = 1e-12 * float(np.square(axes[0]) @ share)
+    while True:
+        mass = np.maximum(np.bincount(label, share), 1e-300)
+        offsets = np.stack([axis - (np.bincount(label, share * axis) / mass)[label] for axis in axes])
+        spread = np.stack([np.bincount(label, share * offset**2) / mass for offset in offsets])
+        heavy = (mass * count > 1.5) & (spread.max(0) > floor)
+        above = offsets[spread.argmax(0)[label], np.arange(len(label))] > 0
+        finer = renumber(2 * label + (heavy[label] & above))
+        if finer.max() == label.max():
+            return label
+        label = finer
+
+
+def renumber(label: Ints) -> Ints:
+    """The same groups, numbered from zero without gaps."""
+    return (np.cumsum(np.bincount(label) > 0) - 1)[label]
+
+
+def hats(values: Floats, knots: Floats) -> tuple[Ints, Floats]:
+    """The knot below each value, and the share that the next knot must get for the mean to stay as it is."""
+    if len(knots) == 1:
+        return np.zeros(len(values), int), np.zeros(len(values))
+    below = np.clip(np.searchsorted(knots, values, side="right") - 1, 0, len(knots) - 2)
+    return below, np.clip((values - knots[below]) / np.diff(knots)[below], 0, 1)
