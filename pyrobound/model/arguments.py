@@ -1,0 +1,135 @@
+"""A Pyro model's per-row arguments, made from a few rows of the data."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from pyrobound.model.names import unknown
+
+# Primes that nobody picks for a layer's width, so that a dimension of this size can be taken for the rows.
+PROBE_SIZES = (23, 29, 37, 43)
+
+
+@dataclass(frozen=True)
+class Input:
+    """One argument: a vector for one column, or a matrix for a list of them."""
+
+    name: str
+    columns: tuple[str, ...]
+    tensor: torch.Tensor
+
+
+def check_arguments(
+    model: Callable[..., Any], frame: pd.DataFrame, inputs: Mapping[str, Any], model_kwargs: Mapping[str, Any]
+) -> None:
+    """Refuse arguments that the model does not take, or lacks, and columns that the data lack."""
+    for argument, given in (("inputs", inputs), ("model_kwargs", model_kwargs)):
+        if not isinstance(given, Mapping):
+            raise TypeError(f"{argument}= takes a dict keyed by the names of the model's arguments; got {given!r}.")
+    labels = [str(label) for label in frame.columns]
+    for name, source in inputs.items():
+        if name in model_kwargs:
+            raise ValueError(f"{name!r} is in both inputs= and model_kwargs=. Remove it from one of them.")
+        for column in _columns(name, source, frame):
+            if column not in labels:
+                raise unknown("inputs", column, "a column of the data", labels)
+            if labels.count(column) > 1:
+                raise ValueError(f"The data have several columns named {column!r}. Rename or drop all but one.")
+    if inputs and not len(frame):
+        raise ValueError("The data have no rows to pass to the model. Check the filter that made the frame.")
+    _check_signature(model, inputs, model_kwargs)
+
+
+def _check_signature(model: Callable[..., Any], inputs: Mapping[str, Any], model_kwargs: Mapping[str, Any]) -> None:
+    try:
+        parameters = inspect.signature(model.forward if isinstance(model, torch.nn.Module) else model).parameters
+    except (TypeError, ValueError):
+        return
+    named = {
+        name: each for name, each in parameters.items() if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    }
+    if not any(each.kind == each.VAR_KEYWORD for each in parameters.values()):
+        for argument, given in (("inputs", inputs), ("model_kwargs", model_kwargs)):
+            for name in given:
+                if name not in named:
+                    raise unknown(argument, name, "an argument of the model", named)
+    for name, each in named.items():
+        if each.default is each.empty and name not in inputs and name not in model_kwargs:
+            raise ValueError(
+                f"The model needs the argument {name!r}. If it has a value for each row, name its column or columns, "
+                f"as inputs={{{name!r}: 'column'}}. Otherwise pass model_kwargs={{{name!r}: value}}."
+            )
+
+
+def _is_matrix(source: Any, frame: pd.DataFrame) -> bool:
+    if isinstance(source, tuple):
+        return source not in list(frame.columns)
+    return isinstance(source, list | range | pd.Index | np.ndarray)
+
+
+def _columns(name: str, source: Any, frame: pd.DataFrame) -> tuple[str, ...]:
+    labels = list(source) if _is_matrix(source, frame) else [source]
+    if not labels or any(isinstance(label, torch.Tensor) or not isinstance(label, Hashable) for label in labels):
+        raise TypeError(
+            f"inputs= takes a column's name, or a list of names, for {name!r}; got {type(source).__name__}. "
+            "Put per-row values in the DataFrame, and pass anything else through model_kwargs=."
+        )
+    return tuple(map(str, labels))
+
+
+def probes(frame: pd.DataFrame, inputs: Mapping[str, Hashable | Sequence[Hashable]]) -> Iterator[list[Input]]:
+    """Ways to call the model, likeliest first.
+
+    A column does not say whether the model wants it as an index or a number, and a model may insist on every row.
+    """
+    if not inputs:
+        yield []
+        return
+    columns = {name: _columns(name, source, frame) for name, source in inputs.items()}
+    places = {str(label): place for place, label in enumerate(frame.columns)}
+    widths = {len(frame), *map(len, columns.values())}
+    size = next((size for size in PROBE_SIZES if all(width % size for width in widths)), PROBE_SIZES[-1])
+    for rows in (np.linspace(0, len(frame) - 1, size).round().astype(int), slice(None)):
+        values = {column: _numbers(frame.iloc[:, places[column]], rows) for column in set().union(*columns.values())}
+        tried = []
+        for style in ("as stored", "indices", "numbers", "double"):
+            probe = [
+                Input(name, names, _tensor([values[c] for c in names], _is_matrix(inputs[name], frame), style))
+                for name, names in columns.items()
+            ]
+            if (dtypes := [each.tensor.dtype for each in probe]) not in tried:
+                tried.append(dtypes)
+                yield probe
+
+
+def _numbers(column: pd.Series, rows: np.ndarray | slice) -> np.ndarray:
+    """The chosen rows, with labels as codes. Gaps are filled, since only the path of the values matters."""
+    chosen = column.iloc[rows]
+    if isinstance(column.dtype, pd.CategoricalDtype):
+        return np.maximum(chosen.cat.codes.to_numpy(np.int64), 0)
+    if not pd.api.types.is_numeric_dtype(column):
+        return np.maximum(pd.factorize(chosen.astype(str), sort=True)[0], 0).astype(np.int64)
+    values = chosen.to_numpy(np.float64, na_value=np.nan)
+    known = np.isfinite(values)
+    values = np.where(known, values, values[known][0] if known.any() else 1.0)
+    if pd.api.types.is_bool_dtype(column):
+        return values.astype(bool)
+    return values.astype(np.int64) if pd.api.types.is_integer_dtype(column) else values
+
+
+def _tensor(columns: list[np.ndarray], is_matrix: bool, style: str) -> torch.Tensor:
+    tensor = torch.tensor(np.stack(columns, axis=1) if is_matrix else columns[0])
+    real = torch.float64 if style == "double" else torch.get_default_dtype()
+    if style == "indices":
+        whole = bool((tensor == tensor.long()).all())
+        return tensor.long() if whole else tensor.to(real)
+    if style == "numbers":
+        return tensor.to(real)
+    return tensor.to(real) if is_matrix or tensor.is_floating_point() else tensor

@@ -1,0 +1,217 @@
+"""What each tensor of a run depends on: variables, parameters, and things that no graph can hold."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, replace
+
+import torch
+
+from pyrobound.graph.mixed import unused_name
+from pyrobound.model import operations
+from pyrobound.model.rows import Rows, counts_rows, mixes_rows, row_picked, varies_by_row
+from pyrobound.model.running import Run, Site
+from pyrobound.model.tape import Step
+
+# In a shorter frame, a constant as long as the frame is more likely a table of coefficients than a column.
+FEWEST_TELLING_ROWS = 20
+
+
+@dataclass(frozen=True)
+class Flow:
+    """What reaches a tensor.
+
+    `sites` and `columns` are its per-row causes, and `shared` the parameters. `lengths` holds the sizes that its row
+    dimension may have, and `picks` the single rows that it took. `pooled` is the step that mixed rows, and `stray` the
+    per-row tensor that came from no site or input.
+    """
+
+    sites: frozenset[str] = frozenset()
+    columns: frozenset[str] = frozenset()
+    shared: frozenset[Step] = frozenset()
+    lengths: frozenset[int] = frozenset()
+    picks: frozenset[int] = frozenset()
+    pooled: Step | None = None
+    stray: Step | None = None
+
+    @property
+    def per_row(self) -> bool:
+        """Whether any variable reaches the tensor."""
+        return bool(self.sites or self.columns)
+
+
+def merged(flows: Iterable[Flow]) -> Flow:
+    """All that reaches any of several tensors."""
+    flows = list(flows)
+    if len(flows) == 1:
+        return flows[0]
+    return Flow(
+        frozenset().union(*(flow.sites for flow in flows)),
+        frozenset().union(*(flow.columns for flow in flows)),
+        frozenset().union(*(flow.shared for flow in flows)),
+        frozenset().union(*(flow.lengths for flow in flows)),
+        frozenset().union(*(flow.picks for flow in flows)),
+        next((flow.pooled for flow in flows if flow.pooled), None),
+        next((flow.stray for flow in flows if flow.stray), None),
+    )
+
+
+class Flows:
+    """The flow into every step of a run. `variables` holds the steps of the sites that are not parameters."""
+
+    def __init__(self, run: Run, rows: Rows, columns: Collection[str], frame_length: int) -> None:
+        self.run, self.rows, self.columns = run, rows, columns
+        self.sizes = [size for size in (rows.size,) if size and size > 1]
+        if frame_length >= FEWEST_TELLING_ROWS:
+            self.sizes.append(frame_length)
+        self.sites = {site.step: site for site in run.sites}
+        self.times = {step: time for time, step in enumerate(run.steps)}
+        self.recorded: dict[Step, list[Site]] = {}
+        for site in run.sites:
+            if site.kind == "deterministic" and site.given and site.given.operation not in ("site", "input"):
+                self.recorded.setdefault(site.given, []).append(site)
+        self.noises: dict[Step, str] = {}
+        for step in run.steps:
+            if step.operation == "random":
+                taken = [*columns, *(site.name for site in run.sites), *self.noises.values()]
+                self.noises[step] = unused_name(f"random draw at {step.place}", taken)
+        self._mixing: dict[Step, bool] = {}
+        self._subsets: set[int] = set()
+        self.variables: set[Step] = set()
+        # A site can turn out to be per-row only when it is used, so the pass is repeated until none does.
+        known = None
+        while known != (len(self.variables), len(self._subsets)):
+            known = len(self.variables), len(self._subsets)
+            self._flows: dict[Step, Flow] = {}
+            for step in run.steps:
+                self._flows[step] = self._flow(step)
+
+    def into(self, *steps: Step, reader: Site | None = None) -> Flow:
+        """What reaches whoever reads these steps.
+
+        A tensor that was also recorded by `pyro.deterministic` stands both for that site and for the site's causes,
+        since the model does not say whether an intervention on the site would reach its other readers.
+        """
+        flows = [self._flows[step] for step in steps]
+        for site in (site for step in steps for site in self.recorded.get(step, ())):
+            if site is reader:
+                break
+            if site.step in self.variables:
+                flows.append(Flow(sites=frozenset([self.rows.variable(site.name)])))
+        return merged(flows)
+
+    def _flow(self, step: Step) -> Flow:
+        if step.operation == "input":
+            return Flow(columns=frozenset(self.run.inputs[step].columns), lengths=frozenset([len(step.tensor)]))
+        if step.operation == "site":
+            return self._site(self.sites[step])
+        if step.operation == "random":
+            if self.rows.size is None or self.rows.looped or self._lengths(step):
+                self.variables.add(step)
+            return self._source(step, self.noises[step])
+        parents = self._parents(step)
+        flow = self.into(*parents)
+        if step.cells is not None and step.cells.numel():
+            copied = frozenset(self.run.columns[cell] for cell in step.cells.unique().tolist())
+            flow = replace(flow, columns=copied | self.into(*parents[1:]).columns)
+        if not flow.per_row:
+            return self._without_variables(step, flow)
+        if self.rows.size is None:
+            return flow
+        self._note_lookup(step)
+        return flow if flow.pooled else self._across_rows(step, flow, self.rows.size)
+
+    def _parents(self, step: Step) -> tuple[Step, ...]:
+        size = self.rows.size
+        if size and step.operation in (*operations.LOOKUPS, "__setitem__") and size in step.parents[0].tensor.shape:
+            table, *rest = step.parents
+            return table, *(each for each in rest if self._flows[each].per_row or not counts_rows(each.tensor, size))
+        return step.parents
+
+    def _lengths(self, step: Step) -> frozenset[int]:
+        return frozenset(step.tensor.shape) & {self.rows.size or -1, *self._subsets}
+
+    def _source(self, step: Step, name: str) -> Flow:
+        if step not in self.variables:
+            return Flow(shared=frozenset([step]))
+        if name in self.rows.looped:
+            variable, row = self.rows.looped[name]
+            return Flow(sites=frozenset([variable]), picks=frozenset([row]))
+        return Flow(sites=frozenset([name]), lengths=self._lengths(step))
+
+    def _site(self, site: Site) -> Flow:
+        reads = self.into(*site.reads, reader=site)
+        observes = site.given is not None and self._flows[site.given].per_row
+        has_rows = bool(self._lengths(site.step)) and not site.shared and (self.rows.size != 1 or bool(site.plates))
+        if site.kind == "param":
+            is_variable = has_rows and not isinstance(site.step.tensor, torch.nn.Parameter)
+        elif site.kind == "deterministic":
+            is_variable = site.name in self.columns and (self.rows.size is None or bool(site.plates) or has_rows)
+        else:
+            is_variable = has_rows or self.rows.size is None
+        if is_variable or reads.per_row or observes or site.name in self.rows.looped:
+            self.variables.add(site.step)
+        flow = self._source(site.step, site.name)
+        if site.step not in self.variables:
+            # What was computed from parameters passes them on, in case it is later indexed by row.
+            return merged([flow, reads]) if site.kind == "deterministic" else replace(flow, stray=reads.stray)
+        if site.kind == "deterministic" and self.rows.variable(site.name) not in self.columns:
+            # A summary that is only recorded does no harm, so its faults count only where they reach a column.
+            return replace(flow, picks=flow.picks | reads.picks, pooled=reads.pooled, stray=reads.stray)
+        return flow
+
+    def _without_variables(self, step: Step, flow: Flow) -> Flow:
+        if flow.stray or isinstance(step.tensor, torch.nn.Parameter):
+            return flow
+        stretched = any(source in self.sites and self.sites[source].shared for source in flow.shared)
+        sizes = self.sizes[:1] if flow.shared and self.rows.size else self.sizes
+        if stretched or not any(varies_by_row(step.tensor, size) for size in sizes):
+            return flow
+        if flow.shared and self.rows.size:
+            self._promote(flow)
+            return flow
+        return flow if flow.shared else replace(flow, stray=step)
+
+    def _promote(self, flow: Flow) -> None:
+        """Rows get different values from these parameters, so they are hidden causes."""
+        self.variables.update(source for source in flow.shared if source.tensor.numel() > 1)
+
+    def _note_lookup(self, step: Step) -> None:
+        if step.operation not in operations.LOOKUPS or len(step.parents) < 2:
+            return
+        table, *indices = step.parents[::-1] if step.operation == "embedding" else step.parents
+        if self.into(*indices).per_row and not self._flows[table].lengths:
+            self._promote(self._flows[table])
+
+    def _across_rows(self, step: Step, flow: Flow, size: int) -> Flow:
+        """Follow the row dimension through a call."""
+        shape, name = step.tensor.shape, step.operation
+        if flow.picks and size in shape and (name in ("stack", "cat", "tensor", "__setitem__")):
+            parts = [self._flows[parent].picks for parent in step.parents if self._flows[parent].picks]
+            places = [row_picked(step, size)] if name == "__setitem__" else range(size)
+            if parts == [{place} for place in places]:
+                return replace(flow, picks=frozenset(), lengths=frozenset([size]))
+        if not flow.lengths:
+            return replace(flow, lengths=frozenset(shape) & {size})
+        if self._filters(step):
+            self._subsets.update({shape[0]} - {1})
+            return replace(flow, lengths=frozenset(shape[:1]))
+        if kept := flow.lengths & frozenset(shape):
+            if step not in self._mixing:
+                self._mixing[step] = mixes_rows(step, size)
+            return replace(flow, lengths=kept, pooled=step if self._mixing[step] else None)
+        if name in operations.RESHAPES and size > 1:
+            return replace(flow, lengths=frozenset(length for length in shape if length % size == 0))
+        if (row := row_picked(step, size)) is not None:
+            return replace(flow, lengths=frozenset(), picks=flow.picks | {row})
+        return replace(flow, lengths=frozenset(), pooled=step if size > 1 else None)
+
+    def _filters(self, step: Step) -> bool:
+        """Whether the step keeps the rows that pass a test."""
+        if not step.tensor.dim():
+            return False
+        if step.operation in operations.FILTERS or (step.operation == "where" and len(step.parents) == 1):
+            return step.tensor.dtype == torch.long or step.operation != "where"
+        return step.operation == "__getitem__" and any(
+            index.tensor.dtype == torch.bool and self._flows[index].lengths for index in step.parents[1:]
+        )

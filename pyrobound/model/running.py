@@ -1,0 +1,232 @@
+"""One run of a Pyro model under a tape, which leaves nothing behind."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import random
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from pyro.nn import PyroModule
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+
+from pyrobound.model.arguments import Input
+from pyrobound.model.tape import Escape, Step, Tape, caller, tensors_in
+
+# A support with more values than this is a count, whose observed range says more.
+MOST_LEVELS = 1000
+
+
+class Unreadable(ValueError):
+    """The model runs, but its causal graph cannot be read from it."""
+
+
+@dataclass(frozen=True, eq=False)
+class Site:
+    """A statement of the model. `kind` is "sample", "deterministic", "factor" or "param".
+
+    `step` holds its value and `reads` all that its law was computed from. `given` is its `obs=`. A `shared` site is a
+    module's attribute, which a plate may have stretched over the rows.
+    """
+
+    name: str
+    kind: str
+    step: Step
+    reads: tuple[Step, ...] = ()
+    formula: int = 0
+    given: Step | None = None
+    plates: tuple[tuple[str, int], ...] = ()
+    shared: bool = False
+    support: tuple = ()
+
+
+@dataclass(frozen=True)
+class Run:
+    """All that happened in one call of the model. An input's `cells` are places in `columns`."""
+
+    sites: Sequence[Site]
+    steps: Sequence[Step]
+    escapes: Sequence[Escape]
+    inputs: Mapping[Step, Input]
+    columns: Sequence[str]
+
+
+def run(
+    model: Callable[..., Any],
+    inputs: Sequence[Input],
+    model_kwargs: Mapping[str, Any],
+    answers: Mapping[int, Any],
+    seed: int = 0,
+) -> Run:
+    """Call the model once."""
+    tape = Tape(answers)
+    columns = list(dict.fromkeys(column for each in inputs for column in each.columns))
+    steps = {}
+    for each in inputs:
+        tensor = each.tensor.clone()
+        cells = torch.tensor([columns.index(column) for column in each.columns]).expand(tensor.shape).contiguous()
+        steps[tape.add(Step("input", tensor, hash(each.name), cells=cells))] = each
+    recorder = _Recorder(tape)
+    with _isolated(seed), pyro.poutine.block(), recorder, tape:
+        before = _other_generators()
+        model(**{each.name: step.tensor for step, each in steps.items()}, **model_kwargs)
+        for library, state in _other_generators().items():
+            if state != before[library]:
+                raise Unreadable(
+                    f"The model draws from {library}, which may be a hidden cause of any site, and cannot be followed. "
+                    "Draw it with pyro.sample."
+                )
+    return Run(recorder.sites, tape.steps, tape.escapes, steps, columns)
+
+
+def _other_generators() -> dict[str, Any]:
+    state: Any = np.random.get_state(legacy=False)
+    return {"Python's random module": random.getstate(), "numpy.random": repr(_plain(state))}
+
+
+def _plain(state: Any) -> Any:
+    if isinstance(state, dict):
+        return [_plain(member) for member in state.values()]
+    return hash(state.tobytes()) if isinstance(state, np.ndarray) else state
+
+
+@contextlib.contextmanager
+def _isolated(seed: int) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state(legacy=False)
+    store = pyro.get_param_store()
+    # Values drawn from a vague prior need not be valid ones, and only their path matters.
+    lenient = pyro.settings.context(
+        validate_distributions_pyro=False, validate_distributions_torch=False, validate_poutine=False
+    )
+    devices = range(torch.cuda.device_count()) if torch.cuda.is_initialized() else ()
+    try:
+        with torch.random.fork_rng(devices), store.scope(store.get_state()), lenient, warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.default_generator.manual_seed(seed)
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+
+
+class _Recorder(Messenger):
+    """Gives each site a tensor of its own, and notes what the site read."""
+
+    def __init__(self, tape: Tape) -> None:
+        super().__init__()
+        self.tape = tape
+        self.sites: list[Site] = []
+        self.names: set[str] = set()
+
+    def _pyro_post_param(self, msg: Any) -> None:
+        if isinstance(msg["value"], torch.Tensor) and msg["name"] not in self.names:
+            self.names.add(msg["name"])
+            with self.tape.paused():
+                msg["value"] = msg["value"].detach()
+                step = self.tape.add(Step("site", msg["value"], hash(msg["name"]), place=caller()[0]))
+            self.sites.append(Site(msg["name"], "param", step))
+
+    def _pyro_sample(self, msg: Any) -> None:
+        with self.tape.paused():
+            if site_is_subsample(msg):
+                # A minibatch of every row, in order, keeps the rows of all tensors lined up.
+                if msg["value"] is None:
+                    msg["value"] = self.tape.add(Step("arange", torch.arange(msg["fn"].size), 0)).tensor
+            else:
+                self._site(msg)
+
+    def _site(self, msg: Any) -> None:
+        name, law, tape = msg["name"], msg["fn"], self.tape
+        if name in self.names:
+            raise Unreadable(f"The model has several sites named {name!r}. Give each a name of its own.")
+        self.names.add(name)
+        written, is_attribute = _as_written()
+        kind = "factor" if isinstance(written, dist.Unit) else "sample"
+        kind = "deterministic" if msg["infer"].get("_deterministic") else kind
+        given = None if msg["value"] is None else tape.step_of(torch.as_tensor(msg["value"]))
+        # A mask says which rows follow this law, so it is a cause like any other.
+        used: list[Any] = [msg["mask"], *_attributes(law, set())]
+        if kind == "deterministic":
+            used, value = [msg["value"]], msg["value"]
+        else:
+            value = self._draw(msg, used)
+        if not isinstance(value, torch.Tensor):
+            raise Unreadable(f"The site {name!r} is a {type(value).__name__}. Make it a tensor, with a site for each.")
+        reads = tuple(dict.fromkeys(map(tape.step_of, tensors_in(used))))
+        step = tape.add(Step("site", value.detach().clone(), hash(name), place=caller()[0]))
+        support = _support(law, value) if kind == "sample" else ()
+        tape.levels[step] = support
+        plates = tuple((frame.name, frame.size) for frame in msg["cond_indep_stack"] if frame.vectorized)
+        stretched = step.tensor.shape != getattr(written, "shape", lambda: None)()
+        self.sites.append(
+            Site(name, kind, step, reads, tape.formula(used), given, plates, is_attribute and stretched, support)
+        )
+        msg["value"], msg["done"] = step.tensor, True
+
+    def _draw(self, msg: Any, used: list[Any]) -> Any:
+        """The site's value. A law may reach tensors through a closure or a network, which only using it reveals."""
+        law, value, calls = msg["fn"], msg["value"], list[Any]()
+        with self.tape.touching(calls):
+            if value is None:
+                try:
+                    value = law(*msg["args"], **msg["kwargs"])
+                except NotImplementedError:
+                    value = dist.transform_to(law.support)(torch.zeros(law.shape()))
+                    law.log_prob(value)
+            else:
+                value = torch.as_tensor(value)
+                with contextlib.suppress(RuntimeError, NotImplementedError, IndexError, ValueError):
+                    law(*msg["args"], **msg["kwargs"])
+                if type(law).__module__.partition(".")[0] not in ("pyro", "torch"):
+                    with contextlib.suppress(RuntimeError, NotImplementedError, IndexError, ValueError):
+                        law.log_prob(torch.ones_like(value))
+        known = {id(tensor): tensor for tensor in tensors_in(calls) if self.tape.knows(tensor)}
+        used += [*known.values(), msg["args"], msg["kwargs"]]
+        return value
+
+
+def _as_written() -> tuple[Any, bool]:
+    """The law as the model passed it, before any plate stretched it, and whether it is a `PyroSample`."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code is not pyro.sample.__code__:
+        frame = frame.f_back
+    if frame is None or frame.f_back is None:
+        return None, False
+    return frame.f_locals["fn"], frame.f_back.f_code is PyroModule.__getattr__.__code__
+
+
+def _attributes(value: Any, seen: set[int]) -> Iterator[Any]:
+    """The tensors and constants that a law holds."""
+    if isinstance(value, torch.Tensor | float):
+        yield value
+    elif id(value) not in seen:
+        seen.add(id(value))
+        if isinstance(value, list | tuple):
+            for member in value:
+                yield from _attributes(member, seen)
+        elif isinstance(value, torch.distributions.Distribution | torch.distributions.Transform | dist.Distribution):
+            yield type(value).__name__
+            for member in vars(value).values():
+                yield from _attributes(member, seen)
+
+
+def _support(law: Any, value: torch.Tensor) -> tuple:
+    while isinstance(law, dist.MaskedDistribution | torch.distributions.Independent):
+        law = law.base_dist
+    if not getattr(law, "has_enumerate_support", False) or law.event_shape:
+        return ()
+    count = getattr(law, "total_count", None)
+    if count is not None and (count.numel() == 0 or count.min() != count.max() or count.max() >= MOST_LEVELS):
+        return ()
+    try:
+        return tuple(int(level) for level in law.enumerate_support(expand=False).flatten().tolist())
+    except NotImplementedError:
+        return ()

@@ -1,0 +1,221 @@
+"""A record of which tensors each tensor was computed from."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import torch
+from torch.overrides import TorchFunctionMode
+
+from pyrobound.model import operations
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a torch function."""
+
+    function: Callable[..., Any]
+    args: tuple
+    kwargs: Mapping[str, Any]
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """A tensor at one moment, and what it was made from.
+
+    Two steps with one `formula` are the same function of the sites and inputs. `origin` is the step that this one
+    merely rearranges or casts, and `cells` says which column of an input each element is a copy of.
+    """
+
+    operation: str
+    tensor: torch.Tensor = field(repr=False)
+    formula: int
+    parents: tuple[Step, ...] = field(default=(), repr=False)
+    call: Call | None = field(default=None, repr=False)
+    place: str = ""
+    output: int = 0
+    origin: Step | None = field(default=None, repr=False)
+    cells: torch.Tensor | None = field(default=None, repr=False)
+
+
+@dataclass(frozen=True)
+class Escape:
+    """A value that left torch for Python, where it cannot be followed. `choices` is all that it might have been."""
+
+    step: Step
+    operation: str
+    place: str
+    time: int
+    choices: tuple
+    answer: Any
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    """The tensors among some nested arguments, in order."""
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from tensors_in(member)
+    elif isinstance(value, dict):
+        yield from tensors_in(list(value.values()))
+    elif isinstance(value, slice):
+        yield from tensors_in((value.start, value.stop, value.step))
+
+
+def caller() -> tuple[str, bool]:
+    """The line of the user's code that is running, and whether it is a distribution that called torch for it."""
+    frame, in_distribution = inspect.currentframe(), False
+    while frame is not None:
+        module = frame.f_globals.get("__name__", "")
+        if module.partition(".")[0] not in ("torch", "pyro", "numpy", "contextlib") and (
+            not module.startswith("pyrobound.model.")
+        ):
+            return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}", in_distribution
+        in_distribution |= module.startswith(("torch.distributions", "pyro.distributions", "pyro.poutine.subsample"))
+        frame = frame.f_back
+    return "", in_distribution
+
+
+def _memory(tensor: torch.Tensor) -> int:
+    if tensor.layout == torch.strided and tensor.numel():
+        # Inside `vmap` a tensor has no storage of its own.
+        with contextlib.suppress(RuntimeError):
+            return tensor.untyped_storage().data_ptr()
+    return id(tensor)
+
+
+class Tape(TorchFunctionMode):
+    """Follows every torch call, through views and writes in place.
+
+    `answers` steers the model down a branch: it gives, by formula, the value that Python is to see of a tensor.
+    """
+
+    def __init__(self, answers: Mapping[int, Any]) -> None:
+        super().__init__()
+        self.answers = answers
+        self.steps: list[Step] = []
+        self.escapes: list[Escape] = []
+        self.levels: dict[Step, tuple] = {}
+        self._current: dict[int, tuple[Step, int]] = {}
+        self._owners: dict[int, Step] = {}
+        self._writes: dict[int, list[Step]] = {}
+        self._paused = False
+        self._touched: list[Any] | None = None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Let calls pass unrecorded."""
+        before, self._paused = self._paused, True
+        try:
+            yield
+        finally:
+            self._paused = before
+
+    @contextlib.contextmanager
+    def touching(self, touched: list[Any]) -> Iterator[None]:
+        """Collect the arguments of calls, and record no steps."""
+        before = self._touched, self._paused
+        self._touched, self._paused = touched, False
+        try:
+            yield
+        finally:
+            self._touched, self._paused = before
+
+    def add(self, step: Step) -> Step:
+        """Make `step` the present state of its tensor. The tape keeps it alive, so that no address is used twice."""
+        memory = _memory(step.tensor)
+        self.steps.append(step)
+        self._current[id(step.tensor)] = step, len(self._writes.get(memory, ()))
+        self._owners.setdefault(memory, step)
+        return step
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor has been met."""
+        return id(tensor) in self._current
+
+    def step_of(self, tensor: torch.Tensor) -> Step:
+        """The present state of a tensor, with whatever was written to its memory through other views."""
+        memory = _memory(tensor)
+        step, seen = self._current.get(id(tensor), (None, 0))
+        if step is None and memory not in self._owners:
+            return self.add(Step("outside", tensor, operations.digest(tensor), place=caller()[0]))
+        unseen = self._writes.get(memory, [])[seen:]
+        if step is not None and not unseen:
+            return step
+        parents = (step or self._owners[memory], *unseen)
+        return self.add(Step("alias", tensor, hash(tuple(parent.formula for parent in parents)), parents))
+
+    def formula(self, value: Any) -> int:
+        """A hash of nested arguments in which a tensor counts by how it was computed, not by its value."""
+        if isinstance(value, torch.Tensor):
+            return self.step_of(value).formula
+        if isinstance(value, list | tuple):
+            return hash(tuple(map(self.formula, value)))
+        if isinstance(value, dict):
+            return self.formula(list(value.items()))
+        if isinstance(value, slice):
+            return self.formula((value.start, value.stop, value.step))
+        return operations.digest(value)
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if self._paused or (name := operations.name_of(func)) in operations.METADATA:
+            return func(*args, **kwargs)
+        if self._touched is not None:
+            self._touched.append((name, args, kwargs))
+            return func(*args, **kwargs)
+        call = Call(func, args, kwargs)
+        return self._escape(name, call) if name in operations.ESCAPES else self._record(name, call)
+
+    def _escape(self, name: str, call: Call) -> Any:
+        result = call.function(*call.args, **call.kwargs)
+        place, in_distribution = caller()
+        if in_distribution:
+            return result
+        for tensor in tensors_in(call.args):
+            step, choices = self.step_of(tensor), ()
+            if name in operations.SCALAR_ESCAPES:
+                is_flag = name == "__bool__" or tensor.dtype == torch.bool
+                levels = (False, True) if is_flag else self.levels.get(step.origin or step, ())
+                choices = tuple(map(type(result), levels))
+            if choices:
+                result = type(result)(self.answers.get(hash((step.formula, len(choices))), result))
+            self.escapes.append(Escape(step, name, place, len(self.steps), choices, result))
+        return result
+
+    def _record(self, name: str, call: Call) -> Any:
+        read = operations.values_read(name, call.args, call.kwargs)
+        parents = tuple(map(self.step_of, tensors_in(read)))
+        formula, state = hash((name, self.formula(read))), torch.get_rng_state()
+        result = call.function(*call.args, **call.kwargs)
+        written = list(tensors_in(operations.written_by(name, call.args, call.kwargs)))
+        outputs = written or list(tensors_in(result))
+        if not outputs:
+            return result
+        place = caller()[0]
+        for array in (each for each in call.args if isinstance(each, np.ndarray | pd.Series)):
+            if array.dtype.kind in "biuf":
+                parents += (self.add(Step("outside", torch.tensor(np.array(array)), formula, place=place)),)
+        if call.kwargs.get("generator") is not None or not torch.equal(state, torch.get_rng_state()):
+            parents += (self.add(Step("random", outputs[0].detach().clone(), formula, (), call, place)),)
+        for number, output in enumerate(outputs):
+            if name == "broadcast_tensors":
+                own = parents[number]
+                self.add(Step("expand", output, own.formula, (own,), place=place, origin=own.origin or own))
+            elif written or not self.knows(output):
+                moved = not written and name in operations.MOVES and bool(parents)
+                origin = (parents[0].origin or parents[0]) if moved else None
+                cells = operations.move_cells(name, call, parents[0].cells, number) if moved else None
+                step = Step(name, output, hash((formula, number)), parents, call, place, number, origin, cells)
+                if written:
+                    self._writes.setdefault(_memory(output), []).append(step)
+                self.add(step)
+        return result

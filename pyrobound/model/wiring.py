@@ -1,0 +1,118 @@
+"""From what each site read to nodes and edges, with the observed nodes named by their columns."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+import torch
+
+from pyrobound.graph.mixed import Edge
+from pyrobound.model import refusals
+from pyrobound.model.flow import Flow, Flows, merged
+from pyrobound.model.names import listed
+from pyrobound.model.running import Site, Unreadable
+
+
+@dataclass(frozen=True)
+class Wiring:
+    """The part of the graph that one run shows."""
+
+    nodes: frozenset[str]
+    edges: frozenset[Edge]
+    bidirected: frozenset[Edge]
+    parameters: frozenset[str]
+    aliases: Mapping[str, str]
+    supports: Mapping[str, tuple]
+
+
+def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str]) -> Wiring:
+    """The graph of one run. `decided_by` holds the causes that reach each site through Python's control flow."""
+    run, rows = flows.run, flows.rows
+    variables = [site for site in run.sites if site.step in flows.variables]
+    observed = {site: _observed(site, flows) for site in variables}
+    names: dict[str, tuple[str, ...]] = {}
+    for site in variables:
+        variable = rows.variable(site.name)
+        names[variable] = tuple(dict.fromkeys([*names.get(variable, ()), *(observed[site] or [variable])]))
+    _check_names(flows, observed, columns)
+    edges: set[Edge] = set()
+    supports: dict[str, tuple] = {}
+    for site in variables:
+        own = observed[site] or (rows.variable(site.name),)
+        given = [site.given] if site.given else []
+        flow = merged([flows.into(*site.reads, *given, reader=site), decided_by.get(site.name, Flow())])
+        if site.kind != "deterministic" or own[0] in columns:
+            refusals.check_site(site, flow, flows)
+        if site.kind == "sample" and site.given and not observed[site]:
+            raise _fixed(site, flows)
+        causes = {*flow.columns, *(node for cause in flow.sites for node in names.get(cause, [cause]))}
+        edges.update(itertools.product(causes.difference(own), own))
+        if site.support and (site.given is None or site.given.cells is not None):
+            for node in own:
+                supports[node] = tuple(sorted({*supports.get(node, ()), *site.support}))
+    nodes = frozenset([*run.columns, *itertools.chain(*names.values(), *edges)])
+    pairs = [(each.name, each.columns) for each in run.inputs.values()] + list(names.items())
+    return Wiring(
+        nodes,
+        frozenset(edges),
+        frozenset(pair for group in observed.values() for pair in itertools.combinations(group, 2)),
+        frozenset(site.name for site in run.sites if site.step not in flows.variables),
+        {name: group[0] for name, group in pairs if len(group) == 1 and name not in nodes},
+        supports,
+    )
+
+
+def _observed(site: Site, flows: Flows) -> tuple[str, ...]:
+    """The columns that the site's `obs=` holds."""
+    if site.kind != "sample" or site.given is None:
+        return ()
+    given, flow = site.given, flows.into(site.given)
+    if given.cells is not None and given.cells.numel():
+        return tuple(flows.run.columns[cell] for cell in given.cells.unique().tolist())
+    if given.origin is not None and given.origin in flows.run.inputs:
+        return flows.run.inputs[given.origin].columns
+    if flow.sites or not flow.columns:
+        return ()
+    if given.operation == "stack" and all(part.cells is not None for part in given.parents):
+        return tuple(sorted(flow.columns))
+    if len(flow.columns) > 1 or _loses_detail(given.tensor, next(iter(flow.columns)), flows):
+        raise Unreadable(
+            f"The site {site.name!r} observes a value computed from {listed(flow.columns)}, and says nothing of the "
+            "rest of what they hold. Add that value to the data as a column, and name that column in inputs=."
+        )
+    return tuple(flow.columns)
+
+
+def _loses_detail(value: torch.Tensor, column: str, flows: Flows) -> bool:
+    """Whether a function of one column, unlike a logarithm or a rescaling, merges some of its values."""
+    source = next(each for each in flows.run.inputs.values() if column in each.columns)
+    original = source.tensor.reshape(len(source.tensor), -1)[:, source.columns.index(column)]
+    return value.numel() == len(original) and len(value.unique()) < len(original.unique())
+
+
+def _fixed(site: Site, flows: Flows) -> Unreadable:
+    assert site.given is not None
+    name, flow = flows.rows.variable(site.name), flows.into(site.given)
+    what = f"a value computed from {listed(flow.sites)}" if flow.sites else "a value that comes from no column"
+    return Unreadable(
+        f"The site {name!r} is conditioned on {what}. Pass its obs= as an argument of the model and name the column "
+        "in inputs=, or leave obs= out and give the site its column's name. A condition belongs in the query's given=."
+    )
+
+
+def _check_names(flows: Flows, observed: Mapping[Site, tuple[str, ...]], columns: Collection[str]) -> None:
+    observers = {column: site for site, group in observed.items() for column in group}
+    for site in flows.run.sites:
+        name = flows.rows.variable(site.name)
+        if site in observed and not observed[site] and name in observers and observers[name].name != site.name:
+            raise Unreadable(
+                f"The site {name!r} has the name of a column that the site {observers[name].name!r} observes. "
+                f"Rename the site {name!r}."
+            )
+        if site not in observed and site.kind == "sample" and name in columns and name not in flows.run.columns:
+            raise Unreadable(
+                f"The site {name!r} has one value for all rows, but the data have a column of that name. If it is "
+                "that column, draw it inside the plate. If it is a parameter, rename it or drop the column."
+            )
