@@ -26,6 +26,8 @@ MULTIPLIER_RATE = 5e-5
 # The clipped gradient is proportional to the multiplier, so training would stop at zero. The authors' code treats
 # a value this small as zero.
 LEAST_MULTIPLIER = 0.001
+# With plain ReLUs and clipped weights, all of a critic's units can die, and then every model counts as feasible.
+CRITIC_LEAK = 0.2
 MODEL_RATE = 1e-3
 CRITIC_RATE = 1e-3
 # Updates of the critic alone before a check, so that a model cannot pass because its critic lags behind.
@@ -78,7 +80,7 @@ class Game:
         self, problem: Problem, sample: Sample, model: CausalModel, sign: float, generator: torch.Generator
     ) -> None:
         self.problem, self.sample, self.model, self.sign, self.generator = problem, sample, model, sign, generator
-        self.critic = Perceptron([sample.features.shape[1], HIDDEN_UNITS, HIDDEN_UNITS, 1], generator)
+        self.critic = Perceptron([sample.features.shape[1], HIDDEN_UNITS, HIDDEN_UNITS, 1], generator, CRITIC_LEAK)
         self.multiplier = torch.tensor(FIRST_MULTIPLIER, dtype=torch.float32)
         self._model_weights, self._critic_weights = list(model.parameters()), list(self.critic.parameters())
         self._model_optimizer = torch.optim.RMSprop(self._model_weights, lr=MODEL_RATE, foreach=True)
@@ -143,7 +145,7 @@ def effect(problem: Problem, model: CausalModel, latents: Tensors) -> torch.Tens
 
 
 def clipped_sum(fit: Sequence[torch.Tensor], query: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-    """Adaptive gradient clipping: in each tensor, cut the query's gradient to the length of the fit's, then add a share.
+    """Adaptive gradient clipping: cut each tensor of the query's gradient to the fit's length, and add a share.
 
     >>> clipped_sum([torch.tensor([2.0, 0.0])], [torch.tensor([0.0, 50.0])])
     [tensor([2.0000, 0.2000])]

@@ -28,15 +28,16 @@ _UNRESTRICTED = Restrictions()
 class Perceptron(torch.nn.Module):
     """Affine layers with ReLUs between them. It starts from `generator`, where `nn.Linear` would use the global one."""
 
-    def __init__(self, sizes: Sequence[int], generator: torch.Generator) -> None:
+    def __init__(self, sizes: Sequence[int], generator: torch.Generator, leak: float = 0.0) -> None:
         super().__init__()
+        self.leak = leak
         self.layers = torch.nn.ModuleList(_Affine(*pair, generator) for pair in itertools.pairwise(sizes))
 
     def forward(self, inputs: torch.Tensor) -> torch.Tensor:
         first, *rest = self.layers
         outputs = first(inputs)
         for layer in rest:
-            outputs = layer(outputs.relu())
+            outputs = layer(torch.nn.functional.leaky_relu(outputs, self.leak))
         return outputs
 
 
@@ -157,7 +158,7 @@ def _mechanism(
 
 
 def _apply(weights: torch.Tensor, inputs: torch.Tensor) -> torch.Tensor:
-    """Each unit's own matrix times its inputs, scaled so that the size of the result does not grow with their number."""
+    """Each unit's own matrix times its inputs, scaled so that the result does not grow with their number."""
     count = inputs.shape[-1]
     if count == 1:
         return weights * inputs
