@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import difflib
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any, Literal
@@ -75,7 +75,9 @@ def project(graph: Graph, sharing: Sharing) -> Graph:
 def load(reading: Reading, frame: pd.DataFrame, kinds: Mapping[str, Kind] | None, **options: Any) -> Data:
     """The columns of a model's observed variables."""
     kinds = {resolve(reading, name, "kinds="): kind for name, kind in (kinds or {}).items()}
-    return read_data(frame, reading.graph.observed, kinds=kinds, supports=reading.supports, **options)
+    return read_data(
+        frame.rename(columns=str), reading.graph.observed, kinds=kinds, supports=reading.supports, **options
+    )
 
 
 def pose(
@@ -96,10 +98,7 @@ def pose(
     if treatment == outcome:
         raise ValueError(f"{treatment!r} is both the treatment and the outcome. Name two different variables.")
     query = replace(query, treatment=treatment, outcome=outcome)
-    assumptions = _resolve_assumptions(reading, [assume] if isinstance(assume, Assumption) else list(assume))
-    restrictions = Restrictions()
-    for assumption in assumptions:
-        restrictions = assumption.restrict(restrictions)
+    assumptions, restrictions = restrict(reading, assume)
     graph = project(reading.graph, sharing)
 
     def read(source: pd.DataFrame) -> Data:
@@ -110,6 +109,7 @@ def pose(
         _require_order(data.columns[name])
     outside, refuted = _outside_ranges(data, restrictions)
     if outside:
+        frame = frame.rename(columns=str)
         data = read(frame.assign(**{name: frame[name].astype(float).clip(*ends) for name, ends in outside.items()}))
     doses = _doses(query, data, restrictions, linear=graph.children(treatment) <= restrictions.linear)
     problem = Problem(reading.graph, graph, data, query, doses, assumptions, restrictions, seed, refuted)
@@ -142,11 +142,17 @@ def same_value(values: Floats, value: float) -> Any:
     return np.abs(values - value) <= ROUNDING * abs(value)
 
 
-def _resolve_assumptions(reading: Reading, assume: Sequence[Any]) -> tuple[Assumption, ...]:
-    for entry in assume:
+def restrict(
+    reading: Reading, assume: Iterable[Assumption] | Assumption
+) -> tuple[tuple[Assumption, ...], Restrictions]:
+    """The assumptions under their columns' names, and what they amount to together."""
+    assumptions, restrictions = [], Restrictions()
+    for entry in [assume] if isinstance(assume, Assumption | str) else assume:
         if not isinstance(entry, Assumption):
             raise TypeError(f"assume= holds {entry!r}. It takes assumptions, such as Range('y', 0, 1) or Linear('y').")
-    return tuple(replace(entry, variable=resolve(reading, entry.variable, repr(entry))) for entry in assume)
+        assumptions.append(replace(entry, variable=resolve(reading, entry.variable, repr(entry))))
+        restrictions = assumptions[-1].restrict(restrictions)
+    return tuple(assumptions), restrictions
 
 
 def _require_order(column: Column) -> None:

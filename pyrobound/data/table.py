@@ -101,6 +101,8 @@ def read_data(
     >>> len(data), data.columns["sex"].describe()
     (2, "binary, with levels 'f', 'm'")
     """
+    if not len(frame):
+        raise ValueError("The frame is empty: it has no rows. Check the file, or the filter that made it.")
     for option, name in {"counts": counts, "weights": weights, "cluster": cluster}.items():
         if name is not None and name not in frame.columns:
             raise ValueError(f"{option}={name!r} is not a column. The columns are {list(frame.columns)}.")

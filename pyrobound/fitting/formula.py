@@ -55,8 +55,9 @@ def apply_formula(
         chain, source, rows = descent(graph, group), graph, data
         for ancestors, component in zip(chain[1::2], chain[2::2], strict=True):
             part = source.subgraph(source.ancestors(*ancestors))
+            moved = graph.descendants(treatment, *component) - component
             kernels = [
-                fit_kernel(rows, factor.variable, factor.given, seed, moved=factor.given - factor.members)
+                fit_kernel(rows, factor.variable, factor.given, seed, moved=moved)
                 for factor in factorise(part, [node for node in order if node in part.observed], component)
             ]
             used += kernels

@@ -1,0 +1,78 @@
+"""What stands between the end of a game and an answer."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy import stats
+
+from pyrobound.adversarial.board import WHOLE, Board
+from pyrobound.adversarial.plan import Plan
+from pyrobound.data import Floats
+from pyrobound.fitting.critic import FALSE_ALARMS
+from pyrobound.problem import Problem
+from pyrobound.solution import Interval
+
+# With fitted propensities, error in the fit alone can leave about this share of the data unmatched.
+FIT_SLACK = 0.02
+
+
+def contradicted(board: Board, critics: dict[int, Floats], unmatched: float) -> bool:
+    """Whether critics that sought only misfit found more than sampling noise explains.
+
+    If the data fit, every critic's total is zero or more. One that was trained on all the rows is allowed for having
+    picked the worst of many directions, by Scheffé's method. Those trained on halves are tested on the other halves.
+    """
+    if board.design.strata.fitted and unmatched < FIT_SLACK:
+        return False
+    group, scale = board.group, board.stratum_weight[board.layout.stratum]
+
+    def score(part: int, tested_on: int) -> tuple[float, float]:
+        values, weight = board.best_responses(None, critics[part]), board.weight[tested_on]
+        rows = board.rows / (1 if tested_on == WHOLE else 2)
+        spread = np.bincount(group, weight * (values - np.bincount(group, weight * values)[group]) ** 2)
+        # A small group may by chance show one value only, so one row at the far end is allowed for.
+        spread += np.ptp(critics[part], axis=1) ** 2 / (rows + 1)
+        return board.total(values, tested_on), float(scale**2 @ (spread / rows))
+
+    def errors_below_zero(total: float, variance: float) -> float:
+        return -total / math.sqrt(max(variance, 1e-300))
+
+    freedom = len(np.unique(group * len(board.design.allowed) + board.sighting)) - len(board.share)
+    crossed = np.add(*(score(part, 3 - part) for part in critics if part != WHOLE))
+    return bool(
+        errors_below_zero(*score(WHOLE, WHOLE)) > math.sqrt(stats.chi2.isf(FALSE_ALARMS / 2, max(freedom, 1)))
+        or errors_below_zero(*crossed) > stats.norm.isf(FALSE_ALARMS / 2)
+    )
+
+
+def restore_infinities(problem: Problem, plan: Plan, board: Board, found: Interval) -> Interval:
+    """The game plays with finite stand-ins. An end is infinite if any unit could reach an infinite value."""
+    grid, payoffs, (low, high) = board.design.grid, board.payoffs, problem.range(problem.outcome)
+    falls, rises = np.zeros((2, 2), bool)  # by dose
+    for arm in range(2):
+        if payoffs.unknown[:, arm].any():
+            falls[arm], rises[arm] = low == -math.inf, high == math.inf
+        if plan.affine and plan.frontier and not board.always_seen(arm):
+            means = payoffs.known[0, arm].reshape([len(knots) for knots in grid.knots.values()])
+            for axis, (below, above) in enumerate(grid.endless.values()):
+                slope = (means.take(-1, axis) - means.take(0, axis)).mean()
+                falls[arm] |= (slope > 0 and below) or (slope < 0 and above)
+                rises[arm] |= (slope > 0 and above) or (slope < 0 and below)
+    return Interval(
+        -math.inf if falls[0] or rises[1] else found.lower, math.inf if rises[0] or falls[1] else found.upper
+    )
+
+
+def saturated(problem: Problem, plan: Plan, board: Board) -> bool:
+    """Whether the graph allows every mixture that the game does. Only then is the game's best also the graph's."""
+    head, treatment, instruments = plan.head, problem.treatment, board.design.strata.instruments
+    if not plan.frontier:
+        return True
+    affected, children = head.descendants(treatment), head.children(treatment)
+    direct = affected - {treatment} if instruments.moving else set(plan.frontier)
+    into_all = frozenset.intersection(*(head.parents(name) for name in plan.frontier))
+    aside = {*instruments.moving, *instruments.idle} if set(instruments.moving) <= head.parents(treatment) else set()
+    confounded = affected | (set(head.observed) - into_all - aside)
+    return direct <= children and any(confounded <= cause for cause in head.causes.values())

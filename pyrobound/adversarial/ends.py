@@ -1,0 +1,81 @@
+"""Play the games on a board, and read the two ends off them."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Mapping
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyrobound.adversarial.board import FIRST_HALF, SECOND_HALF, WHOLE, Board
+from pyrobound.adversarial.checks import contradicted
+from pyrobound.adversarial.game import TOLERANCE, Game, Mixture
+from pyrobound.data import Floats
+from pyrobound.solution import ENDS, End, Interval
+
+# A game that has not settled after this many steps is reported as unconverged. Few need more than twenty.
+MOST_STEPS = 200
+# With many groups of fewer rows than this, the tightest constraints are mostly the noisiest ones.
+NOISY_GROUP = 30
+
+
+@dataclass(frozen=True, eq=False)
+class Ends:
+    """`attained` is what the mixtures give, and `bound` what the critics prove."""
+
+    attained: Interval
+    bound: Interval
+    mixtures: Mapping[End, Mixture]
+    converged: bool
+    unmatched: float  # the share of the data that had to move for the constraints to hold
+    contradicted: bool
+
+
+def play(board: Board) -> Generator[str, None, Ends]:
+    """Yields the name of each step before it is taken."""
+    strata, groups = board.design.strata, len(board.share)
+    noisy = strata.coarse or board.rounded or (groups > 2 and board.rows.min() < NOISY_GROUP)
+    cross_fit = bool(strata.instruments.moving) and noisy
+    free = np.zeros((groups, len(board.design.types)))
+    widest = {end: board.total(board.best_responses(end, free)) for end in ENDS}
+    attained, bound, games = {}, {}, {}
+
+    def interval(gains: Mapping[End, float]) -> Interval:
+        return Interval(*(board.effect(end, gains[end]) for end in ENDS))
+
+    def settle(game: Game, stage: str) -> Generator[str, None, Floats]:
+        for _ in range(MOST_STEPS):
+            yield stage
+            game.step()
+            if game.converged:
+                break
+        return game.critic(board.share)
+
+    def unmatched(game: Game) -> float:
+        return float(board.stratum_weight @ board.layout.over_groups(game.unmatched * board.share))
+
+    for end in ENDS:
+        game = board.game(end)
+        critic = yield from settle(game, f"searching for the {end} end")
+        paid = board.stratum_weight @ board.layout.over_groups(game.unmatched * game.penalty)
+        attained[end] = float(board.stratum_weight @ game.value)
+        # Where mass is unmatched the critic has priced it in, so the penalty is given back.
+        proven = board.total(board.best_responses(end, critic)) + paid
+        if cross_fit:
+            # A critic that is scored on its own rows has fitted their noise, and its bound is too narrow.
+            held_out = 0.0
+            for trained, scored in ((FIRST_HALF, SECOND_HALF), (SECOND_HALF, FIRST_HALF)):
+                critic = yield from settle(board.game(end, trained), f"checking the {end} end on held-out rows")
+                held_out += board.total(board.best_responses(end, critic), scored) / 2
+            proven = max(proven, held_out)
+        games[end], bound[end] = game, max(attained[end], min(proven, widest[end]))
+
+    moved, refuted = max(map(unmatched, games.values())), False
+    if moved > TOLERANCE and strata.instruments.moving:
+        critics = {}
+        for part in (WHOLE, FIRST_HALF, SECOND_HALF):
+            critics[part] = yield from settle(board.game(None, part), "testing the instrument")
+        refuted = contradicted(board, critics, moved)
+    mixtures = {end: game.mixture() for end, game in games.items()}
+    converged = all(game.converged for game in games.values())
+    return Ends(interval(attained), interval(bound), mixtures, converged, moved * (moved > TOLERANCE), refuted)

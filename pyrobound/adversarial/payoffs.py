@@ -1,0 +1,60 @@
+"""The mean outcome that the tail gives, for each context, dose and point of the frontier."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyrobound.adversarial.frontier import Grid
+from pyrobound.adversarial.plan import Plan
+from pyrobound.data import Floats, Ints
+from pyrobound.fitting.kernels import expand, trusted_grade
+from pyrobound.fitting.overlap import SCARCE
+from pyrobound.problem import Problem
+from pyrobound.solution import Interval
+
+
+@dataclass(frozen=True, eq=False)
+class Payoffs:
+    """Arrays by context, dose and point. `unknown` is the chance that the data leave the outcome open there."""
+
+    known: Floats  # the outcome's mean over the rest, times the chance of the rest
+    unknown: Floats
+    fill: Interval  # the outcome's range, with finite stand-ins
+    trusted: int  # the worst grade of doubt that counted as known
+    exact: bool
+
+    @property
+    def ends(self) -> Floats:
+        """The least and the greatest mean, stacked."""
+        return np.stack([self.known + self.unknown * end for end in self.fill])
+
+
+def tabulate(problem: Problem, plan: Plan, grid: Grid, rows: Ints, weight: Floats) -> Payoffs:
+    """Evaluate the tail in the contexts of these rows, which stand for these shares of the data."""
+    shape, column = (len(rows), 2, len(grid)), problem.data.columns[problem.outcome]
+    low, high = problem.range(problem.outcome)
+    reach = column.high - column.low or 1.0
+    fill = Interval(
+        low if math.isfinite(low) else column.low - reach, high if math.isfinite(high) else column.high + reach
+    )
+    if not (plan.frontier or plan.tail):
+        return Payoffs(np.zeros(shape), np.zeros(shape), fill, SCARCE, True)
+
+    context, dose, point = np.indices(shape).reshape(3, -1)
+    # In a linear outcome the remainders cancel between the doses, so any one row's will do.
+    keys = plan.context(problem.treatment) | {equation.remainder: equation.remainder for equation in plan.equations}
+    values = {key: plan.data.values[name][rows][context] for key, name in keys.items()}
+    values |= {name: points[point] for name, points in grid.points.items()}
+    values[problem.treatment] = np.array(problem.doses)[dose]
+    branches = expand(plan.tail, values, context, problem.seed, mean_last=True)
+
+    def total(amounts: Floats) -> Floats:
+        return np.bincount(branches.start, branches.weight * amounts, len(context)).reshape(shape)
+
+    trusted = trusted_grade(np.tensordot(weight, total(branches.doubt == SCARCE), 1).max())
+    outcome = branches.values[problem.outcome]
+    unknown = (branches.doubt > trusted) | np.isnan(outcome)
+    return Payoffs(total(np.where(unknown, 0, outcome)), total(unknown), fill, trusted, branches.exact)

@@ -1,0 +1,62 @@
+"""The adversarial engine's stages, one step at a time."""
+
+from __future__ import annotations
+
+from collections.abc import Generator
+from dataclasses import replace
+
+from pyrobound.adversarial.board import make_board
+from pyrobound.adversarial.design import make_design, usable_instruments
+from pyrobound.adversarial.ends import play
+from pyrobound.adversarial.plan import Plan, make_plan, plain_plan
+from pyrobound.adversarial.verdict import Outcome, judge
+from pyrobound.graph.instruments import Instruments
+from pyrobound.problem import Problem
+from pyrobound.solution import Progress, Solution
+
+Stages = Generator[str, None, Solution]
+
+
+class Search:
+    """It can be stopped between steps or within one, and still gives a valid answer."""
+
+    def __init__(self, problem: Problem) -> None:
+        self.problem, self._so_far = problem, problem.no_assumptions()
+        self._solution: Solution | None = None
+        self._stages = self._run()
+
+    def step(self) -> Progress:
+        if self._solution is None:
+            try:
+                return Progress(next(self._stages), self._so_far)
+            except StopIteration as finished:
+                if finished.value is None:
+                    raise RuntimeError("This search was interrupted. Take its result, or start a new one.") from None
+                self._solution = finished.value
+        return Progress("done", self._solution.answer, done=True)
+
+    def solution(self, stopped: str) -> Solution:
+        """`stopped` says why the work ended. An unfinished search gives the bounds that need no fit and no instrument."""
+        if self._solution is not None:
+            return self._solution
+        stages = self._solve(plain_plan(self.problem), Instruments())
+        try:
+            while True:
+                next(stages)
+        except StopIteration as finished:
+            note = "The search was cut short. The bounds and the witnesses use the outcome's range, and not the graph."
+            return replace(finished.value, status="unconverged", stopped=stopped, notes=(note,))
+
+    def _run(self) -> Stages:
+        yield "reducing the graph"
+        plan = yield from make_plan(self.problem)
+        return (yield from self._solve(plan, usable_instruments(self.problem, plan)))
+
+    def _solve(self, plan: Plan, instruments: Instruments) -> Stages:
+        yield "grouping the rows"
+        design = make_design(self.problem, plan, instruments)
+        yield "tabulating the outcome"
+        board = make_board(self.problem, plan, design)
+        ends = yield from play(board)
+        yield "checking the witnesses"
+        return judge(Outcome(self.problem, plan, board, ends))

@@ -1,0 +1,110 @@
+"""Groups of rows that must share one law of response types: the instrument's levels, within strata of the controls.
+
+Merging levels, or merging strata and reweighting, only drops constraints. So any grouping is valid, and networks are
+used to find one that loses little.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import softmax
+
+from pyrobound.data import Data, Floats, Ints, distinct
+from pyrobound.fitting.critic import unexplained
+from pyrobound.fitting.nets import classify, regress
+from pyrobound.fitting.partition import bins, partition, renumber
+from pyrobound.graph.instruments import Instruments
+
+# Discrete columns are used cell by cell while there are this few cells, or this many rows to a cell.
+FEW_CELLS = 8
+ROWS_PER_CELL = 50
+# A level with fewer rows than this in a stratum is mostly noise, and joins the stratum's largest.
+FEWEST_ROWS = 10
+# Within strata that are themselves coarse, more levels than this cost more in noise than they gain.
+LEVELS_WITH_CONTROLS = 4
+# A row whose chance of some level is below this share of that level's overall chance cannot be reweighted to it.
+LEAST_OVERLAP = 0.05
+
+
+@dataclass(frozen=True, eq=False)
+class Strata:
+    """Each row's stratum and level, and the weight that makes the levels of a stratum alike in their controls."""
+
+    instruments: Instruments
+    stratum: Ints
+    level: Ints
+    group_of: Ints  # by stratum and level
+    tilt: Floats
+    coarse: bool = False  # rows with different instruments or controls were grouped
+    fitted: bool = False  # `tilt` comes from a fitted propensity
+    misfit: float = 0.0
+
+    @property
+    def group(self) -> Ints:
+        return self.group_of[self.stratum, self.level]
+
+
+def one_group(data: Data) -> Strata:
+    zeros = np.zeros(len(data), int)
+    return Strata(Instruments(), zeros, zeros, np.zeros((1, 1), int), np.ones(len(data)))
+
+
+def cell_by_cell(data: Data, instruments: Instruments, most_groups: int) -> bool:
+    """Whether the controls are few and discrete enough for each of their cells to be a stratum."""
+    if not data.discrete(instruments.controls):
+        return False
+    strata = len(data.cells(instruments.controls)[0])
+    return strata == 1 or 2 * strata <= min(most_groups, max(FEW_CELLS, data.size / ROWS_PER_CELL))
+
+
+def stratify(data: Data, instruments: Instruments, signal: Floats, most_groups: int, seed: int) -> Strata:
+    """Group the rows. `signal` describes each row's treatment and frontier, which the groups should tell apart."""
+    exact = cell_by_cell(data, instruments, most_groups)
+    # The squared bias of coarse groups and the noise of small ones balance at about the root of the rows.
+    groups = min(most_groups, max(2, round(math.sqrt(data.size) / 4)))
+    stratum = data.cells(instruments.controls)[1] if exact else np.zeros(len(data), int)
+    level, strata = data.cells(instruments.moving)[1], stratum.max() + 1
+    room = min(most_groups, max(FEW_CELLS, data.size / ROWS_PER_CELL)) / strata if exact else LEVELS_WITH_CONTROLS
+    coarse = not data.discrete(instruments.moving) or level.max() + 1 > min(room, most_groups)
+    if coarse:
+        count = max(2, round(min(room, groups / strata, data.size ** (1 / 3) / 3)))
+        level = _coarse_levels(data, instruments.moving, signal, count, seed)
+    if exact:
+        group_of, pooled = _pool(data, stratum, level, np.zeros(strata, bool))
+        return Strata(instruments, stratum, level, group_of, np.ones(len(data)), coarse or pooled)
+
+    features, levels = data.features(instruments.controls), level.max() + 1
+    net = classify(features, level, levels, data.halves, data.size, seed)
+    propensity, marks = softmax(net.held_out(features, data.halves), axis=1), level[:, None] == np.arange(levels)
+    joint = (marks[:, :, None] * signal[:, None, :]).reshape(len(data), -1)
+    outlook = regress(features, levels * joint, data.halves, data.size, seed).held_out(features, data.halves)
+    outlook = outlook.reshape(len(data), levels, -1) / (levels * np.maximum(propensity, LEAST_OVERLAP))[:, :, None]
+    lopsided = (propensity < LEAST_OVERLAP * (data.weight @ marks)).any(1)
+    outlook = np.where(lopsided[:, None], 0, np.hstack([outlook.reshape(len(data), -1), propensity]))
+    stratum = partition(outlook, data.weight, groups / levels, start=lopsided.astype(int))
+    group_of, _ = _pool(data, stratum, level, np.bincount(stratum, lopsided) > 0)
+    chance = (propensity * (group_of[stratum] == group_of[stratum, level][:, None])).sum(1)
+    misfit = unexplained(features, 2 * (marks - propensity), data.weight, data.size, seed)
+    return Strata(instruments, stratum, level, group_of, 1 / chance, True, True, misfit)
+
+
+def _coarse_levels(data: Data, names: Sequence[str], signal: Floats, count: int, seed: int) -> Ints:
+    if len(names) == 1 and data.columns[names[0]].ordered and not data.discrete(names):
+        return bins(data.values[names[0]], data.weight, count)
+    features = data.features(names)
+    outlook = regress(features, signal, data.halves, data.size, seed).held_out(features, data.halves)
+    return partition(outlook, data.weight, count)
+
+
+def _pool(data: Data, stratum: Ints, level: Ints, whole: Floats) -> tuple[Ints, bool]:
+    """The group of each stratum and level, and whether any that hold rows were merged. `whole` strata get one group."""
+    rows = np.zeros((stratum.max() + 1, level.max() + 1))
+    np.add.at(rows, (stratum, level), data.weight * data.size)
+    small = (rows < FEWEST_ROWS) & (rows.size > 2) | whole[:, None]
+    target = np.where(small, rows.argmax(1)[:, None], np.arange(rows.shape[1]))
+    group_of = renumber((np.arange(len(rows))[:, None] * rows.shape[1] + target).ravel()).reshape(rows.shape)
+    return group_of, group_of.max() + 1 < len(distinct([stratum, level], len(data))[0])

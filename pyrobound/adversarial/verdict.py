@@ -1,0 +1,196 @@
+"""From the ends of the game to a solution: replay the witnesses, check them, and say how far the answer can be trusted."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from pyrobound.adversarial.board import Board
+from pyrobound.adversarial.checks import restore_infinities, saturated
+from pyrobound.adversarial.ends import Ends
+from pyrobound.adversarial.plan import Plan
+from pyrobound.adversarial.witness import build_witness, fit_bystanders
+from pyrobound.compiler.model import CausalModel, replay, unit_effects
+from pyrobound.fitting.critic import distance
+from pyrobound.fitting.independence import broken_independences
+from pyrobound.fitting.kernels import Kernel
+from pyrobound.fitting.linear import Equation
+from pyrobound.graph.identify import hedge
+from pyrobound.problem import Problem
+from pyrobound.solution import ENDS, End, Interval, Solution, Status
+
+# Evenly spread units on which a witness's effect, and then its fit, are measured.
+EFFECT_UNITS, FIT_UNITS = 2**16, 2**14
+# A fit fails if a critic finds an error of this many standard deviations, beyond noise.
+MOST_MISFIT = 0.15
+# A witness that is the game's mixture by construction keeps the game's value, unless its replay is this many standard
+# errors away. Any other must come within one.
+FAITHFUL_ERRORS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Outcome:
+    """Everything that a finished search holds."""
+
+    problem: Problem
+    plan: Plan
+    board: Board
+    ends: Ends
+
+    @property
+    def proven(self) -> bool:
+        """Whether the critics' bound rests on no regression and no sampling."""
+        plan, board = self.plan, self.board
+        fitted = board.design.strata.fitted or any(law.fitted for kernel in plan.kernels for law in kernel.laws)
+        return board.payoffs.exact and not (fitted or board.thinned) and (plan.formula is None or plan.formula.exact)
+
+    @property
+    def gaps(self) -> bool:
+        """Whether the data leave open something that the graph would identify."""
+        experiments = self.plan.formula.experiments if self.plan.formula else ()
+        unknown = any(np.isnan(column).any() for each in experiments for column in each.values.values())
+        return unknown or bool(self.board.payoffs.unknown.any())
+
+    @property
+    def identified(self) -> bool:
+        problem, plan = self.problem, self.plan
+        if not (plan.frontier or plan.tail):
+            return True
+        by_graph = hedge(problem.graph, problem.treatment, [problem.outcome]) is None
+        complete = not np.isnan(problem.data.values[problem.outcome]).any()
+        return complete and (by_graph or not plan.frontier or (plan.affine and plan.formula is not None))
+
+    def witness(self, end: End) -> CausalModel:
+        return build_witness(self.problem, self.plan, self.board, self.ends.mixtures[end], end, self._bystanders)
+
+    @functools.cached_property
+    def _bystanders(self) -> list[Kernel]:
+        return fit_bystanders(self.problem)
+
+
+def judge(outcome: Outcome) -> Solution:
+    problem, plan, board, ends = outcome.problem, outcome.plan, outcome.board, outcome.ends
+    inner, misfit = _replay(outcome)
+    answer = restore_infinities(problem, plan, board, ends.bound.hull(inner))
+    notes, faults = [*plan.notes, *_notes(outcome)], _faults(outcome, misfit)
+    outer = answer if outcome.proven else problem.no_assumptions().hull(answer)
+    closed = max(inner.lower - answer.lower, answer.upper - inner.upper) <= 1e-6 * board.scale
+    status: Status
+    stopped = "converged"
+    if faults:
+        status, answer, stopped = "unconverged", outer, faults[0]
+        notes += [f"The answer is the outer interval, because {fault}." for fault in faults]
+    elif outcome.proven:
+        whole = not (board.rounded or board.design.strata.coarse) and saturated(problem, plan, board)
+        status = "sharp" if closed and (whole or (outcome.identified and not outcome.gaps)) else "certified"
+    else:
+        status = "estimated" if outcome.identified and not outcome.gaps else "searched"
+    if closed and status == "sharp":
+        inner = answer
+    if plan.frontier and not outcome.identified and not saturated(problem, plan, board):
+        notes.append(
+            "The search lets one hidden cause act on every variable whose equation is not identified, and lets the "
+            "treatment act on each of its effects directly. The graph claims more, so its sharp bounds may be narrower."
+        )
+    return Solution(
+        answer,
+        inner,
+        outer,
+        status,
+        stopped,
+        outcome.witness,
+        outcome.identified,
+        misfit,
+        _relied_on(outcome),
+        (problem.outcome,) if status == "unconverged" else _ranges_used(outcome),
+        tuple(notes),
+        _refutation(outcome),
+    )
+
+
+def _replay(outcome: Outcome) -> tuple[Interval, float]:
+    """The effect in each witness, through `poutine.do`, and the worse witness's distance from the data."""
+    problem, plan, board, ends = outcome.problem, outcome.plan, outcome.board, outcome.ends
+    alike = not plan.frontier and not outcome.gaps
+    faithful = not plan.frontier or (outcome.proven and not (board.rounded or ends.unmatched))
+    values, misfits = [], []
+    for end, claimed in list(zip(ENDS, ends.attained, strict=True))[: 1 if alike else 2]:
+        model = build_witness(problem, plan, board, ends.mixtures[end], end)
+        latents = model.draw_latents(EFFECT_UNITS, problem.seed)
+        with torch.no_grad():
+            effects = unit_effects(model, latents, problem.treatment, problem.outcome, problem.doses)
+            drawn = replay(model, {name: value[:FIT_UNITS] for name, value in latents.items()})
+        error = (FAITHFUL_ERRORS if faithful else 1) * effects.std().item() / math.sqrt(EFFECT_UNITS)
+        found = effects.mean().item()
+        values.append(claimed if abs(found - claimed) <= error + 1e-9 * board.scale else found)
+        misfits.append(distance(problem.data, {name: value.numpy() for name, value in drawn.items()}, problem.seed))
+    return Interval(min(values), max(values)), max(misfits)
+
+
+def _faults(outcome: Outcome, misfit: float) -> list[str]:
+    problem, plan = outcome.problem, outcome.plan
+    faults = [] if outcome.ends.converged else ["the search did not settle"]
+    audits = {f"law of {kernel.variable}": max(law.misfit for law in kernel.laws) for kernel in plan.kernels}
+    audits["law of the instrument"] = outcome.board.design.strata.misfit
+    faults += [
+        f"the fitted {name} misses held-out rows by {error:.2f} standard deviations"
+        for name, error in audits.items()
+        if error > MOST_MISFIT
+    ]
+    # No model of the graph can fit data that break its independences, so that misfit is not the search's fault.
+    excused = outcome.proven or outcome.ends.contradicted
+    if misfit > MOST_MISFIT and not excused and not broken_independences(problem.graph, problem.data):
+        faults.append(f"a witness misses the data by {misfit:.2f} standard deviations")
+    return faults
+
+
+def _notes(outcome: Outcome) -> list[str]:
+    problem, ends, notes = outcome.problem, outcome.ends, []
+    missing = problem.data.weight @ np.isnan(problem.data.values[problem.outcome])
+    if missing:
+        notes.append(
+            f"{problem.outcome} is missing in {missing:.1%} of the data, and may be anywhere in its range there."
+        )
+    elif outcome.gaps:
+        notes.append(
+            "The intervention can lead to combinations of values that the data hardly ever show. Nothing is "
+            f"extrapolated: there, {problem.outcome} may be anywhere in its range."
+        )
+    if ends.unmatched:
+        verdict = "more than" if ends.contradicted else "within"
+        notes.append(
+            f"No model fits these rows exactly. The bounds are for the nearest data that do, with {ends.unmatched:.2%} "
+            f"of the weight moved, which is {verdict} what noise explains."
+        )
+    return notes
+
+
+def _relied_on(outcome: Outcome) -> tuple[str, ...]:
+    smooth = [
+        f"the law of {kernel.variable} is continuous in {', '.join(sorted(numbers))}"
+        for kernel in outcome.plan.kernels
+        if not isinstance(kernel.law, Equation)
+        and (numbers := [name for name in kernel.reads if not outcome.plan.data.columns[name].discrete])
+    ]
+    return tuple(dict.fromkeys(smooth))
+
+
+def _ranges_used(outcome: Outcome) -> tuple[str, ...]:
+    free = not (outcome.board.always_seen(0) and outcome.board.always_seen(1))
+    names = [*(outcome.plan.frontier if free else ()), *([outcome.problem.outcome] if outcome.gaps else ())]
+    return tuple(dict.fromkeys(names))
+
+
+def _refutation(outcome: Outcome) -> str:
+    if not outcome.ends.contradicted:
+        return next(filter(None, (equation.contradiction for equation in outcome.plan.equations)), "")
+    instruments, problem = outcome.board.design.strata.instruments, outcome.problem
+    given = f", given {', '.join(instruments.controls)}" if instruments.controls else ""
+    return (
+        f"the instrument {', '.join(instruments.moving)}: it cannot both be unconfounded with "
+        f"{', '.join(outcome.plan.frontier)} and act only through {problem.treatment}{given}. Add the edge that is missing"
+    )

@@ -1,0 +1,128 @@
+"""The search as a loop that the caller drives, in the manner of Pyro's `SVI`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Literal
+
+import pandas as pd
+from tqdm.auto import tqdm
+
+from pyrobound.adversarial.paper import PaperSearch
+from pyrobound.adversarial.search import Search
+from pyrobound.assumptions import Assumption
+from pyrobound.data import Kind
+from pyrobound.isolation import isolated
+from pyrobound.model import read
+from pyrobound.problem import Problem, Sharing, pose
+from pyrobound.query import AverageEffect
+from pyrobound.report.bounds import Bounds, Refuted
+from pyrobound.solution import Progress, Solution
+
+Engine = Literal["auto", "adversarial", "paper"]
+ENGINES: dict[Engine, type[Search | PaperSearch]] = {"auto": Search, "adversarial": Search, "paper": PaperSearch}
+
+# Work that ends sooner than this, in seconds, shows no progress bar.
+QUIET_SECONDS = 1.0
+
+
+class AdversarialBound:
+    """The loop inside `pyrobound.bound`, which documents the arguments.
+
+    >>> import pandas as pd, pyrobound as pb
+    >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
+    >>> search = AdversarialBound("x -> y; x <-> y", data, pb.ace("x", "y"), counts="n")
+    >>> while not search.step().done:
+    ...     pass
+    >>> search.result()
+    Bounds(E[y | do(x=1)] - E[y | do(x=0)] in [-0.3, 0.7], sharp)
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        data: pd.DataFrame,
+        query: AverageEffect,
+        *,
+        assume: Iterable[Assumption] | Assumption = (),
+        counts: str | None = None,
+        weights: str | None = None,
+        cluster: str | None = None,
+        kinds: Mapping[str, Kind] | None = None,
+        confounded: Iterable[Iterable[str]] | None = None,
+        hidden: Iterable[str] = (),
+        inputs: Mapping[str, Hashable | Sequence[Hashable]] | None = None,
+        model_kwargs: Mapping[str, Any] | None = None,
+        engine: Engine = "auto",
+        sharing: Sharing | None = None,
+        seed: int = 0,
+    ) -> None:
+        if engine not in ENGINES:
+            raise ValueError(f"engine={engine!r} is not available. Choose from {', '.join(map(repr, ENGINES))}.")
+        if engine == "paper" and sharing == "cause":
+            raise ValueError("engine='paper' has one latent site for each c-component. Leave out sharing='cause'.")
+        with isolated():
+            reading = read(model, data, inputs=inputs, model_kwargs=model_kwargs, confounded=confounded, hidden=hidden)
+            self.problem = pose(
+                reading,
+                data,
+                query,
+                assume,
+                sharing=sharing or ("component" if engine == "paper" else "cause"),
+                kinds=kinds,
+                seed=seed,
+                counts=counts,
+                weights=weights,
+                cluster=cluster,
+            )
+            if self.problem.refuted:
+                raise Refuted(self.problem.refuted, functools.partial(_solve, self.problem, engine))
+            self._search = ENGINES[engine](self.problem)
+
+    def step(self) -> Progress:
+        """Do one short piece of the work."""
+        with isolated():
+            return self._search.step()
+
+    def result(self) -> Bounds:
+        """The bounds. Before the last step they are valid but wide, and their status is "unconverged"."""
+        return self._result("the result was taken before the last step")
+
+    def run(self, time_limit: float | None = None, progress: bool | None = None) -> Bounds:
+        """Step until the end, the time limit or Ctrl-C, and give the result."""
+        if time_limit is not None and not time_limit >= 0:
+            raise ValueError(f"time_limit={time_limit!r} is not a number of seconds. Give zero or more, or None.")
+        deadline, stopped = time.monotonic() + (math.inf if time_limit is None else time_limit), "time limit"
+        hidden, delay = (None, QUIET_SECONDS) if progress is None else (not progress, 0)
+        layout = "pyrobound: step {n} [{elapsed}] {desc}"
+        try:
+            with isolated(), tqdm(disable=hidden, delay=delay, leave=False, bar_format=layout) as bar:
+                while time.monotonic() < deadline:
+                    state = self._search.step()
+                    if state.done:
+                        stopped = "converged"
+                        break
+                    bar.set_description_str(f"{state.stage}, within {state.interval}", refresh=False)
+                    bar.update()
+        except KeyboardInterrupt:
+            stopped = "interrupted"
+        return self._result(stopped)
+
+    def _result(self, stopped: str) -> Bounds:
+        with isolated():
+            solution = self._search.solution(stopped)
+        if solution.refuted:
+            raise Refuted(solution.refuted, functools.partial(Bounds.of, self.problem, solution))
+        return Bounds.of(self.problem, solution)
+
+
+def _solve(problem: Problem, engine: Engine) -> Bounds:
+    with isolated():
+        search = ENGINES[engine](problem)
+        while not search.step().done:
+            pass
+        solution: Solution = search.solution("converged")
+    return Bounds.of(problem, solution)

@@ -1,0 +1,95 @@
+"""The result of `bound`, and the error that says the data contradict the model."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import pandas as pd
+
+from pyrobound.compiler.model import CausalModel
+from pyrobound.graph.mixed import Graph
+from pyrobound.isolation import isolated
+from pyrobound.problem import Problem
+from pyrobound.report.summary import list_assumptions, summarise
+from pyrobound.solution import ENDS, End, Interval, Solution, Status
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bounds:
+    """The range of effects that the data's distribution allows. It leaves out sampling error."""
+
+    lower: float
+    upper: float
+    inner: Interval  # what the two witnesses attain
+    outer: Interval  # holds every value that the data's distribution allows
+    status: Status
+    proven: bool  # whether the answer is an outer interval
+    stopped: str  # why the work ended
+    identified: bool  # whether the graph and the assumptions alone give a point
+    graph: Graph
+    assumptions: tuple[str, ...]  # all that the answer rests on besides the graph, defaults included
+    columns: dict[str, str]  # how each column was read
+    notes: tuple[str, ...]
+    _problem: Problem = field(repr=False)
+    _solution: Solution = field(repr=False)
+
+    @classmethod
+    def of(cls, problem: Problem, solution: Solution) -> Bounds:
+        return cls(
+            *solution.answer,
+            solution.inner,
+            solution.outer,
+            solution.status,
+            solution.answer == solution.outer and solution.status != "unchecked",
+            solution.stopped,
+            solution.identified,
+            problem.stated,
+            list_assumptions(problem, solution),
+            {name: problem.data.columns[name].describe() for name in problem.graph.observed},
+            solution.notes,
+            problem,
+            solution,
+        )
+
+    def witness(self, end: End) -> CausalModel:
+        """A Pyro model that reproduces the data, and whose effect is this end of `inner`."""
+        if end not in ENDS:
+            raise ValueError(f"There is no {end!r} end. Ask for witness('lower') or witness('upper').")
+        with isolated():
+            return self._solution.witness(end)
+
+    def summary(self) -> str:
+        """The answer, and all that it rests on, as text."""
+        with isolated():
+            return summarise(self._problem, self._solution)
+
+    def to_frame(self) -> pd.DataFrame:
+        """One row, whose index is the query."""
+        row = {"lower": self.lower, "upper": self.upper}
+        row |= {f"{name}_{end}": getattr(getattr(self, name), end) for name in ("inner", "outer") for end in ENDS}
+        flags = {"status": self.status, "proven": self.proven, "identified": self.identified, "stopped": self.stopped}
+        return pd.DataFrame(row | flags, index=pd.Index([str(self._problem.query)], name="query"))
+
+    def __repr__(self) -> str:
+        return f"Bounds({self._problem.query} in {Interval(self.lower, self.upper)}, {self.status})"
+
+
+class Refuted(ValueError):
+    """The data contradict, beyond sampling noise, a constraint that the bound relies on."""
+
+    def __init__(self, constraint: str, nearest: Callable[[], Bounds]) -> None:
+        super().__init__(
+            f"The data contradict {constraint}. This error's .nearest holds the bounds for the closest data that fit."
+        )
+        self.constraint, self._nearest = constraint, nearest
+
+    @cached_property
+    def nearest(self) -> Bounds:
+        """The bounds at the closest distribution that meets the constraint."""
+        return self._nearest()
+
+    def __reduce__(self) -> tuple[type[Refuted], tuple[str, Callable[[], Bounds]]]:
+        # A pool of processes pickles errors, and would hang on one that it cannot rebuild.
+        return Refuted, (self.constraint, self._nearest)

@@ -1,0 +1,92 @@
+"""A result in words."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable
+
+from pyrobound.fitting.independence import broken_independences
+from pyrobound.graph.identify import hedge
+from pyrobound.problem import Problem
+from pyrobound.solution import Solution, Status
+
+WIDTH = 100
+MOST_BROKEN_SHOWN = 5
+MEANINGS: dict[Status, str] = {
+    "sharp": "the witnesses attain both ends, and no model of the graph goes beyond them",
+    "certified": "no model of the graph goes beyond these ends, but they may not be attained",
+    "estimated": "the effect is identified, and this is its estimate from fitted regressions",
+    "searched": "the search passed its checks of fit and convergence, and rests on fitted regressions",
+    "unconverged": "the search did not pass its checks, so the answer is the outer interval",
+    "unchecked": "the procedure of Hu et al. as published, which carries no guarantee",
+}
+
+
+def list_assumptions(problem: Problem, solution: Solution) -> tuple[str, ...]:
+    """What the user assumed, then the defaults that the answer or the outer interval rests on."""
+    defaults = []
+    for name in _default_ranges(problem, [problem.outcome, *solution.ranges_used]):
+        column, limits = problem.data.columns[name], problem.range(name)
+        place = "among its levels" if column.discrete else f"in its observed range {limits}"
+        defaults.append(f"{name} stays {place} under any intervention")
+    return (*map(str, problem.assumptions), *(f"{text} (a default)" for text in (*defaults, *solution.relied_on)))
+
+
+def summarise(problem: Problem, solution: Solution) -> str:
+    graph, data, answer = problem.stated, problem.data, solution.answer
+    point = f"{answer.lower:.4g}" == f"{answer.upper:.4g}"
+    first = f"{problem.query} " + (f"is {answer.lower:.4g}" if point else f"lies in {answer}")
+    sampled = [name for name in _default_ranges(problem, solution.ranges_used) if not _closed(problem, name)]
+    if sampled:
+        first += f"; the ends rest on the sample's minimum and maximum of {', '.join(sampled)} (declare a Range)"
+    broken = broken_independences(problem.graph, data)
+    more = [f"and {len(broken) - MOST_BROKEN_SHOWN} more"] if len(broken) > MOST_BROKEN_SHOWN else []
+    sections = {
+        "Status": [f"{solution.status}: {MEANINGS[solution.status]}"],
+        "Stopped": [solution.stopped],
+        "Inner": [f"{solution.inner}, attained by the witnesses"],
+        "Outer": [str(solution.outer)],
+        "Identified": [_identification(problem, solution)],
+        "Data": [f"worth {data.size:,.0f} independent rows; the bounds leave out their sampling error"],
+        "Graph": [str(graph)],
+        "Observed": [f"{name}: {data.columns[name].describe()}" for name in graph.observed],
+        "Hidden": [", ".join(graph.hidden)],
+        "Parameters": [", ".join(graph.parameters)],
+        "Assumes": list_assumptions(problem, solution),
+        "Dependent": [*(f"{pair}, which the graph makes independent" for pair in broken[:MOST_BROKEN_SHOWN]), *more],
+        "Notes": solution.notes,
+    }
+    lines = [first, ""]
+    for title, entries in sections.items():
+        for place, entry in enumerate(filter(None, entries)):
+            label = f"{'' if place else title:12}"
+            lines.append(
+                textwrap.fill(entry, WIDTH, initial_indent=label, subsequent_indent=" " * 14, break_on_hyphens=False)
+            )
+    return "\n".join(lines)
+
+
+def _default_ranges(problem: Problem, names: Iterable[str]) -> list[str]:
+    declared = {*problem.restrictions.ranges, *problem.restrictions.linear}
+    return [name for name in dict.fromkeys(names) if name not in declared]
+
+
+def _closed(problem: Problem, name: str) -> bool:
+    """Whether a column's levels are evidently all that it can take, and not just those that the sample holds."""
+    column = problem.data.columns[name]
+    return column.labelled or column.levels == (0, 1) or not column.ordered
+
+
+def _identification(problem: Problem, solution: Solution) -> str:
+    if solution.identified:
+        return "yes"
+    blocking = hedge(problem.graph, problem.treatment, [problem.outcome])
+    if blocking is None:
+        return f"no: the graph would give a point, but some values of {problem.outcome} are missing"
+    causes = problem.graph.causes
+    names = [next(name for name in causes if children <= causes[name]) for children in blocking.causes]
+    shown = [
+        f"{name} ({' <-> '.join(sorted(children))})" if "<->" not in name else " <-> ".join(sorted(children))
+        for name, children in zip(names, blocking.causes, strict=True)
+    ]
+    return f"no: a point answer is blocked by the hidden confounding {'; '.join(shown)}"
