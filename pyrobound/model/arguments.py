@@ -84,8 +84,10 @@ def _columns(name: str, source: Any, frame: pd.DataFrame) -> tuple[str, ...]:
     return tuple(map(str, labels))
 
 
-def probes(frame: pd.DataFrame, inputs: Mapping[str, Hashable | Sequence[Hashable]]) -> Iterator[list[Input]]:
-    """Ways to call the model, likeliest first.
+def probes(
+    frame: pd.DataFrame, inputs: Mapping[str, Hashable | Sequence[Hashable]], batch: int = 0
+) -> Iterator[list[Input]]:
+    """Ways to call the model, likeliest first, with rows enough for a minibatch of size `batch`.
 
     A column does not say whether the model wants it as an index or a number, and a model may insist on every row.
     """
@@ -95,18 +97,31 @@ def probes(frame: pd.DataFrame, inputs: Mapping[str, Hashable | Sequence[Hashabl
     columns = {name: _columns(name, source, frame) for name, source in inputs.items()}
     places = {str(label): place for place, label in enumerate(frame.columns)}
     widths = {len(frame), *map(len, columns.values())}
-    size = next((size for size in PROBE_SIZES if all(width % size for width in widths)), PROBE_SIZES[-1])
+    size = 2 * batch + next((size for size in PROBE_SIZES if all(width % size for width in widths)), PROBE_SIZES[-1])
     for rows in (np.linspace(0, len(frame) - 1, size).round().astype(int), slice(None)):
         values = {column: _numbers(frame.iloc[:, places[column]], rows) for column in set().union(*columns.values())}
         tried = []
-        for style in ("as stored", "indices", "numbers", "double"):
+        for styles in _styles(list(inputs)):
             probe = [
-                Input(name, names, _tensor([values[c] for c in names], _is_matrix(inputs[name], frame), style))
+                Input(name, names, _tensor([values[c] for c in names], _is_matrix(inputs[name], frame), styles[name]))
                 for name, names in columns.items()
             ]
             if (dtypes := [each.tensor.dtype for each in probe]) not in tried:
                 tried.append(dtypes)
                 yield probe
+
+
+def holds(frame: pd.DataFrame, column: str, support: tuple) -> bool:
+    """Whether a support has room for the whole column. One that the model sized from a few rows may not."""
+    values = frame.iloc[:, [str(label) for label in frame.columns].index(column)].dropna().unique()
+    return set(values).issubset(support) if pd.api.types.is_numeric_dtype(values) else len(values) <= len(support)
+
+
+def _styles(names: list[str]) -> Iterator[dict[str, str]]:
+    for style in ("as stored", "numbers", "indices", "double"):
+        yield dict.fromkeys(names, style)
+    for name in names:
+        yield dict.fromkeys(names, "numbers") | {name: "indices"}
 
 
 def _numbers(column: pd.Series, rows: np.ndarray | slice) -> np.ndarray:

@@ -6,21 +6,17 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from pyrobound.model.running import Run, Unreadable
+from pyrobound.model.errors import Unreadable
+from pyrobound.model.running import Run
 from pyrobound.model.tape import Escape
 
 # Each path costs a run of the model. This allows six independent tests.
 MOST_PATHS = 64
 
 
-def question(escape: Escape) -> int:
-    """What identifies a look at a value from one run to the next."""
-    return hash((escape.step.formula, len(escape.choices)))
-
-
 def answers_of(run: Run) -> dict[int, Any]:
     """The answers that lead down this run's path."""
-    return {question(escape): escape.answer for escape in run.escapes if escape.choices}
+    return {escape.question: escape.answer for escape in run.escapes if escape.choices}
 
 
 def explore(
@@ -33,7 +29,7 @@ def explore(
         run, fixed = waiting.pop()
         runs.append(run)
         for escape in forks(run):
-            if question(escape) in fixed:
+            if escape.question in fixed:
                 continue
             for choice in (choice for choice in escape.choices if choice != escape.answer):
                 if (tried := tried + 1) > MOST_PATHS:
@@ -41,7 +37,7 @@ def explore(
                         f"Python code branches on the model's values ({escape.place}) in more than {MOST_PATHS} ways, "
                         "too many to follow. Replace `if` with torch.where, and index tensors instead of lists."
                     )
-                answers = {**fixed, question(escape): choice}
+                answers = {**fixed, escape.question: choice}
                 try:
                     waiting.append((again(answers), answers))
                 except Unreadable:
@@ -49,7 +45,7 @@ def explore(
                 except Exception:
                     # An assertion, or answers that contradict each other: no unit goes this way.
                     continue
-            fixed = {**fixed, question(escape): escape.answer}
+            fixed = {**fixed, escape.question: escape.answer}
     return runs
 
 

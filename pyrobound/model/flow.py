@@ -9,7 +9,7 @@ import torch
 
 from pyrobound.graph.mixed import unused_name
 from pyrobound.model import operations
-from pyrobound.model.rows import Rows, counts_rows, mixes_rows, row_picked, varies_by_row
+from pyrobound.model.rows import Rows, counts_rows, crosses_rows, mixes_rows, row_picked, varies_by_row
 from pyrobound.model.running import Run, Site
 from pyrobound.model.tape import Step
 
@@ -23,7 +23,7 @@ class Flow:
 
     `sites` and `columns` are its per-row causes, and `shared` the parameters. `lengths` holds the sizes that its row
     dimension may have, and `picks` the single rows that it took. `pooled` is the step that mixed rows, and `stray` the
-    per-row tensor that came from no site or input.
+    per-row tensor that came from no site or input. `gaps` holds the columns of which it knows only what is missing.
     """
 
     sites: frozenset[str] = frozenset()
@@ -33,11 +33,12 @@ class Flow:
     picks: frozenset[int] = frozenset()
     pooled: Step | None = None
     stray: Step | None = None
+    gaps: frozenset[str] = frozenset()
 
     @property
     def per_row(self) -> bool:
         """Whether any variable reaches the tensor."""
-        return bool(self.sites or self.columns)
+        return bool(self.sites or self.columns or self.gaps)
 
 
 def merged(flows: Iterable[Flow]) -> Flow:
@@ -53,6 +54,7 @@ def merged(flows: Iterable[Flow]) -> Flow:
         frozenset().union(*(flow.picks for flow in flows)),
         next((flow.pooled for flow in flows if flow.pooled), None),
         next((flow.stray for flow in flows if flow.stray), None),
+        frozenset().union(*(flow.gaps for flow in flows)),
     )
 
 
@@ -109,11 +111,15 @@ class Flows:
             if self.rows.size is None or self.rows.looped or self._lengths(step):
                 self.variables.add(step)
             return self._source(step, self.noises[step])
+        if step in self.run.indices:
+            return Flow(stray=step if len(step.tensor) in (*self.sizes, *self.rows.batches) else None)
         parents = self._parents(step)
         flow = self.into(*parents)
         if step.cells is not None and step.cells.numel():
             copied = frozenset(self.run.columns[cell] for cell in step.cells.unique().tolist())
             flow = replace(flow, columns=copied | self.into(*parents[1:]).columns)
+        if step.operation in ("isnan", "isfinite") and parents[0].cells is not None:
+            flow = replace(flow, columns=frozenset(), gaps=flow.gaps | flow.columns)
         if not flow.per_row:
             return self._without_variables(step, flow)
         if self.rows.size is None:
@@ -122,14 +128,24 @@ class Flows:
         return flow if flow.pooled else self._across_rows(step, flow, self.rows.size)
 
     def _parents(self, step: Step) -> tuple[Step, ...]:
-        size = self.rows.size
-        if size and step.operation in (*operations.LOOKUPS, "__setitem__") and size in step.parents[0].tensor.shape:
-            table, *rest = step.parents
-            return table, *(each for each in rest if self._flows[each].per_row or not counts_rows(each.tensor, size))
-        return step.parents
+        """The step's parents, less any index that only says which rows are in hand."""
+        if step.operation not in (*operations.LOOKUPS, "__setitem__"):
+            return step.parents
+        table, *rest = step.parents
+        sizes = {self.rows.size, *self.rows.batches}.intersection(table.tensor.shape)
+
+        def is_idle(index: Step) -> bool:
+            if (index.origin or index) in self.run.indices:
+                return bool(sizes) or bool(self._flows[table].stray)
+            return not self._flows[index].per_row and any(counts_rows(index.tensor, size or 0) for size in sizes)
+
+        return table, *(index for index in rest if not is_idle(index))
 
     def _lengths(self, step: Step) -> frozenset[int]:
-        return frozenset(step.tensor.shape) & {self.rows.size or -1, *self._subsets}
+        # A minibatch is often as long as a layer is wide, so a site of that length counts only inside its plate.
+        plated = step not in self.sites or any(name in self.run.batches for name, _ in self.sites[step].plates)
+        batches = self.rows.batches if plated else ()
+        return frozenset(step.tensor.shape) & {self.rows.size or -1, *self._subsets, *self.rows.levels, *batches}
 
     def _source(self, step: Step, name: str) -> Flow:
         if step not in self.variables:
@@ -149,7 +165,9 @@ class Flows:
             is_variable = site.name in self.columns and (self.rows.size is None or bool(site.plates) or has_rows)
         else:
             is_variable = has_rows or self.rows.size is None
-        if is_variable or reads.per_row or observes or site.name in self.rows.looped:
+        # A prior that is centred on a summary of the data is still a prior.
+        is_prior = site.kind == "sample" and reads.pooled and not (reads.sites or reads.lengths or reads.picks)
+        if is_variable or (reads.per_row and not is_prior) or observes or site.name in self.rows.looped:
             self.variables.add(site.step)
         flow = self._source(site.step, site.name)
         if site.step not in self.variables:
@@ -165,7 +183,8 @@ class Flows:
             return flow
         stretched = any(source in self.sites and self.sites[source].shared for source in flow.shared)
         sizes = self.sizes[:1] if flow.shared and self.rows.size else self.sizes
-        if stretched or not any(varies_by_row(step.tensor, size) for size in sizes):
+        value = self.run.overwritten.get(step, step.tensor)
+        if stretched or "empty" in step.operation or not any(varies_by_row(value, size) for size in sizes):
             return flow
         if flow.shared and self.rows.size:
             self._promote(flow)
@@ -196,9 +215,17 @@ class Flows:
         if self._filters(step):
             self._subsets.update({shape[0]} - {1})
             return replace(flow, lengths=frozenset(shape[:1]))
+        if name in operations.LOOKUPS and any((each.origin or each) in self.run.indices for each in step.parents[1:]):
+            return replace(flow, lengths=frozenset(shape) & {*flow.lengths, *self.rows.batches})
+        if self.rows.levels and not flow.lengths.issubset(shape):
+            return replace(flow, lengths=frozenset(), pooled=step)
         if kept := flow.lengths & frozenset(shape):
             if step not in self._mixing:
-                self._mixing[step] = mixes_rows(step, size)
+                per_row = [parent for parent in step.parents if self._flows[parent].lengths]
+                self._mixing[step] = any(
+                    crosses_rows(step, per_row, length) or mixes_rows(step, length)
+                    for length in kept - (self._subsets - {size})
+                )
             return replace(flow, lengths=kept, pooled=step if self._mixing[step] else None)
         if name in operations.RESHAPES and size > 1:
             return replace(flow, lengths=frozenset(length for length in shape if length % size == 0))

@@ -19,11 +19,14 @@ from pyrobound.model.tape import Step, tensors_in
 class Rows:
     """`size` is the number of rows, or None for a model of one unit.
 
-    `looped` gives the variable and the row of each site that a loop over the rows made, as `y_3`.
+    `looped` gives the variable and the row of each site that a loop over the rows made, as `y_3`. `batches`
+    holds the sizes of minibatches, and `levels` those of further plates that the columns' sites are nested in.
     """
 
     size: int | None
     looped: Mapping[str, tuple[str, int]]
+    batches: frozenset[int] = frozenset()
+    levels: frozenset[int] = frozenset()
 
     def variable(self, site: str) -> str:
         """The site's name without its row."""
@@ -36,14 +39,17 @@ def find_rows(run: Run, columns: Collection[str]) -> Rows:
     observed = [site for site in run.sites if site.name in columns and site.kind != "param"]
     observed = observed or [site for site in run.sites if site.given is not None and site.kind == "sample"]
     sizes = [len(each.tensor) for each in run.inputs.values()]
-    # The innermost plate comes first.
-    sizes = sizes or [site.plates[-1][1] for site in observed[::-1] if site.plates]
+    plated = [] if sizes else [size for site in observed[::-1] for _, size in site.plates[::-1]]
+    sizes = sizes or plated
     sizes = sizes or [len(names) for stem, names in loops if stem in columns]
     sizes = sizes or [max(site.step.tensor.shape) for site in observed[::-1] if site.step.tensor.numel() > 1]
     if not sizes:
         return Rows(None, {})
-    looped = {name: (stem, row) for stem, names in loops if len(names) == sizes[0] for row, name in enumerate(names)}
-    return Rows(sizes[0], looped)
+    size, batches = sizes[0], frozenset(run.batches.values())
+    looped = {
+        name: (stem, row) for stem, names in loops if len(names) in (size, *batches) for row, name in enumerate(names)
+    }
+    return Rows(size, looped, batches - {size}, frozenset(plated) - {size, 1})
 
 
 def _loops(names: list[str]) -> Iterator[tuple[str, list[str]]]:
@@ -86,6 +92,12 @@ def row_picked(step: Step, size: int) -> int | None:
         if isinstance(part, slice) and isinstance(part.start, int) and part.stop == part.start + 1:
             return part.start % size
     return None
+
+
+def crosses_rows(step: Step, per_row: Collection[Step], size: int) -> bool:
+    """Whether broadcasting pairs every row with every other, as in `x[:, None] - x`."""
+    shapes = [parent.tensor.shape[::-1] for parent in per_row if parent.tensor.shape.count(size) == 1]
+    return step.tensor.shape.count(size) > 1 and len({shape.index(size) for shape in shapes}) > 1
 
 
 def mixes_rows(step: Step, size: int) -> bool:

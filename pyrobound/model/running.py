@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import math
+import pickle
 import random
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,18 +17,16 @@ import pyro
 import pyro.distributions as dist
 import torch
 from pyro.nn import PyroModule
+from pyro.poutine.do_messenger import DoMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyrobound.model.arguments import Input
-from pyrobound.model.tape import Escape, Step, Tape, caller, tensors_in
+from pyrobound.model.errors import TooFewRows, Unreadable, wrapped
+from pyrobound.model.tape import Escape, Step, Tape, ancestry, caller, tensors_in
 
 # A support with more values than this is a count, whose observed range says more.
 MOST_LEVELS = 1000
-
-
-class Unreadable(ValueError):
-    """The model runs, but its causal graph cannot be read from it."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,13 +50,20 @@ class Site:
 
 @dataclass(frozen=True)
 class Run:
-    """All that happened in one call of the model. An input's `cells` are places in `columns`."""
+    """All that happened in one call of the model.
+
+    An input's `cells` are places in `columns`. `indices` holds the indices that the plates gave out, and `batches`
+    the size of each plate's minibatch, where it takes one.
+    """
 
     sites: Sequence[Site]
     steps: Sequence[Step]
     escapes: Sequence[Escape]
     inputs: Mapping[Step, Input]
     columns: Sequence[str]
+    indices: Collection[Step]
+    batches: Mapping[str, int]
+    overwritten: Mapping[Step, torch.Tensor]
 
 
 def run(
@@ -65,8 +72,9 @@ def run(
     model_kwargs: Mapping[str, Any],
     answers: Mapping[int, Any],
     seed: int = 0,
+    most_sites: float = math.inf,
 ) -> Run:
-    """Call the model once."""
+    """Call the model once, steered by `answers`."""
     tape = Tape(answers)
     columns = list(dict.fromkeys(column for each in inputs for column in each.columns))
     steps = {}
@@ -74,7 +82,7 @@ def run(
         tensor = each.tensor.clone()
         cells = torch.tensor([columns.index(column) for column in each.columns]).expand(tensor.shape).contiguous()
         steps[tape.add(Step("input", tensor, hash(each.name), cells=cells))] = each
-    recorder = _Recorder(tape)
+    recorder = _Recorder(tape, most_sites)
     with _isolated(seed), pyro.poutine.block(), recorder, tape:
         before = _other_generators()
         model(**{each.name: step.tensor for step, each in steps.items()}, **model_kwargs)
@@ -84,18 +92,16 @@ def run(
                     f"The model draws from {library}, which may be a hidden cause of any site, and cannot be followed. "
                     "Draw it with pyro.sample."
                 )
-    return Run(recorder.sites, tape.steps, tape.escapes, steps, columns)
+    return Run(
+        recorder.sites, tape.steps, tape.escapes, steps, columns, recorder.indices, recorder.batches, tape.overwritten
+    )
 
 
 def _other_generators() -> dict[str, Any]:
-    state: Any = np.random.get_state(legacy=False)
-    return {"Python's random module": random.getstate(), "numpy.random": repr(_plain(state))}
-
-
-def _plain(state: Any) -> Any:
-    if isinstance(state, dict):
-        return [_plain(member) for member in state.values()]
-    return hash(state.tobytes()) if isinstance(state, np.ndarray) else state
+    return {
+        "Python's random module": random.getstate(),
+        "numpy.random": pickle.dumps(np.random.get_state(legacy=False)),
+    }
 
 
 @contextlib.contextmanager
@@ -120,37 +126,56 @@ def _isolated(seed: int) -> Iterator[None]:
 class _Recorder(Messenger):
     """Gives each site a tensor of its own, and notes what the site read."""
 
-    def __init__(self, tape: Tape) -> None:
+    def __init__(self, tape: Tape, most_sites: float) -> None:
         super().__init__()
-        self.tape = tape
+        self.tape, self.most_sites = tape, most_sites
         self.sites: list[Site] = []
         self.names: set[str] = set()
+        self.params: dict[str, Step] = {}
+        self.indices: set[Step] = set()
+        self.batches: dict[str, int] = {}
 
     def _pyro_post_param(self, msg: Any) -> None:
-        if isinstance(msg["value"], torch.Tensor) and msg["name"] not in self.names:
-            self.names.add(msg["name"])
-            with self.tape.paused():
-                msg["value"] = msg["value"].detach()
-                step = self.tape.add(Step("site", msg["value"], hash(msg["name"]), place=caller()[0]))
-            self.sites.append(Site(msg["name"], "param", step))
+        name, value = msg["name"], msg["value"]
+        if not isinstance(value, torch.Tensor):
+            return
+        with self.tape.paused():
+            if name in self.params:
+                self.tape.add(Step("alias", value, hash(name), (self.params[name],)))
+            else:
+                self.params[name] = self.tape.add(Step("site", value, hash(name), place=caller()[0]))
+                self.sites.append(Site(name, "param", self.params[name]))
 
     def _pyro_sample(self, msg: Any) -> None:
         with self.tape.paused():
             if site_is_subsample(msg):
-                # A minibatch of every row, in order, keeps the rows of all tensors lined up.
-                if msg["value"] is None:
-                    msg["value"] = self.tape.add(Step("arange", torch.arange(msg["fn"].size), 0)).tensor
+                self._batch(msg)
             else:
                 self._site(msg)
+
+    def _batch(self, msg: Any) -> None:
+        if msg["value"] is None:
+            size = msg["fn"].size
+            batch = size if msg["fn"].subsample_size is None else msg["fn"].subsample_size
+            if batch > size:
+                raise TooFewRows(msg["name"], batch)
+            # The first rows, in order, so that a loop names the same sites in every run.
+            msg["value"] = self.tape.add(Step("arange", torch.arange(batch), 0, place=caller()[0])).tensor
+        if isinstance(msg["value"], torch.Tensor):
+            self.indices.add(self.tape.step_of(msg["value"]))
+        if len(msg["value"]) < msg["fn"].size:
+            self.batches[msg["name"]] = len(msg["value"])
 
     def _site(self, msg: Any) -> None:
         name, law, tape = msg["name"], msg["fn"], self.tape
         if name in self.names:
             raise Unreadable(f"The model has several sites named {name!r}. Give each a name of its own.")
+        if len(self.names) >= self.most_sites:
+            raise OverflowError(f"The model has more than {self.most_sites} sites.")
         self.names.add(name)
         written, is_attribute = _as_written()
         kind = "factor" if isinstance(written, dist.Unit) else "sample"
-        kind = "deterministic" if msg["infer"].get("_deterministic") else kind
+        kind = "deterministic" if _is_deterministic(law, msg["value"], tape) else kind
         given = None if msg["value"] is None else tape.step_of(torch.as_tensor(msg["value"]))
         # A mask says which rows follow this law, so it is a cause like any other.
         used: list[Any] = [msg["mask"], *_attributes(law, set())]
@@ -162,7 +187,7 @@ class _Recorder(Messenger):
             raise Unreadable(f"The site {name!r} is a {type(value).__name__}. Make it a tensor, with a site for each.")
         reads = tuple(dict.fromkeys(map(tape.step_of, tensors_in(used))))
         step = tape.add(Step("site", value.detach().clone(), hash(name), place=caller()[0]))
-        support = _support(law, value) if kind == "sample" else ()
+        support = _support(law, tape) if kind == "sample" else ()
         tape.levels[step] = support
         plates = tuple((frame.name, frame.size) for frame in msg["cond_indep_stack"] if frame.vectorized)
         stretched = step.tensor.shape != getattr(written, "shape", lambda: None)()
@@ -179,10 +204,13 @@ class _Recorder(Messenger):
                 try:
                     value = law(*msg["args"], **msg["kwargs"])
                 except NotImplementedError:
-                    value = dist.transform_to(law.support)(torch.zeros(law.shape()))
+                    value = torch.distributions.transform_to(law.support)(torch.zeros(law.shape()))
                     law.log_prob(value)
             else:
                 value = torch.as_tensor(value)
+                if isinstance(law, torch.distributions.Distribution):
+                    # A plate of a fixed size must fail here, as it would in inference, if it does not fit the rows.
+                    np.broadcast_shapes(law.batch_shape + law.event_shape, value.shape)
                 with contextlib.suppress(RuntimeError, NotImplementedError, IndexError, ValueError):
                     law(*msg["args"], **msg["kwargs"])
                 if type(law).__module__.partition(".")[0] not in ("pyro", "torch"):
@@ -193,10 +221,21 @@ class _Recorder(Messenger):
         return value
 
 
+def _is_deterministic(law: Any, value: Any, tape: Tape) -> bool:
+    """Whether the site observes its own point mass, as `pyro.deterministic` and reparameterised sites do."""
+    law = _unwrapped(law)
+    if not isinstance(law, dist.Delta) or not isinstance(value, torch.Tensor):
+        return False
+    point, given = tape.step_of(law.v), tape.step_of(value)
+    return (point.origin or point) is (given.origin or given)
+
+
 def _as_written() -> tuple[Any, bool]:
     """The law as the model passed it, before any plate stretched it, and whether it is a `PyroSample`."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not pyro.sample.__code__:
+        if isinstance(handler := frame.f_locals.get("self"), DoMessenger):
+            raise wrapped(handler)
         frame = frame.f_back
     if frame is None or frame.f_back is None:
         return None, False
@@ -218,14 +257,22 @@ def _attributes(value: Any, seen: set[int]) -> Iterator[Any]:
                 yield from _attributes(member, seen)
 
 
-def _support(law: Any, value: torch.Tensor) -> tuple:
+def _unwrapped(law: Any) -> Any:
     while isinstance(law, dist.MaskedDistribution | torch.distributions.Independent):
         law = law.base_dist
+    return law
+
+
+def _support(law: Any, tape: Tape) -> tuple:
+    """The values that the law allows, if they are few and the same for every row."""
+    law = _unwrapped(law)
     if not getattr(law, "has_enumerate_support", False) or law.event_shape:
         return ()
     count = getattr(law, "total_count", None)
-    if count is not None and (count.numel() == 0 or count.min() != count.max() or count.max() >= MOST_LEVELS):
-        return ()
+    if isinstance(count, torch.Tensor):
+        is_fixed = all(step.operation not in ("site", "input", "random") for step in ancestry(tape.step_of(count)))
+        if not is_fixed or count.unique().numel() != 1 or count.max() >= MOST_LEVELS:
+            return ()
     try:
         return tuple(int(level) for level in law.enumerate_support(expand=False).flatten().tolist())
     except NotImplementedError:

@@ -3,18 +3,26 @@
 from __future__ import annotations
 
 import functools
+import math
+import re
 from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from typing import Any
 
+import networkx as nx
 import pandas as pd
 
 from pyrobound.graph.mixed import Graph
 from pyrobound.model import branches, refusals
-from pyrobound.model.arguments import Input, check_arguments, probes
-from pyrobound.model.flow import Flows, merged
+from pyrobound.model.arguments import Input, check_arguments, holds, probes
+from pyrobound.model.errors import TooFewRows, Unreadable
+from pyrobound.model.flow import Flow, Flows, merged
 from pyrobound.model.rows import find_rows
-from pyrobound.model.running import Run, Unreadable, run
+from pyrobound.model.running import Run, run
 from pyrobound.model.wiring import Wiring, wire
+
+# A model that failed on a few rows is tried on them all, but a loop over them all would make its error slow to come.
+MOST_SITES_ON_RETRY = 500
+ABOUT_DTYPES = r"dtype|scalar type|Long|Float|Double|Bool|as indices|more than \d+ sites"
 
 
 def read_structure(
@@ -43,30 +51,50 @@ def read_structure(
         return known[id(path)]
 
     paths = branches.explore(first, again, lambda path: refusals.forks(follow(path)))
-    asked = {branches.question(each): follow(path).into(each.step) for path in paths for each in path.escapes}
+    asked = {each.question: _blamed(follow(path).into(each.step)) for path in paths for each in path.escapes}
     decided_by = {name: merged(asked[key] for key in keys) for name, keys in branches.deciding(paths).items()}
     wirings = [wire(follow(path), decided_by, columns) for path in paths]
-    if all(escape.choices or not follow(first).into(escape.step).shared for escape in first.escapes):
-        refusals.check_repeatable(first, again(branches.answers_of(first), 1))
-    return _united(wirings)
+    refusals.check_loops(follow(first))
+    refusals.check_repeatable(first, again)
+    refusals.check_sizes(follow(first), again)
+    graph, aliases, supports = _united(wirings)
+    passed = {column for each in probe for column in each.columns}
+    return graph, aliases, {c: levels for c, levels in supports.items() if c not in passed or holds(frame, c, levels)}
+
+
+def _blamed(flow: Flow) -> Flow:
+    """The causes that a branch passes on. A check of the data, as `if y.isnan().any()`, is not one."""
+    is_check = flow.pooled and flow.pooled.operation in ("any", "all") and not flow.sites
+    return Flow() if is_check else flow
 
 
 def _first_run(
-    model: Callable[..., Any], frame: pd.DataFrame, inputs: Mapping[str, Any], model_kwargs: Mapping[str, Any]
+    model: Callable[..., Any],
+    frame: pd.DataFrame,
+    inputs: Mapping[str, Any],
+    model_kwargs: Mapping[str, Any],
+    batch: int = 0,
 ) -> tuple[list[Input], Run]:
     failures: list[tuple[list[Input], Exception]] = []
-    for probe in probes(frame, inputs):
+    for probe in probes(frame, inputs, batch):
         try:
-            first = run(model, probe, model_kwargs, {})
+            is_longer = failures and probe and len(probe[0].tensor) > len(failures[0][0][0].tensor)
+            first = run(model, probe, model_kwargs, {}, most_sites=MOST_SITES_ON_RETRY if is_longer else math.inf)
         except Unreadable:
             raise
         except Exception as error:
+            if isinstance(error, TooFewRows) and probe and error.batch > batch:
+                return _first_run(model, frame, inputs, model_kwargs, error.batch)
             failures.append((probe, error))
+            # No other dtype or length mends a misspelt name, and a loop that proved too long stays so.
+            if isinstance(error, NameError | AttributeError | OverflowError):
+                break
             continue
         if not first.sites:
             raise Unreadable("The model has no pyro.sample site. Pass the model itself, not a function that makes it.")
         return probe, first
-    probe, failure = failures[0]
+    # A complaint about a dtype is likelier to come from a wrong guess than from the fault that stopped every guess.
+    probe, failure = min(failures, key=lambda each: bool(re.search(ABOUT_DTYPES, str(each[1]))))
     shapes = ", ".join(f"{each.name}: {each.tensor.dtype} {list(each.tensor.shape)}" for each in probe)
     raise ValueError(
         f"The model raised {type(failure).__name__}: {failure}\nIt was called with "
@@ -77,9 +105,15 @@ def _first_run(
 
 def _united(wirings: Sequence[Wiring]) -> tuple[Graph, dict[str, str], dict[str, tuple]]:
     nodes = {node for each in wirings for node in each.nodes}
+    arrows = nx.DiGraph([edge for each in wirings for edge in each.edges])
+    arrows.add_nodes_from(nodes)
+    for column, reader in sorted(edge for each in wirings for edge in each.gap_edges):
+        # Leaving out the rows that lack an outcome does not make the outcome a cause of its own causes.
+        if not nx.has_path(arrows, reader, column):
+            arrows.add_edge(column, reader)
     graph = Graph(
         nodes,
-        edges=[edge for each in wirings for edge in each.edges],
+        edges=arrows.edges,
         bidirected=[edge for each in wirings for edge in each.bidirected],
         parameters=[name for each in wirings for name in each.parameters],
     )

@@ -56,6 +56,21 @@ class Escape:
     choices: tuple
     answer: Any
 
+    @property
+    def question(self) -> int:
+        """What identifies this look at a value from one run to the next."""
+        return hash((self.step.formula, len(self.choices)))
+
+
+def ancestry(step: Step) -> set[Step]:
+    """The step and all that it was computed from, back to the nearest sites."""
+    found, waiting = {step}, [step]
+    while waiting:
+        fresh = set(waiting.pop().parents) - found
+        found |= fresh
+        waiting += fresh
+    return found
+
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     """The tensors among some nested arguments, in order."""
@@ -71,7 +86,7 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
 
 
 def caller() -> tuple[str, bool]:
-    """The line of the user's code that is running, and whether it is a distribution that called torch for it."""
+    """The line of the user's code that is running, and whether it is a distribution or a plate that called torch."""
     frame, in_distribution = inspect.currentframe(), False
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
@@ -79,7 +94,7 @@ def caller() -> tuple[str, bool]:
             not module.startswith("pyrobound.model.")
         ):
             return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}", in_distribution
-        in_distribution |= module.startswith(("torch.distributions", "pyro.distributions", "pyro.poutine.subsample"))
+        in_distribution |= module.startswith(("torch.distributions", "pyro.distributions", "pyro.poutine"))
         frame = frame.f_back
     return "", in_distribution
 
@@ -95,7 +110,8 @@ def _memory(tensor: torch.Tensor) -> int:
 class Tape(TorchFunctionMode):
     """Follows every torch call, through views and writes in place.
 
-    `answers` steers the model down a branch: it gives, by formula, the value that Python is to see of a tensor.
+    `answers` steers the model down a branch: it gives, by `Escape.question`, the value that Python is to see of a
+    tensor. `overwritten` keeps the value of each step whose tensor was later changed in place.
     """
 
     def __init__(self, answers: Mapping[int, Any]) -> None:
@@ -103,10 +119,12 @@ class Tape(TorchFunctionMode):
         self.answers = answers
         self.steps: list[Step] = []
         self.escapes: list[Escape] = []
+        self.overwritten: dict[Step, torch.Tensor] = {}
         self.levels: dict[Step, tuple] = {}
         self._current: dict[int, tuple[Step, int]] = {}
         self._owners: dict[int, Step] = {}
         self._writes: dict[int, list[Step]] = {}
+        self._intact: dict[int, list[Step]] = {}
         self._paused = False
         self._touched: list[Any] | None = None
 
@@ -135,6 +153,7 @@ class Tape(TorchFunctionMode):
         self.steps.append(step)
         self._current[id(step.tensor)] = step, len(self._writes.get(memory, ()))
         self._owners.setdefault(memory, step)
+        self._intact.setdefault(memory, []).append(step)
         return step
 
     def knows(self, tensor: torch.Tensor) -> bool:
@@ -186,7 +205,6 @@ class Tape(TorchFunctionMode):
                 is_flag = name == "__bool__" or tensor.dtype == torch.bool
                 levels = (False, True) if is_flag else self.levels.get(step.origin or step, ())
                 choices = tuple(map(type(result), levels))
-            if choices:
                 result = type(result)(self.answers.get(hash((step.formula, len(choices))), result))
             self.escapes.append(Escape(step, name, place, len(self.steps), choices, result))
         return result
@@ -195,8 +213,10 @@ class Tape(TorchFunctionMode):
         read = operations.values_read(name, call.args, call.kwargs)
         parents = tuple(map(self.step_of, tensors_in(read)))
         formula, state = hash((name, self.formula(read))), torch.get_rng_state()
-        result = call.function(*call.args, **call.kwargs)
         written = list(tensors_in(operations.written_by(name, call.args, call.kwargs)))
+        for tensor in written:
+            self.overwritten |= {old: old.tensor.detach().clone() for old in self._intact.pop(_memory(tensor), ())}
+        result = call.function(*call.args, **call.kwargs)
         outputs = written or list(tensors_in(result))
         if not outputs:
             return result

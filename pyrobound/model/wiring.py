@@ -10,17 +10,19 @@ import torch
 
 from pyrobound.graph.mixed import Edge
 from pyrobound.model import refusals
+from pyrobound.model.errors import Unreadable
 from pyrobound.model.flow import Flow, Flows, merged
 from pyrobound.model.names import listed
-from pyrobound.model.running import Site, Unreadable
+from pyrobound.model.running import Site
 
 
 @dataclass(frozen=True)
 class Wiring:
-    """The part of the graph that one run shows."""
+    """The part of the graph that one run shows. `gap_edges` lead from columns of which only the gaps were read."""
 
     nodes: frozenset[str]
     edges: frozenset[Edge]
+    gap_edges: frozenset[Edge]
     bidirected: frozenset[Edge]
     parameters: frozenset[str]
     aliases: Mapping[str, str]
@@ -32,12 +34,14 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
     run, rows = flows.run, flows.rows
     variables = [site for site in run.sites if site.step in flows.variables]
     observed = {site: _observed(site, flows) for site in variables}
+    observed |= _masked_parts(observed)
     names: dict[str, tuple[str, ...]] = {}
     for site in variables:
         variable = rows.variable(site.name)
         names[variable] = tuple(dict.fromkeys([*names.get(variable, ()), *(observed[site] or [variable])]))
     _check_names(flows, observed, columns)
     edges: set[Edge] = set()
+    gap_edges: set[Edge] = set()
     supports: dict[str, tuple] = {}
     for site in variables:
         own = observed[site] or (rows.variable(site.name),)
@@ -49,6 +53,7 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
             raise _fixed(site, flows)
         causes = {*flow.columns, *(node for cause in flow.sites for node in names.get(cause, [cause]))}
         edges.update(itertools.product(causes.difference(own), own))
+        gap_edges.update(itertools.product(flow.gaps.difference(own), own))
         if site.support and (site.given is None or site.given.cells is not None):
             for node in own:
                 supports[node] = tuple(sorted({*supports.get(node, ()), *site.support}))
@@ -57,6 +62,7 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
     return Wiring(
         nodes,
         frozenset(edges),
+        frozenset(gap_edges),
         frozenset(pair for group in observed.values() for pair in itertools.combinations(group, 2)),
         frozenset(site.name for site in run.sites if site.step not in flows.variables),
         {name: group[0] for name, group in pairs if len(group) == 1 and name not in nodes},
@@ -83,6 +89,17 @@ def _observed(site: Site, flows: Flows) -> tuple[str, ...]:
             "rest of what they hold. Add that value to the data as a column, and name that column in inputs=."
         )
     return tuple(flow.columns)
+
+
+def _masked_parts(observed: Mapping[Site, tuple[str, ...]]) -> dict[Site, tuple[str, ...]]:
+    """`obs_mask=` splits a site in three, and all of them stand for the one column."""
+    named = {site.name: site for site in observed}
+    return {
+        named[name + suffix]: observed[named[f"{name}_observed"]]
+        for name, site in named.items()
+        if site.kind == "deterministic" and f"{name}_observed" in named and f"{name}_unobserved" in named
+        for suffix in ("", "_unobserved")
+    }
 
 
 def _loses_detail(value: torch.Tensor, column: str, flows: Flows) -> bool:
