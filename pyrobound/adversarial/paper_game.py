@@ -28,8 +28,10 @@ MULTIPLIER_RATE = 5e-5
 LEAST_MULTIPLIER = 0.001
 # With plain ReLUs and clipped weights, all of a critic's units can die, and then every model counts as feasible.
 CRITIC_LEAK = 0.2
+# At the authors' 3e-4, the ends are still moving when the default schedule stops.
 MODEL_RATE = 1e-3
-CRITIC_RATE = 1e-3
+# A critic that is no faster than the model chases it in circles, most of all on discrete data.
+CRITIC_RATE = 5e-3
 # Updates of the critic alone before a check, so that a model cannot pass because its critic lags behind.
 CATCH_UP = 10
 
@@ -38,10 +40,10 @@ CATCH_UP = 10
 class Schedule:
     """How long each end is trained. A round is `updates` mini-batches, and then one check of the fit."""
 
-    settling: int = 50  # rounds before any iterate counts, for the critic's loss to become stable
+    settling: int = 40  # rounds before any iterate counts, for the critic's loss to become stable
     iterates: int = 50  # feasible iterates that make an end, as in the paper
-    rounds: int = 400  # give up after this many
-    updates: int = 20  # about one of the authors' epochs
+    rounds: int = 300  # the most for one end; about twice what the paper's nonlinear model needs
+    updates: int = 15  # a little under one of the authors' epochs
     batch: int = 512  # as in the authors' code
     units: int = 4096  # for a check; the authors' code uses 2000
 
