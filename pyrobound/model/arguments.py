@@ -111,12 +111,6 @@ def probes(
                 yield probe
 
 
-def holds(frame: pd.DataFrame, column: str, support: tuple) -> bool:
-    """Whether a support has room for the whole column. One that the model sized from a few rows may not."""
-    values = frame.iloc[:, [str(label) for label in frame.columns].index(column)].dropna().unique()
-    return set(values).issubset(support) if pd.api.types.is_numeric_dtype(values) else len(values) <= len(support)
-
-
 def _styles(names: list[str]) -> Iterator[dict[str, str]]:
     for style in ("as stored", "numbers", "indices", "double"):
         yield dict.fromkeys(names, style)

@@ -42,6 +42,11 @@ def explore(
                     waiting.append((again(answers), answers))
                 except Unreadable:
                     raise
+                except RuntimeError as error:
+                    raise Unreadable(
+                        f"The model fails when the test at {escape.place} gives {choice!r}, so the edges on that "
+                        f"branch cannot be read: {error}\nMend the branch, or replace the test with torch.where."
+                    ) from error
                 except Exception:
                     # An assertion, or answers that contradict each other: no unit goes this way.
                     continue

@@ -24,7 +24,7 @@ class TooFewRows(Exception):
 
 def wrapped(handler: DoMessenger | ConditionMessenger) -> Unreadable:
     """The error for a handler that already answers a query."""
-    names = list(getattr(handler.data, "nodes", handler.data))
+    names = [str(name) for name in handler.data]
     name = names[0] if names else "x"
     if isinstance(handler, DoMessenger):
         return Unreadable(

@@ -78,6 +78,7 @@ class Flows:
                 taken = [*columns, *(site.name for site in run.sites), *self.noises.values()]
                 self.noises[step] = unused_name(f"random draw at {step.place}", taken)
         self._mixing: dict[Step, bool] = {}
+        self._selectors: dict[Step, frozenset[str]] = {}
         self._subsets: set[int] = set()
         self.variables: set[Step] = set()
         # A site can turn out to be per-row only when it is used, so the pass is repeated until none does.
@@ -117,7 +118,8 @@ class Flows:
         flow = self.into(*parents)
         if step.cells is not None and step.cells.numel():
             copied = frozenset(self.run.columns[cell] for cell in step.cells.unique().tolist())
-            flow = replace(flow, columns=copied | self.into(*parents[1:]).columns)
+            selectors = self._selectors.get(parents[0], frozenset()) | self.into(*parents[1:]).columns
+            flow, self._selectors[step] = replace(flow, columns=copied | selectors), selectors
         if step.operation in ("isnan", "isfinite") and parents[0].cells is not None:
             flow = replace(flow, columns=frozenset(), gaps=flow.gaps | flow.columns)
         if not flow.per_row:
@@ -193,7 +195,9 @@ class Flows:
 
     def _promote(self, flow: Flow) -> None:
         """Rows get different values from these parameters, so they are hidden causes."""
-        self.variables.update(source for source in flow.shared if source.tensor.numel() > 1)
+        # In `mean + spread * offsets` only the offsets differ.
+        vectors = [source for source in flow.shared if source.tensor.numel() > 1]
+        self.variables.update(vectors if vectors or flow.per_row else flow.shared)
 
     def _note_lookup(self, step: Step) -> None:
         if step.operation not in operations.LOOKUPS or len(step.parents) < 2:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-import os
+import itertools
 import re
 import unicodedata
 from collections.abc import Collection, Iterable
@@ -55,11 +55,15 @@ def _plain(name: str) -> str:
     return re.sub(r"[\s_.-]+", "_", unicodedata.normalize("NFKC", visible).casefold()).strip("_")
 
 
+def _common_start(first: str, second: str) -> int:
+    return len(list(itertools.takewhile(bool, map(str.__eq__, first, second))))
+
+
 def _one_typo(first: str, second: str) -> bool:
     if max(len(first), len(second)) < SHORTEST_WITH_TYPO:
         return False
-    start = len(os.path.commonprefix([first, second]))
-    end = len(os.path.commonprefix([first[start:][::-1], second[start:][::-1]]))
+    start = _common_start(first, second)
+    end = _common_start(first[start:][::-1], second[start:][::-1])
     one, other = first[start : len(first) - end], second[start : len(second) - end]
     if any(letter.isdigit() for letter in one + other):
         return False  # wave1 and wave2

@@ -67,15 +67,19 @@ def name_of(function: Any) -> str:
     return getattr(function.__self__, "__name__", name) if name == "__get__" else name.partition(".")[0]
 
 
-def values_read(name: str, args: tuple, kwargs: Mapping[str, Any]) -> tuple:
-    """The arguments whose values, and not just their shapes, bear on the result."""
+def values_and_sizes(name: str, args: tuple, kwargs: Mapping[str, Any]) -> tuple[tuple, tuple]:
+    """The arguments whose values bear on the result, and those that give its size. The rest lend only their shape."""
+    args = args[1:] if name in _SHAPED_LIKE_FIRST else args
+    options = {key: value for key, value in kwargs.items() if key != "out"}
     if name in _FILLED:
-        return ()
-    if args and (name in _SHAPED_LIKE_SECOND or name in _SIZED):
-        return args[:1]
-    if name in ("full", "new_full") and args:
-        return args[1 + (name == "new_full") :], kwargs
-    return (args[1:] if name in _SHAPED_LIKE_FIRST else args), kwargs
+        return (), (args, options)
+    if args and name in _SIZED:
+        return args[:1], (args[1:], options)
+    if args and name in _SHAPED_LIKE_SECOND:
+        return args[:1], ()
+    if args and name in ("full", "new_full"):
+        return (args[1:], options), args[:1]
+    return (args, options), ()
 
 
 def written_by(name: str, args: tuple, kwargs: Mapping[str, Any]) -> Any:

@@ -133,7 +133,16 @@ def check_repeatable(first: Run, again: Callable[[Mapping[int, Any], int], Run])
     """Refuse a site that runs with other draws, down the same path, compute differently."""
     constants = {id(step.tensor) for step in first.steps if step.operation == "outside"}
     for seed in range(1, MOST_REPEATS + 1):
-        second = again(answers_of(first), seed)
+        try:
+            second = again(answers_of(first), seed)
+        except Unreadable:
+            raise
+        except Exception:
+            continue  # The model cannot take these draws, as when a matrix comes out singular.
+        if seed == 1 and _changed(first, second):
+            # The first run may have filled a cache.
+            first = second
+            continue
         for site in _changed(first, second):
             raise Unreadable(
                 f"The site {site.name!r} ({site.step.place}) changes from run to run in a way that cannot be followed: "

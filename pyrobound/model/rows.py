@@ -35,19 +35,25 @@ class Rows:
 
 def find_rows(run: Run, columns: Collection[str]) -> Rows:
     """Count the rows by the inputs or, with none, by the sites that are columns."""
-    loops = list(_loops([site.name for site in run.sites if site.name not in columns]))
+    candidates = {site.name: site for site in run.sites if site.name not in columns and not site.plates}
+    # Potential outcomes `y0` and `y1`, beside a site `y`, are not rows of it.
+    loops = [(stem, names) for stem, names in _loops(list(candidates)) if all(stem != s.name for s in run.sites)]
     observed = [site for site in run.sites if site.name in columns and site.kind != "param"]
     observed = observed or [site for site in run.sites if site.given is not None and site.kind == "sample"]
     sizes = [len(each.tensor) for each in run.inputs.values()]
     plated = [] if sizes else [size for site in observed[::-1] for _, size in site.plates[::-1]]
     sizes = sizes or plated
-    sizes = sizes or [len(names) for stem, names in loops if stem in columns]
+    if not any(site.name in columns for site in observed):
+        sizes = sizes or [len(names) for stem, names in loops if stem in columns]
     sizes = sizes or [max(site.step.tensor.shape) for site in observed[::-1] if site.step.tensor.numel() > 1]
     if not sizes:
         return Rows(None, {})
     size, batches = sizes[0], frozenset(run.batches.values())
     looped = {
-        name: (stem, row) for stem, names in loops if len(names) in (size, *batches) for row, name in enumerate(names)
+        name: (stem, row)
+        for stem, names in loops
+        if len(names) == size or (len(names) in batches and candidates[names[0]].in_loop)
+        for row, name in enumerate(names)
     }
     return Rows(size, looped, batches - {size}, frozenset(plated) - {size, 1})
 

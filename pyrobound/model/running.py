@@ -33,8 +33,9 @@ MOST_LEVELS = 1000
 class Site:
     """A statement of the model. `kind` is "sample", "deterministic", "factor" or "param".
 
-    `step` holds its value and `reads` all that its law was computed from. `given` is its `obs=`. A `shared` site is a
-    module's attribute, which a plate may have stretched over the rows.
+    `step` holds its value and `reads` all that its law was computed from. `given` is its `obs=`. `plates` holds the
+    vectorised plates, and `in_loop` tells of a sequential one. A `shared` site is a module's attribute that a plate
+    stretched over the rows.
     """
 
     name: str
@@ -44,6 +45,7 @@ class Site:
     formula: int = 0
     given: Step | None = None
     plates: tuple[tuple[str, int], ...] = ()
+    in_loop: bool = False
     shared: bool = False
     support: tuple = ()
 
@@ -74,7 +76,10 @@ def run(
     seed: int = 0,
     most_sites: float = math.inf,
 ) -> Run:
-    """Call the model once, steered by `answers`."""
+    """Call the model once, steered by `answers`.
+
+    With any seed but 0, a finite site takes each of its values equally often, so that the rare ones show.
+    """
     tape = Tape(answers)
     columns = list(dict.fromkeys(column for each in inputs for column in each.columns))
     steps = {}
@@ -82,7 +87,7 @@ def run(
         tensor = each.tensor.clone()
         cells = torch.tensor([columns.index(column) for column in each.columns]).expand(tensor.shape).contiguous()
         steps[tape.add(Step("input", tensor, hash(each.name), cells=cells))] = each
-    recorder = _Recorder(tape, most_sites)
+    recorder = _Recorder(tape, most_sites, evenly=seed != 0)
     with _isolated(seed), pyro.poutine.block(), recorder, tape:
         before = _other_generators()
         model(**{each.name: step.tensor for step, each in steps.items()}, **model_kwargs)
@@ -126,9 +131,9 @@ def _isolated(seed: int) -> Iterator[None]:
 class _Recorder(Messenger):
     """Gives each site a tensor of its own, and notes what the site read."""
 
-    def __init__(self, tape: Tape, most_sites: float) -> None:
+    def __init__(self, tape: Tape, most_sites: float, evenly: bool) -> None:
         super().__init__()
-        self.tape, self.most_sites = tape, most_sites
+        self.tape, self.most_sites, self.evenly = tape, most_sites, evenly
         self.sites: list[Site] = []
         self.names: set[str] = set()
         self.params: dict[str, Step] = {}
@@ -154,6 +159,7 @@ class _Recorder(Messenger):
                 self._site(msg)
 
     def _batch(self, msg: Any) -> None:
+        self.tape.note_sizes([msg["fn"].size, msg["fn"].subsample_size])
         if msg["value"] is None:
             size = msg["fn"].size
             batch = size if msg["fn"].subsample_size is None else msg["fn"].subsample_size
@@ -169,7 +175,7 @@ class _Recorder(Messenger):
     def _site(self, msg: Any) -> None:
         name, law, tape = msg["name"], msg["fn"], self.tape
         if name in self.names:
-            raise Unreadable(f"The model has several sites named {name!r}. Give each a name of its own.")
+            raise ValueError(f"The model has several sites named {name!r}. Give each a name of its own.")
         if len(self.names) >= self.most_sites:
             raise OverflowError(f"The model has more than {self.most_sites} sites.")
         self.names.add(name)
@@ -178,21 +184,28 @@ class _Recorder(Messenger):
         kind = "deterministic" if _is_deterministic(law, msg["value"], tape) else kind
         given = None if msg["value"] is None else tape.step_of(torch.as_tensor(msg["value"]))
         # A mask says which rows follow this law, so it is a cause like any other.
-        used: list[Any] = [msg["mask"], *_attributes(law, set())]
+        parts = list(_parts(law, set()))
+        used: list[Any] = [msg["mask"], *(type(part).__name__ if _is_law(part) else part for part in parts)]
         if kind == "deterministic":
             used, value = [msg["value"]], msg["value"]
         else:
-            value = self._draw(msg, used)
+            with _forgetting([part for part in parts if _is_law(part)]):
+                value = self._draw(msg, used)
         if not isinstance(value, torch.Tensor):
             raise Unreadable(f"The site {name!r} is a {type(value).__name__}. Make it a tensor, with a site for each.")
         reads = tuple(dict.fromkeys(map(tape.step_of, tensors_in(used))))
+        support = tape.levels_of(given) if given and kind == "deterministic" else _support(law, tape)
+        if self.evenly and support and not given:
+            value = torch.tensor(support)[torch.randint(len(support), value.shape)].to(value)
         step = tape.add(Step("site", value.detach().clone(), hash(name), place=caller()[0]))
-        support = _support(law, tape) if kind == "sample" else ()
         tape.levels[step] = support
         plates = tuple((frame.name, frame.size) for frame in msg["cond_indep_stack"] if frame.vectorized)
+        in_loop = len(plates) < len(msg["cond_indep_stack"])
         stretched = step.tensor.shape != getattr(written, "shape", lambda: None)()
         self.sites.append(
-            Site(name, kind, step, reads, tape.formula(used), given, plates, is_attribute and stretched, support)
+            Site(
+                name, kind, step, reads, tape.formula(used), given, plates, in_loop, is_attribute and stretched, support
+            )
         )
         msg["value"], msg["done"] = step.tensor, True
 
@@ -206,6 +219,11 @@ class _Recorder(Messenger):
                 except NotImplementedError:
                     value = torch.distributions.transform_to(law.support)(torch.zeros(law.shape()))
                     law.log_prob(value)
+                except RuntimeError:
+                    # A vague prior can give a probability above 1 or an infinite rate.
+                    if not _is_built_in(law):
+                        raise
+                    value = torch.zeros(law.shape(), dtype=torch.long if isinstance(law, dist.Categorical) else None)
             else:
                 value = torch.as_tensor(value)
                 if isinstance(law, torch.distributions.Distribution):
@@ -213,7 +231,7 @@ class _Recorder(Messenger):
                     np.broadcast_shapes(law.batch_shape + law.event_shape, value.shape)
                 with contextlib.suppress(RuntimeError, NotImplementedError, IndexError, ValueError):
                     law(*msg["args"], **msg["kwargs"])
-                if type(law).__module__.partition(".")[0] not in ("pyro", "torch"):
+                if not _is_built_in(law):
                     with contextlib.suppress(RuntimeError, NotImplementedError, IndexError, ValueError):
                         law.log_prob(torch.ones_like(value))
         known = {id(tensor): tensor for tensor in tensors_in(calls) if self.tape.knows(tensor)}
@@ -242,19 +260,35 @@ def _as_written() -> tuple[Any, bool]:
     return frame.f_locals["fn"], frame.f_back.f_code is PyroModule.__getattr__.__code__
 
 
-def _attributes(value: Any, seen: set[int]) -> Iterator[Any]:
-    """The tensors and constants that a law holds."""
-    if isinstance(value, torch.Tensor | float):
+def _is_built_in(law: Any) -> bool:
+    return _is_law(law) and type(_unwrapped(law)).__module__.partition(".")[0] in ("pyro", "torch")
+
+
+def _is_law(value: Any) -> bool:
+    return isinstance(value, torch.distributions.Distribution | torch.distributions.Transform | dist.Distribution)
+
+
+def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
+    """A law, and the laws, transforms, tensors and constants that it holds."""
+    if isinstance(value, torch.Tensor | torch.Size | float | int):
         yield value
-    elif id(value) not in seen:
+    elif isinstance(value, list | tuple):
+        for member in value:
+            yield from _parts(member, seen)
+    elif _is_law(value) and id(value) not in seen:
         seen.add(id(value))
-        if isinstance(value, list | tuple):
-            for member in value:
-                yield from _attributes(member, seen)
-        elif isinstance(value, torch.distributions.Distribution | torch.distributions.Transform | dist.Distribution):
-            yield type(value).__name__
-            for member in vars(value).values():
-                yield from _attributes(member, seen)
+        yield value
+        yield from _parts([member for key, member in vars(value).items() if not key.startswith("_cached")], seen)
+
+
+@contextlib.contextmanager
+def _forgetting(laws: list[Any]) -> Iterator[None]:
+    """Drop what the laws cache meanwhile, such as `probs`, so that the model computes it on the tape if it asks."""
+    states = [dict(vars(law)) for law in laws]
+    yield
+    for law, state in zip(laws, states, strict=True):
+        vars(law).clear()
+        vars(law).update(state)
 
 
 def _unwrapped(law: Any) -> Any:

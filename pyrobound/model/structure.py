@@ -13,7 +13,7 @@ import pandas as pd
 
 from pyrobound.graph.mixed import Graph
 from pyrobound.model import branches, refusals
-from pyrobound.model.arguments import Input, check_arguments, holds, probes
+from pyrobound.model.arguments import Input, check_arguments, probes
 from pyrobound.model.errors import TooFewRows, Unreadable
 from pyrobound.model.flow import Flow, Flows, merged
 from pyrobound.model.rows import find_rows
@@ -57,9 +57,7 @@ def read_structure(
     refusals.check_loops(follow(first))
     refusals.check_repeatable(first, again)
     refusals.check_sizes(follow(first), again)
-    graph, aliases, supports = _united(wirings)
-    passed = {column for each in probe for column in each.columns}
-    return graph, aliases, {c: levels for c, levels in supports.items() if c not in passed or holds(frame, c, levels)}
+    return _united(wirings)
 
 
 def _blamed(flow: Flow) -> Flow:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import inspect
+import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -125,6 +126,8 @@ class Tape(TorchFunctionMode):
         self._owners: dict[int, Step] = {}
         self._writes: dict[int, list[Step]] = {}
         self._intact: dict[int, list[Step]] = {}
+        self._draws = itertools.count()
+        self._sizes_count = True
         self._paused = False
         self._touched: list[Any] | None = None
 
@@ -176,6 +179,8 @@ class Tape(TorchFunctionMode):
         """A hash of nested arguments in which a tensor counts by how it was computed, not by its value."""
         if isinstance(value, torch.Tensor):
             return self.step_of(value).formula
+        if isinstance(value, torch.Size) and not self._sizes_count:
+            return 0
         if isinstance(value, list | tuple):
             return hash(tuple(map(self.formula, value)))
         if isinstance(value, dict):
@@ -194,25 +199,39 @@ class Tape(TorchFunctionMode):
         call = Call(func, args, kwargs)
         return self._escape(name, call) if name in operations.ESCAPES else self._record(name, call)
 
+    def levels_of(self, step: Step) -> tuple:
+        """All the values that the elements of a step can take, or nothing if they are not known to be few."""
+        source = step.origin or step
+        return (0, 1) if torch.bool in (step.tensor.dtype, source.tensor.dtype) else self.levels.get(source, ())
+
+    def note_sizes(self, sizes: Any) -> None:
+        """Torch reads a tensor that is given as a size without a call that would show it."""
+        for tensor in tensors_in(sizes):
+            self._note(Escape(self.step_of(tensor), "__index__", caller()[0], len(self.steps), (), tensor.tolist()))
+
+    def _note(self, escape: Escape) -> None:
+        self.escapes.append(escape)
+        # Once the data set a size, formulas must not change with it: they show where else that number goes.
+        self._sizes_count &= bool(escape.choices) or type(escape.answer) is not int
+
     def _escape(self, name: str, call: Call) -> Any:
         result = call.function(*call.args, **call.kwargs)
         place, in_distribution = caller()
-        if in_distribution:
+        if in_distribution and name not in ("__index__", "__int__"):
             return result
         for tensor in tensors_in(call.args):
             step, choices = self.step_of(tensor), ()
             if name in operations.SCALAR_ESCAPES:
-                is_flag = name == "__bool__" or tensor.dtype == torch.bool
-                levels = (False, True) if is_flag else self.levels.get(step.origin or step, ())
-                choices = tuple(map(type(result), levels))
+                choices = tuple(map(type(result), (0, 1) if name == "__bool__" else self.levels_of(step)))
                 result = type(result)(self.answers.get(hash((step.formula, len(choices))), result))
-            self.escapes.append(Escape(step, name, place, len(self.steps), choices, result))
+            self._note(Escape(step, name, place, len(self.steps), choices, result))
         return result
 
     def _record(self, name: str, call: Call) -> Any:
-        read = operations.values_read(name, call.args, call.kwargs)
+        read, sizes = operations.values_and_sizes(name, call.args, call.kwargs)
+        self.note_sizes(sizes)
         parents = tuple(map(self.step_of, tensors_in(read)))
-        formula, state = hash((name, self.formula(read))), torch.get_rng_state()
+        formula, state = hash((name, self.formula([read, self._sizes_count and sizes]))), torch.get_rng_state()
         written = list(tensors_in(operations.written_by(name, call.args, call.kwargs)))
         for tensor in written:
             self.overwritten |= {old: old.tensor.detach().clone() for old in self._intact.pop(_memory(tensor), ())}
@@ -225,13 +244,14 @@ class Tape(TorchFunctionMode):
             if array.dtype.kind in "biuf":
                 parents += (self.add(Step("outside", torch.tensor(np.array(array)), formula, place=place)),)
         if call.kwargs.get("generator") is not None or not torch.equal(state, torch.get_rng_state()):
+            formula = hash((formula, next(self._draws)))
             parents += (self.add(Step("random", outputs[0].detach().clone(), formula, (), call, place)),)
         for number, output in enumerate(outputs):
             if name == "broadcast_tensors":
                 own = parents[number]
                 self.add(Step("expand", output, own.formula, (own,), place=place, origin=own.origin or own))
             elif written or not self.knows(output):
-                moved = not written and name in operations.MOVES and bool(parents)
+                moved = not written and name in operations.MOVES and torch.is_tensor(next(iter(call.args), None))
                 origin = (parents[0].origin or parents[0]) if moved else None
                 cells = operations.move_cells(name, call, parents[0].cells, number) if moved else None
                 step = Step(name, output, hash((formula, number)), parents, call, place, number, origin, cells)

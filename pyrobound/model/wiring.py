@@ -54,7 +54,7 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
         causes = {*flow.columns, *(node for cause in flow.sites for node in names.get(cause, [cause]))}
         edges.update(itertools.product(causes.difference(own), own))
         gap_edges.update(itertools.product(flow.gaps.difference(own), own))
-        if site.support and (site.given is None or site.given.cells is not None):
+        if site.support and (not observed[site] or site.given is None or site.given.cells is not None):
             for node in own:
                 supports[node] = tuple(sorted({*supports.get(node, ()), *site.support}))
     nodes = frozenset([*run.columns, *itertools.chain(*names.values(), *edges)])

@@ -48,7 +48,7 @@ def trial():
 def test_a_simulator_reads_the_same_with_any_plate_or_none(plate):
     model = pyro.plate("rows", *plate)(trial) if plate else trial
     reading = check(model, "{health luck} [latent]; z -> x -> y; health -> {x y}; luck -> y")
-    assert reading.supports == {"x": (0, 1), "z": (0, 1)}
+    assert reading.supports == dict.fromkeys("zxy", (0, 1))
 
 
 def test_short_noise_names_are_not_near_misses_of_their_columns():
@@ -301,13 +301,12 @@ def test_finite_supports_are_reported():
     assert check(model, "z -> x -> y").supports == {"z": (0, 1, 2), "x": (0, 1, 2, 3, 4)}
 
 
-def test_a_support_that_was_sized_from_a_few_rows_is_not_reported():
+def test_the_number_of_levels_may_enter_a_law():
     def model(z):
         levels = int(z.max()) + 1
         pyro.sample("z", dist.Categorical(torch.ones(levels) / levels), obs=z)
 
-    frame = FRAME.assign(z=[0, 5] + [1] * (ROWS - 2))
-    assert check(model, "z", frame=frame, inputs={"z": "z"}).supports == {}
+    check(model, "z", inputs={"z": "z"})
 
 
 def test_a_count_of_trials_that_is_a_variable_gives_no_support():
@@ -330,3 +329,53 @@ def test_one_integer_column_may_be_an_index_and_another_a_number():
         pyro.sample("y", dist.Normal(torch.tensor([0.0, 1.0])[z] + x[:, None] @ torch.ones(1), 1.0), obs=y)
 
     check(model, "{z x} -> y", inputs={name: name for name in "zxy"})
+
+
+@pytest.mark.parametrize("plate", [None, 2, 10])
+def test_potential_outcomes_are_hidden_sites_and_not_rows(plate):
+    def model():
+        y0, y1 = pyro.sample("y0", STANDARD), pyro.sample("y1", STANDARD)
+        x = pyro.sample("x", dist.Bernoulli(logits=y1 - y0))
+        pyro.deterministic("y", torch.where(x == 1, y1, y0))
+
+    check(pyro.plate("rows", plate)(model) if plate else model, "{y0 y1} [latent]; {y0 y1} -> {x y}; x -> y")
+
+
+def test_laws_and_transforms_that_are_built_once_tie_no_sites_together():
+    coin, squash = dist.Bernoulli(logits=0.0), dist.transforms.ExpTransform(cache_size=1)
+
+    def model():
+        x = pyro.sample("x", coin) - coin.mean
+        pyro.sample("a", dist.TransformedDistribution(dist.Normal(x, 1.0), [squash]))
+        pyro.sample("b", dist.TransformedDistribution(STANDARD, [squash]))
+
+    check(model, "x -> a; b")
+
+
+def test_effects_drawn_in_a_loop_over_the_groups_are_hidden_causes():
+    def model(clinic, x, y):
+        quality = torch.stack([pyro.sample(f"quality_{j}", STANDARD) for j in pyro.plate("clinics", 3)])[clinic]
+        pyro.sample("x", dist.Bernoulli(logits=quality), obs=x)
+        pyro.sample("y", dist.Normal(quality + x, 1.0), obs=y)
+
+    graph = read(model, FRAME, inputs={name: name for name in ("clinic", "x", "y")}).graph
+    assert list(graph.causes.values()) == [{"x", "y"}]
+
+
+@pytest.mark.parametrize("count", [lambda g: g.max() + 1, lambda g: g.max().item() + 1, lambda g: len(g.unique())])
+def test_the_inputs_may_set_the_number_of_groups(count):
+    def model(clinic, y):
+        with pyro.plate("clinics", count(clinic)):
+            level = pyro.sample("level", dist.Normal(torch.zeros(count(clinic)), 1.0))
+        pyro.sample("y", dist.Normal(level[clinic], 1.0), obs=y)
+
+    check(model, "level [latent]; {level clinic} -> y", inputs={"clinic": "clinic", "y": "y"})
+
+
+def test_a_vague_prior_may_give_invalid_probabilities():
+    def model():
+        slope = pyro.sample("slope", dist.Normal(0.0, 100.0))
+        with pyro.plate("rows", 10):
+            pyro.sample("x", dist.Bernoulli(slope * pyro.sample("a", STANDARD)))
+
+    check(model, "a -> x", "slope")

@@ -365,3 +365,58 @@ def test_a_model_under_do_or_condition_is_refused_with_the_query_to_write(handle
     model = {"outermost": inner, "under another handler": poutine.scale(inner, 2.0)}.get(depth, lambda: inner())
     with pytest.raises(ValueError, match=r"'x'.*query"):
         graph_of(model)
+
+
+@pytest.mark.parametrize(
+    "link",
+    [
+        lambda count: torch.ones(count).sum(),
+        lambda count: pyro.sample("claims", dist.Exponential(1.0).expand([count]).to_event(1)).sum(),
+        lambda count: pyro.plate("each", count + 1)(lambda: pyro.sample("claims", dist.Exponential(1.0)))().sum(),
+    ],
+    ids=["tensor", "law", "plate"],
+)
+def test_a_count_that_sets_a_size_is_refused(link):
+    with pytest.raises(ValueError, match="'x' leaves torch"):
+        graph_of(chain(lambda x: link(x.long()), lambda z: dist.Poisson(z.exp() + 5)))
+
+
+def test_a_finite_site_that_sets_a_size_keeps_its_edge():
+    assert graph_of(chain(lambda x: torch.ones(int(x)).sum(), lambda z: dist.Bernoulli(logits=z))) == CHAIN
+
+
+def test_two_raw_coins_are_tried_in_all_four_ways():
+    def link(x):
+        first, second = bool(torch.rand(()) < 0.001), bool(torch.rand(()) < 0.001)
+        return x if first and not second else 0.0
+
+    assert graph_of(chain(link)).project() == CHAIN
+
+
+@pytest.mark.parametrize("wrap", [lambda model: model, pyro.plate("units", 9)], ids=["unit", "plate"])
+def test_a_laws_cached_property_keeps_its_edge(wrap):
+    def model():
+        law = dist.Bernoulli(logits=pyro.sample("z", dist.Normal(0.0, 1.0)))
+        pyro.sample("x", law)
+        pyro.sample("y", dist.Normal(law.probs, 1.0))
+
+    assert graph_of(wrap(model)) == parse("z -> {x y}")
+
+
+def test_the_column_that_selects_rows_stays_a_cause_after_further_slicing():
+    def model(data):
+        pyro.sample("y", dist.Normal(0.0, 1.0), obs=data[data[:, 0] > 0][:, 1].double())
+
+    assert graph_of(model, inputs={"data": ["x", "y"]}) == parse("x -> y")
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_compiled_code_is_refused_even_if_two_runs_agree():
+    same = torch.jit.trace(lambda x: x + 0, torch.zeros(()))
+    with pytest.raises(ValueError, match="compiled code"):
+        graph_of(chain(same, lambda z: dist.Bernoulli(logits=0 * z - 6)))
+
+
+def test_a_branch_that_cannot_be_run_is_refused():
+    with pytest.raises(ValueError, match="edges on that branch cannot be read"):
+        graph_of(chain(lambda x: x.reshape(2) if x > 99 else 0.0))
