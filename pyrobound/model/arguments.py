@@ -15,6 +15,8 @@ from pyrobound.model.names import unknown
 
 # Primes that nobody picks for a layer's width, so that a dimension of this size can be taken for the rows.
 PROBE_SIZES = (23, 29, 37, 43)
+# Some rows are repeated, so that a count of the groups among them is never the number of rows.
+DISTINCT_ROWS = 17
 
 
 @dataclass(frozen=True)
@@ -84,48 +86,51 @@ def _columns(name: str, source: Any, frame: pd.DataFrame) -> tuple[str, ...]:
     return tuple(map(str, labels))
 
 
-def probes(
-    frame: pd.DataFrame, inputs: Mapping[str, Hashable | Sequence[Hashable]], batch: int = 0
-) -> Iterator[list[Input]]:
-    """Ways to call the model, likeliest first, with rows enough for a minibatch of size `batch`.
-
-    A column does not say whether the model wants it as an index or a number, and a model may insist on every row.
-    """
+def few_rows(frame: pd.DataFrame, inputs: Mapping[str, Any], batch: int) -> pd.DataFrame:
+    """Rows from all through the frame, enough for a minibatch of size `batch`, in a number that no width shares."""
     if not inputs:
-        yield []
-        return
+        return frame
+    distinct = frame.iloc[np.linspace(0, len(frame) - 1, DISTINCT_ROWS).round().astype(int)]
+    tensors = [each.tensor for each in next(probes(distinct, inputs))]
+    widths = {len(frame), *(each.shape[1] if each.dim() > 1 else each.max().item() + 1 for each in tensors)}
+    size = next((size for size in PROBE_SIZES if size not in widths), PROBE_SIZES[-1])
+    return distinct.iloc[np.arange(2 * batch + size) % DISTINCT_ROWS]
+
+
+def probes(frame: pd.DataFrame, inputs: Mapping[str, Hashable | Sequence[Hashable]]) -> Iterator[list[Input]]:
+    """Ways to pass these rows, likeliest first. A column does not say whether it is wanted as an index or a number."""
     columns = {name: _columns(name, source, frame) for name, source in inputs.items()}
     places = {str(label): place for place, label in enumerate(frame.columns)}
-    widths = {len(frame), *map(len, columns.values())}
-    size = 2 * batch + next((size for size in PROBE_SIZES if all(width % size for width in widths)), PROBE_SIZES[-1])
-    for rows in (np.linspace(0, len(frame) - 1, size).round().astype(int), slice(None)):
-        values = {column: _numbers(frame.iloc[:, places[column]], rows) for column in set().union(*columns.values())}
-        tried = []
-        for styles in _styles(list(inputs)):
-            probe = [
-                Input(name, names, _tensor([values[c] for c in names], _is_matrix(inputs[name], frame), styles[name]))
-                for name, names in columns.items()
-            ]
-            if (dtypes := [each.tensor.dtype for each in probe]) not in tried:
-                tried.append(dtypes)
-                yield probe
+    values = {column: _numbers(frame.iloc[:, places[column]]) for column in set().union(*columns.values())}
+    tried: list[list[Input]] = []
+    for styles in _styles(list(inputs)):
+        probe = [
+            Input(name, names, _tensor([values[c] for c in names], _is_matrix(inputs[name], frame), styles[name]))
+            for name, names in columns.items()
+        ]
+        if not any(all(map(_same, probe, other)) for other in tried):
+            tried.append(probe)
+            yield probe
+
+
+def _same(first: Input, second: Input) -> bool:
+    return first.tensor.dtype == second.tensor.dtype and torch.equal(first.tensor, second.tensor)
 
 
 def _styles(names: list[str]) -> Iterator[dict[str, str]]:
-    for style in ("as stored", "numbers", "indices", "double"):
+    for style in ("as stored", "numbers", "indices", "codes", "double"):
         yield dict.fromkeys(names, style)
     for name in names:
         yield dict.fromkeys(names, "numbers") | {name: "indices"}
 
 
-def _numbers(column: pd.Series, rows: np.ndarray | slice) -> np.ndarray:
-    """The chosen rows, with labels as codes. Gaps are filled, since only the path of the values matters."""
-    chosen = column.iloc[rows]
+def _numbers(column: pd.Series) -> np.ndarray:
+    """The column, with labels as codes. Gaps are filled, since only the path of the values matters."""
     if isinstance(column.dtype, pd.CategoricalDtype):
-        return np.maximum(chosen.cat.codes.to_numpy(np.int64), 0)
+        return np.maximum(column.cat.codes.to_numpy(np.int64), 0)
     if not pd.api.types.is_numeric_dtype(column):
-        return np.maximum(pd.factorize(chosen.astype(str), sort=True)[0], 0).astype(np.int64)
-    values = chosen.to_numpy(np.float64, na_value=np.nan)
+        return np.maximum(pd.factorize(column.astype(str), sort=True)[0], 0).astype(np.int64)
+    values = column.to_numpy(np.float64, na_value=np.nan)
     known = np.isfinite(values)
     values = np.where(known, values, values[known][0] if known.any() else 1.0)
     if pd.api.types.is_bool_dtype(column):
@@ -136,9 +141,9 @@ def _numbers(column: pd.Series, rows: np.ndarray | slice) -> np.ndarray:
 def _tensor(columns: list[np.ndarray], is_matrix: bool, style: str) -> torch.Tensor:
     tensor = torch.tensor(np.stack(columns, axis=1) if is_matrix else columns[0])
     real = torch.float64 if style == "double" else torch.get_default_dtype()
-    if style == "indices":
-        whole = bool((tensor == tensor.long()).all())
-        return tensor.long() if whole else tensor.to(real)
+    if style in ("indices", "codes") and bool((tensor == tensor.long()).all()):
+        # A model that counts its groups needs their codes to have no gaps, as a few rows' codes do have.
+        return tensor.long() if style == "indices" else tensor.unique(return_inverse=True)[1]
     if style == "numbers":
         return tensor.to(real)
     return tensor.to(real) if is_matrix or tensor.is_floating_point() else tensor

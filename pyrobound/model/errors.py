@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from pyro.poutine import Trace
 from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.do_messenger import DoMessenger
 
@@ -24,7 +25,7 @@ class TooFewRows(Exception):
 
 def wrapped(handler: DoMessenger | ConditionMessenger) -> Unreadable:
     """The error for a handler that already answers a query."""
-    names = [str(name) for name in handler.data]
+    names = list(handler.data.nodes if isinstance(handler.data, Trace) else handler.data)
     name = names[0] if names else "x"
     if isinstance(handler, DoMessenger):
         return Unreadable(

@@ -137,11 +137,14 @@ class Flows:
         sizes = {self.rows.size, *self.rows.batches}.intersection(table.tensor.shape)
 
         def is_idle(index: Step) -> bool:
-            if (index.origin or index) in self.run.indices:
+            if self._is_plate_index(index):
                 return bool(sizes) or bool(self._flows[table].stray)
             return not self._flows[index].per_row and any(counts_rows(index.tensor, size or 0) for size in sizes)
 
         return table, *(index for index in rest if not is_idle(index))
+
+    def _is_plate_index(self, step: Step) -> bool:
+        return step in self.run.indices or step.origin in self.run.indices
 
     def _lengths(self, step: Step) -> frozenset[int]:
         # A minibatch is often as long as a layer is wide, so a site of that length counts only inside its plate.
@@ -219,7 +222,7 @@ class Flows:
         if self._filters(step):
             self._subsets.update({shape[0]} - {1})
             return replace(flow, lengths=frozenset(shape[:1]))
-        if name in operations.LOOKUPS and any((each.origin or each) in self.run.indices for each in step.parents[1:]):
+        if name in operations.LOOKUPS and any(map(self._is_plate_index, step.parents[1:])):
             return replace(flow, lengths=frozenset(shape) & {*flow.lengths, *self.rows.batches})
         if self.rows.levels and not flow.lengths.issubset(shape):
             return replace(flow, lengths=frozenset(), pooled=step)

@@ -64,7 +64,11 @@ def forks(flows: Flows) -> list[Escape]:
         if flow.stray and later:
             raise stray(flows.rows.variable(later[0]), f"a tensor ({escape.place})")
         # A pyro.param is a constant of the run, unlike a parameter that is drawn.
-        drawn = [flows.sites[each].name for each in flow.shared if each in flows.sites and flows.sites[each].reads]
+        drawn = [
+            flows.noises.get(each) or flows.sites[each].name
+            for each in flow.shared
+            if each in flows.noises or flows.sites[each].kind != "param"
+        ]
         causes = {*flow.sites, *flow.columns, *flow.gaps, *drawn}
         if causes and escape.choices:
             found.append(escape)

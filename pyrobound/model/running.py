@@ -23,7 +23,7 @@ from pyro.poutine.util import site_is_subsample
 
 from pyrobound.model.arguments import Input
 from pyrobound.model.errors import TooFewRows, Unreadable, wrapped
-from pyrobound.model.tape import Escape, Step, Tape, ancestry, caller, tensors_in
+from pyrobound.model.tape import LOOPED_ROWS, Escape, Step, Tape, ancestry, caller, tensors_in
 
 # A support with more values than this is a count, whose observed range says more.
 MOST_LEVELS = 1000
@@ -74,13 +74,15 @@ def run(
     model_kwargs: Mapping[str, Any],
     answers: Mapping[int, Any],
     seed: int = 0,
+    *,
+    long_loop: int = 0,
     most_sites: float = math.inf,
 ) -> Run:
     """Call the model once, steered by `answers`.
 
     With any seed but 0, a finite site takes each of its values equally often, so that the rare ones show.
     """
-    tape = Tape(answers)
+    tape = Tape(answers, long_loop)
     columns = list(dict.fromkeys(column for each in inputs for column in each.columns))
     steps = {}
     for each in inputs:
@@ -97,9 +99,8 @@ def run(
                     f"The model draws from {library}, which may be a hidden cause of any site, and cannot be followed. "
                     "Draw it with pyro.sample."
                 )
-    return Run(
-        recorder.sites, tape.steps, tape.escapes, steps, columns, recorder.indices, recorder.batches, tape.overwritten
-    )
+    batches = recorder.batches | ({"": LOOPED_ROWS} if tape.cut_a_loop else {})
+    return Run(recorder.sites, tape.steps, tape.escapes, steps, columns, recorder.indices, batches, tape.overwritten)
 
 
 def _other_generators() -> dict[str, Any]:
@@ -211,32 +212,40 @@ class _Recorder(Messenger):
 
     def _draw(self, msg: Any, used: list[Any]) -> Any:
         """The site's value. A law may reach tensors through a closure or a network, which only using it reveals."""
-        law, value, calls = msg["fn"], msg["value"], list[Any]()
-        with self.tape.touching(calls):
-            if value is None:
-                try:
-                    value = law(*msg["args"], **msg["kwargs"])
-                except NotImplementedError:
-                    value = torch.distributions.transform_to(law.support)(torch.zeros(law.shape()))
-                    law.log_prob(value)
-                except RuntimeError:
-                    # A vague prior can give a probability above 1 or an infinite rate.
-                    if not _is_built_in(law):
-                        raise
-                    value = torch.zeros(law.shape(), dtype=torch.long if isinstance(law, dist.Categorical) else None)
-            else:
-                value = torch.as_tensor(value)
-                if isinstance(law, torch.distributions.Distribution):
-                    # A plate of a fixed size must fail here, as it would in inference, if it does not fit the rows.
-                    np.broadcast_shapes(law.batch_shape + law.event_shape, value.shape)
-                with contextlib.suppress(RuntimeError, NotImplementedError, IndexError, ValueError):
+        law, calls = msg["fn"], list[Any]()
+        if msg["value"] is None:
+            with self.tape.touching(calls):
+                value = _any_value(law, msg["args"], msg["kwargs"])
+        else:
+            value = torch.as_tensor(msg["value"])
+            if isinstance(law, torch.distributions.Distribution):
+                # A plate of a fixed size must fail here, as it would in inference, if it does not fit the rows.
+                np.broadcast_shapes(law.batch_shape + law.event_shape, value.shape)
+            copy, failures = value.clone(), (RuntimeError, NotImplementedError, IndexError, ValueError)
+            with self.tape.touching(calls):
+                with contextlib.suppress(*failures):
                     law(*msg["args"], **msg["kwargs"])
                 if not _is_built_in(law):
-                    with contextlib.suppress(RuntimeError, NotImplementedError, IndexError, ValueError):
-                        law.log_prob(torch.ones_like(value))
+                    with contextlib.suppress(*failures):
+                        law.log_prob(copy)
         known = {id(tensor): tensor for tensor in tensors_in(calls) if self.tape.knows(tensor)}
         used += [*known.values(), msg["args"], msg["kwargs"]]
         return value
+
+
+def _any_value(law: Any, args: tuple, kwargs: Mapping[str, Any]) -> Any:
+    """A draw from the law or, where it has none to give, a stand-in of the right shape."""
+    try:
+        return law(*args, **kwargs)
+    except NotImplementedError:
+        value = torch.distributions.transform_to(law.support)(torch.zeros(law.shape()))
+        law.log_prob(value)
+        return value
+    except RuntimeError:
+        # A vague prior can give a probability above 1 or an infinite rate.
+        if not _is_built_in(law):
+            raise
+        return torch.zeros(law.shape(), dtype=torch.long if isinstance(law, dist.Categorical) else None)
 
 
 def _is_deterministic(law: Any, value: Any, tape: Tape) -> bool:

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import functools
-import math
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import networkx as nx
@@ -13,14 +12,15 @@ import pandas as pd
 
 from pyrobound.graph.mixed import Graph
 from pyrobound.model import branches, refusals
-from pyrobound.model.arguments import Input, check_arguments, probes
+from pyrobound.model.arguments import Input, check_arguments, few_rows, probes
 from pyrobound.model.errors import TooFewRows, Unreadable
 from pyrobound.model.flow import Flow, Flows, merged
 from pyrobound.model.rows import find_rows
 from pyrobound.model.running import Run, run
 from pyrobound.model.wiring import Wiring, wire
 
-# A model that failed on a few rows is tried on them all, but a loop over them all would make its error slow to come.
+# A model that failed on a few rows is tried on them all, within limits that keep a real error quick to come.
+QUICK_ROWS = 20_000
 MOST_SITES_ON_RETRY = 500
 ABOUT_DTYPES = r"dtype|scalar type|Long|Float|Double|Bool|as indices|more than \d+ sites"
 
@@ -41,8 +41,7 @@ def read_structure(
     check_arguments(model, frame, inputs, model_kwargs)
     labels = {str(label) for label in frame.columns}
     columns = labels.difference(hiding)
-    probe, first = _first_run(model, frame, inputs, model_kwargs)
-    again = functools.partial(run, model, probe, model_kwargs)
+    first, again = _first_run(model, frame, inputs, model_kwargs)
     known: dict[int, Flows] = {}
 
     def follow(path: Run) -> Flows:
@@ -72,12 +71,22 @@ def _first_run(
     inputs: Mapping[str, Any],
     model_kwargs: Mapping[str, Any],
     batch: int = 0,
-) -> tuple[list[Input], Run]:
+) -> tuple[Run, Callable[..., Run]]:
+    """A run that works, and a way to run the model again with the same arguments."""
     failures: list[tuple[list[Input], Exception]] = []
-    for probe in probes(frame, inputs, batch):
+
+    def attempts() -> Iterator[tuple[list[Input], dict[str, Any]]]:
+        for probe in probes(few_rows(frame, inputs, batch), inputs):
+            yield probe, {"long_loop": len(frame)}
+        # The model may insist on every row, as with a plate of a fixed size.
+        if len(frame) <= QUICK_ROWS or any(str(len(frame)) in str(error) for _, error in failures):
+            for probe in probes(frame, inputs):
+                yield probe, {"most_sites": MOST_SITES_ON_RETRY}
+
+    for probe, options in attempts():
+        again: Callable[..., Run] = functools.partial(run, model, probe, model_kwargs, **options)
         try:
-            is_longer = failures and probe and len(probe[0].tensor) > len(failures[0][0][0].tensor)
-            first = run(model, probe, model_kwargs, {}, most_sites=MOST_SITES_ON_RETRY if is_longer else math.inf)
+            first = again({})
         except Unreadable:
             raise
         except Exception as error:
@@ -85,12 +94,12 @@ def _first_run(
                 return _first_run(model, frame, inputs, model_kwargs, error.batch)
             failures.append((probe, error))
             # No other dtype or length mends a misspelt name, and a loop that proved too long stays so.
-            if isinstance(error, NameError | AttributeError | OverflowError):
+            if isinstance(error, NameError | OverflowError):
                 break
             continue
         if not first.sites:
             raise Unreadable("The model has no pyro.sample site. Pass the model itself, not a function that makes it.")
-        return probe, first
+        return first, again
     # A complaint about a dtype is likelier to come from a wrong guess than from the fault that stopped every guess.
     probe, failure = min(failures, key=lambda each: bool(re.search(ABOUT_DTYPES, str(each[1]))))
     shapes = ", ".join(f"{each.name}: {each.tensor.dtype} {list(each.tensor.shape)}" for each in probe)

@@ -17,6 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from pyrobound.model import operations
 
+# Every row of a loop costs as much as a whole vectorised model. A prime, fewer than the rows that inputs are given.
+LOOPED_ROWS = 19
+
 
 @dataclass(frozen=True)
 class Call:
@@ -112,12 +115,14 @@ class Tape(TorchFunctionMode):
     """Follows every torch call, through views and writes in place.
 
     `answers` steers the model down a branch: it gives, by `Escape.question`, the value that Python is to see of a
-    tensor. `overwritten` keeps the value of each step whose tensor was later changed in place.
+    tensor. `overwritten` keeps the value of each step whose tensor was later changed in place. A sequential plate
+    of size `long_loop` stops early.
     """
 
-    def __init__(self, answers: Mapping[int, Any]) -> None:
+    def __init__(self, answers: Mapping[int, Any], long_loop: int) -> None:
         super().__init__()
-        self.answers = answers
+        self.answers, self.long_loop = answers, long_loop
+        self.cut_a_loop = False
         self.steps: list[Step] = []
         self.escapes: list[Escape] = []
         self.overwritten: dict[Step, torch.Tensor] = {}
@@ -196,6 +201,8 @@ class Tape(TorchFunctionMode):
         if self._touched is not None:
             self._touched.append((name, args, kwargs))
             return func(*args, **kwargs)
+        if name in ("unbind", "__iter__") and len(args[0]) == self.long_loop > 2 * LOOPED_ROWS and caller()[1]:
+            self.cut_a_loop, args = True, (args[0][:LOOPED_ROWS], *args[1:])
         call = Call(func, args, kwargs)
         return self._escape(name, call) if name in operations.ESCAPES else self._record(name, call)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,6 +14,8 @@ from pyrobound.model.errors import Unreadable
 from pyrobound.model.flow import Flow, Flows, merged
 from pyrobound.model.names import listed
 from pyrobound.model.running import Site
+
+JOINS = ("stack", "cat", "concat", "hstack", "column_stack")
 
 
 @dataclass(frozen=True)
@@ -48,11 +50,14 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
         given = [site.given] if site.given else []
         flow = merged([flows.into(*site.reads, *given, reader=site), decided_by.get(site.name, Flow())])
         if site.kind != "deterministic" or own[0] in columns:
-            refusals.check_site(site, flow, flows)
+            refusals.check_site(site, replace(flow, columns=flow.columns.difference(own)), flows)
         if site.kind == "sample" and site.given and not observed[site]:
             raise _fixed(site, flows)
         causes = {*flow.columns, *(node for cause in flow.sites for node in names.get(cause, [cause]))}
         edges.update(itertools.product(causes.difference(own), own))
+        # In a joint law, as of a treatment and an outcome, one column may set the mean of another.
+        within = flows.into(*site.reads, reader=site).columns.intersection(own)
+        edges.update((cause, node) for cause in within for node in own if node != cause)
         gap_edges.update(itertools.product(flow.gaps.difference(own), own))
         if site.support and (not observed[site] or site.given is None or site.given.cells is not None):
             for node in own:
@@ -81,7 +86,8 @@ def _observed(site: Site, flows: Flows) -> tuple[str, ...]:
         return flows.run.inputs[given.origin].columns
     if flow.sites or not flow.columns:
         return ()
-    if given.operation == "stack" and all(part.cells is not None for part in given.parents):
+    whole = given.origin or given
+    if whole.operation in JOINS and all(part.cells is not None for part in whole.parents):
         return tuple(sorted(flow.columns))
     if len(flow.columns) > 1 or _loses_detail(given.tensor, next(iter(flow.columns)), flows):
         raise Unreadable(

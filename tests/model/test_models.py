@@ -15,6 +15,7 @@ from torch import nn
 from pyrobound.graph.mixed import Graph
 from pyrobound.graph.text import parse
 from pyrobound.model import read
+from pyrobound.model.arguments import PROBE_SIZES
 
 ROWS = 200
 RNG = np.random.default_rng(0)
@@ -379,3 +380,54 @@ def test_a_vague_prior_may_give_invalid_probabilities():
             pyro.sample("x", dist.Bernoulli(slope * pyro.sample("a", STANDARD)))
 
     check(model, "a -> x", "slope")
+
+
+@pytest.mark.parametrize("join", [torch.stack, lambda pair, dim: torch.cat([each[:, None] for each in pair], dim)])
+def test_a_joint_law_keeps_the_edge_between_its_columns(join):
+    def model(a, b, y):
+        law = dist.MultivariateNormal(torch.stack([a, 2 * b], -1), torch.eye(2))
+        pyro.sample("both", law, obs=join([b, y], -1).double())
+
+    check(model, "a -> {b y}; b -> y; b <-> y", inputs={name: name for name in "aby"})
+
+
+def test_a_minibatch_that_the_model_chooses_is_not_a_cause():
+    def model(x, y):
+        chosen = torch.randperm(len(y))[:10]
+        with pyro.plate("rows", len(y), subsample=chosen):
+            pyro.sample("y", dist.Normal(x[chosen].float(), 1.0), obs=y[chosen])
+
+    check(model, "x -> y", inputs={"x": "x", "y": "y"})
+
+
+@pytest.mark.parametrize("given", [True, False])
+def test_a_loop_as_long_as_the_data_is_cut_short(given):
+    visited = set()
+
+    def model(y=None):
+        for i in pyro.plate("rows", ROWS):
+            visited.add(i)
+            u = pyro.sample(f"u_{i}", STANDARD)
+            pyro.sample(f"y_{i}", dist.Normal(u, 1.0), obs=y[i] if given else None)
+
+    check(model, "u [latent]; u -> y", inputs={"y": "y"} if given else {})
+    assert len(visited) < 50
+
+
+def test_groups_that_a_few_rows_leave_out_do_not_break_a_count_of_them():
+    def model(clinic, y):
+        level = pyro.sample("level", STANDARD.expand([len(clinic.unique())]).to_event(1))
+        pyro.sample("y", dist.Normal(level[clinic], 1.0), obs=y)
+
+    frame = pd.DataFrame({"clinic": np.arange(50_000) % 300, "y": 0.0})
+    check(model, "level [latent]; {level clinic} -> y", frame=frame, inputs={"clinic": "clinic", "y": "y"})
+
+
+@pytest.mark.parametrize("groups", PROBE_SIZES)
+def test_a_number_of_groups_is_not_taken_for_the_number_of_rows(groups):
+    def model(clinic, y):
+        level = pyro.sample("level", STANDARD.expand([int(clinic.max()) + 1]).to_event(1))
+        pyro.sample("y", dist.Normal(level[clinic], 1.0), obs=y)
+
+    frame = FRAME.assign(clinic=np.arange(ROWS) * groups // ROWS)
+    check(model, "level [latent]; {level clinic} -> y", frame=frame, inputs={"clinic": "clinic", "y": "y"})

@@ -420,3 +420,7 @@ def test_compiled_code_is_refused_even_if_two_runs_agree():
 def test_a_branch_that_cannot_be_run_is_refused():
     with pytest.raises(ValueError, match="edges on that branch cannot be read"):
         graph_of(chain(lambda x: x.reshape(2) if x > 99 else 0.0))
+
+
+def test_a_branch_on_a_raw_draw_that_all_rows_share_keeps_its_edges():
+    assert graph_of(plated(lambda x: x if torch.rand(()) < 0.001 else 0.0)) == CHAIN
