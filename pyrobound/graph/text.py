@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+from typing import Any, TypeAlias
 
 import lark
 
@@ -34,6 +35,9 @@ _BREAK: /[;\n]/
 %ignore /[^\S\n]+|\ufeff/
 %ignore /(#|\/\/)[^\n]*|\/\*[\s\S]*?\*\//
 """
+
+# The grammar, not the type, says which children of a node are tokens and which are trees.
+_Node: TypeAlias = Any
 
 HIDING = frozenset({"latent", "unobserved", "l", "u"})
 # Layout, path coefficients and the roles that the query gives. Anything else may change what the graph means.
@@ -89,7 +93,7 @@ class _Builder:
         where = f"line {len(before)}, column {len(before[-1]) + 1}"
         return ValueError(f"{problem} at {where}:\n    {lead}{rest}\n    {' ' * len(lead)}^\n{fix}")
 
-    def statements(self, tree: lark.Tree) -> list[str]:
+    def statements(self, tree: _Node) -> list[str]:
         names = []
         for statement in tree.children:
             if statement.data == "chain":
@@ -100,7 +104,7 @@ class _Builder:
                 self.hides([statement], may_hide=False)
         return names
 
-    def whole(self, kind: lark.Token, group: lark.Tree) -> list[str]:
+    def whole(self, kind: lark.Token, group: _Node) -> list[str]:
         if kind.split()[0].lower() not in ("dag", "digraph"):
             raise self.error(
                 kind.start_pos or 0,
@@ -109,7 +113,7 @@ class _Builder:
             )
         return self.statements(group)
 
-    def chain(self, tree: lark.Tree) -> list[str]:
+    def chain(self, tree: _Node) -> list[str]:
         terms, arrows = tree.children[::2], tree.children[1::2]
         # Attributes at the end of a chain belong to its edges.
         groups = [self.term(term, may_hide=not arrows or term is not terms[-1]) for term in terms]
@@ -129,7 +133,7 @@ class _Builder:
                     )
         return list(itertools.chain(*groups))
 
-    def term(self, tree: lark.Tree, may_hide: bool) -> list[str]:
+    def term(self, tree: _Node, may_hide: bool) -> list[str]:
         subject, *attributes = tree.children
         names = self.statements(subject) if isinstance(subject, lark.Tree) else [self.name(subject)]
         if attributes and self.hides(attributes[0].children, may_hide):
@@ -142,7 +146,7 @@ class _Builder:
         except json.JSONDecodeError:
             raise self.error(token.start_pos or 0, "A quoted name has a bad escape", r"Write \ as \\.") from None
 
-    def hides(self, attributes: list[lark.Tree], may_hide: bool) -> bool:
+    def hides(self, attributes: list[_Node], may_hide: bool) -> bool:
         """Whether these attributes mark a node as hidden. Those that cannot be honoured are refused."""
         keys = [attribute.children[0] for attribute in attributes]
         for key, attribute in zip(keys, attributes, strict=True):
