@@ -40,10 +40,10 @@ CATCH_UP = 10
 class Schedule:
     """How long each end is trained. A round is `updates` mini-batches, and then one check of the fit."""
 
-    settling: int = 40  # rounds before any iterate counts, for the critic's loss to become stable
+    settling: int = 50  # rounds before any iterate counts, for the critic's loss to become stable
     iterates: int = 50  # feasible iterates that make an end, as in the paper
-    rounds: int = 300  # the most for one end; about twice what the paper's nonlinear model needs
-    updates: int = 15  # a little under one of the authors' epochs
+    rounds: int = 400  # the most for one end; about twice what the paper's nonlinear model needs
+    updates: int = 10  # half of one of the authors' epochs, so that feasible iterates are found sooner
     batch: int = 512  # as in the authors' code
     units: int = 4096  # for a check; the authors' code uses 2000
 

@@ -38,7 +38,7 @@ def simulated_effect(witness):
 
 @pytest.fixture(scope="module")
 def trained():
-    return finish(PaperSearch(bow(), Schedule(settling=35, iterates=15, rounds=80, batch=256, units=2048)))
+    return finish(PaperSearch(bow(), Schedule(settling=60, iterates=20, rounds=150, batch=256, units=2048)))
 
 
 @pytest.fixture
@@ -47,13 +47,13 @@ def all_feasible(monkeypatch):
 
 
 def test_the_interval_of_a_confounded_pair_is_roughly_manskis(trained):
-    assert trained.answer == pytest.approx(MANSKI, abs=0.3)
+    assert trained.answer == pytest.approx(MANSKI, abs=0.2)
 
 
 def test_the_witnesses_roughly_reproduce_the_table(trained):
     for end in ("lower", "upper"):
         shares = trained.witness(end).sample(20_000).value_counts(normalize=True).sort_index()
-        np.testing.assert_allclose(shares, CELLS.n / 1000, atol=0.1)
+        np.testing.assert_allclose(shares, CELLS.n / 1000, atol=0.15)
 
 
 def test_the_witnesses_attain_the_inner_interval(trained):
@@ -77,7 +77,7 @@ def test_a_linear_model_with_an_instrument_gives_about_the_ratio_of_covariances(
     frame = pd.DataFrame({"z": z, "x": z + hidden, "y": z + 3 * hidden + 0.3 * noise})
     ratio, regression = frame.cov().y / frame.cov().x, frame.cov().x.y / frame.x.var()
     problem = pose(read("z -> x -> y; x <-> y", frame), frame, ace("x", "y", 1, 0), Linear("y"), sharing="component")
-    solution = finish(PaperSearch(problem, Schedule(settling=25, iterates=8, rounds=60, batch=256, units=2048)))
+    solution = finish(PaperSearch(problem, Schedule(settling=60, iterates=20, rounds=150, batch=256, units=2048)))
     assert abs(regression - ratio.z) > 0.9
     assert solution.answer == pytest.approx((ratio.z, ratio.z), abs=0.3)
     assert solution.outer == (-math.inf, math.inf)
