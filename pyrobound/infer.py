@@ -6,6 +6,7 @@ import functools
 import math
 import time
 from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Literal
 
 import pandas as pd
@@ -20,7 +21,7 @@ from pyrobound.model import read
 from pyrobound.problem import Problem, Sharing, pose
 from pyrobound.query import AverageEffect
 from pyrobound.report.bounds import Bounds, Refuted
-from pyrobound.solution import Progress, Solution
+from pyrobound.solution import Progress
 
 Engine = Literal["auto", "adversarial", "paper"]
 ENGINES: dict[Engine, type[Search | PaperSearch]] = {"auto": Search, "adversarial": Search, "paper": PaperSearch}
@@ -79,7 +80,7 @@ class AdversarialBound:
                 cluster=cluster,
             )
             if self.problem.refuted:
-                raise Refuted(self.problem.refuted, functools.partial(_solve, self.problem, engine))
+                raise Refuted(self.problem.refuted, functools.partial(_solve_clipped, self.problem, engine))
             self._search = ENGINES[engine](self.problem)
 
     def step(self) -> Progress:
@@ -119,10 +120,11 @@ class AdversarialBound:
         return Bounds.of(self.problem, solution)
 
 
-def _solve(problem: Problem, engine: Engine) -> Bounds:
+def _solve_clipped(problem: Problem, engine: Engine) -> Bounds:
     with isolated():
         search = ENGINES[engine](problem)
         while not search.step().done:
             pass
-        solution: Solution = search.solution("converged")
-    return Bounds.of(problem, solution)
+        solution = search.solution("converged")
+    note = "Values outside a declared range were moved to its nearer end."
+    return Bounds.of(problem, replace(solution, notes=(*solution.notes, note)))

@@ -11,7 +11,7 @@ from pyrobound.adversarial.design import MOST_GAINS, Design
 from pyrobound.adversarial.game import Game, Layout
 from pyrobound.adversarial.payoffs import Payoffs, tabulate
 from pyrobound.adversarial.plan import Plan
-from pyrobound.data import Floats, Ints, distinct
+from pyrobound.data import Floats, Ints, distinct, stream
 from pyrobound.fitting.kernels import MOST_ROWS
 from pyrobound.fitting.lottery import Lottery
 from pyrobound.fitting.partition import partition
@@ -20,7 +20,7 @@ from pyrobound.solution import End
 
 # The rows of `Board.weight`: all the data, then each half.
 WHOLE, FIRST_HALF, SECOND_HALF = range(3)
-# The cells that contexts may be split into. More bring the witnesses closer to the ends, and leave the ends as they are.
+# The cells that contexts may be split into. More bring the witnesses closer to the ends; the ends stay valid.
 MOST_CELLS = 240
 # The price of leaving data unmatched, in spreads of the gain. It is far above anything a match can cost, so the data
 # are matched wherever they can be.
@@ -110,7 +110,8 @@ class Board:
         return float(self.stratum_weight[self.layout.stratum[self.group]] * self.weight[part] @ per_unit)
 
     def effect(self, end: End, gain: float) -> float:
-        return self.scale * (gain if end == "upper" else -gain)
+        # Rounding clears the solver's dust, and adding zero clears a negative zero.
+        return self.scale * round(gain if end == "upper" else -gain, 14) + 0.0
 
     def always_seen(self, arm: int) -> bool:
         """Whether, in every stratum, some group shows every unit's frontier in this arm."""
@@ -148,7 +149,7 @@ def make_board(problem: Problem, plan: Plan, design: Design) -> Board:
     )
     # A group that one half lacks borrows the other's rows.
     unit_weight += 1e-12 * unit_weight[WHOLE]
-    unit_weight /= np.stack([np.bincount(unit_group, each) for each in unit_weight])[:, unit_group]
+    unit_weight = unit_weight / np.stack([np.bincount(unit_group, each) for each in unit_weight])[:, unit_group]
 
     cell_group, group_stratum = np.zeros(cell.max() + 1, int), np.zeros(unit_group.max() + 1, int)
     cell_group[cell], group_stratum[strata.group] = unit_group, strata.stratum
@@ -190,5 +191,5 @@ def _stand_ins(
     if len(first) <= most:
         return first[context[row]], False
     cluster = partition(data.features(names)[row].astype(float), weight, most, start=kind)
-    chance = np.random.default_rng(problem.seed).random(cluster.max() + 1)
+    chance = stream(problem.seed, "stand-ins").random(cluster.max() + 1)
     return row[Lottery(cluster, weight).draw(np.arange(len(chance)), chance)][cluster], True

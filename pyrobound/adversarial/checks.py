@@ -7,7 +7,7 @@ import math
 import numpy as np
 from scipy import stats
 
-from pyrobound.adversarial.board import WHOLE, Board
+from pyrobound.adversarial.board import FIRST_HALF, SECOND_HALF, WHOLE, Board
 from pyrobound.adversarial.plan import Plan
 from pyrobound.data import Floats
 from pyrobound.fitting.critic import FALSE_ALARMS
@@ -40,7 +40,7 @@ def contradicted(board: Board, critics: dict[int, Floats], unmatched: float) -> 
         return -total / math.sqrt(max(variance, 1e-300))
 
     freedom = len(np.unique(group * len(board.design.allowed) + board.sighting)) - len(board.share)
-    crossed = np.add(*(score(part, 3 - part) for part in critics if part != WHOLE))
+    crossed = np.add(score(FIRST_HALF, SECOND_HALF), score(SECOND_HALF, FIRST_HALF))
     return bool(
         errors_below_zero(*score(WHOLE, WHOLE)) > math.sqrt(stats.chi2.isf(FALSE_ALARMS / 2, max(freedom, 1)))
         or errors_below_zero(*crossed) > stats.norm.isf(FALSE_ALARMS / 2)
@@ -66,13 +66,29 @@ def restore_infinities(problem: Problem, plan: Plan, board: Board, found: Interv
 
 
 def saturated(problem: Problem, plan: Plan, board: Board) -> bool:
-    """Whether the graph allows every mixture that the game does. Only then is the game's best also the graph's."""
-    head, treatment, instruments = plan.head, problem.treatment, board.design.strata.instruments
-    if not plan.frontier:
+    """Whether the graph allows the ends that the game finds. The test is sufficient, and not necessary."""
+    head, treatment, frontier = plan.head, problem.treatment, frozenset(plan.frontier)
+    if not frontier:
         return True
-    affected, children = head.descendants(treatment), head.children(treatment)
-    direct = affected - {treatment} if instruments.moving else set(plan.frontier)
-    into_all = frozenset.intersection(*(head.parents(name) for name in plan.frontier))
-    aside = {*instruments.moving, *instruments.idle} if set(instruments.moving) <= head.parents(treatment) else set()
-    confounded = affected | (set(head.observed) - into_all - aside)
-    return direct <= children and any(confounded <= cause for cause in head.causes.values())
+    instruments, context = board.design.strata.instruments, set(plan.context(treatment).values())
+    read = frozenset.intersection(*(head.parents(name) for name in frontier))
+
+    def visible(name: str) -> bool:
+        """Whether the frontier's equations can work out this variable's natural value from what they read."""
+        causes = [children for children in head.causes.values() if name in children]
+        if name in read and name != treatment:
+            return True
+        return bool(causes) and all(frontier <= cause for cause in causes) and all(map(visible, head.parents(name)))
+
+    if treatment not in read:
+        return False
+    if not instruments.moving:
+        # Seeing that the treatment is not the natural one, the equations may then give any value at all.
+        return all(map(visible, {treatment, *context}))
+    given = {*instruments.moving, *instruments.controls}
+    return (
+        set(head.observed) - given - set(instruments.idle) == frontier | {treatment}
+        and given <= head.parents(treatment)
+        and set(instruments.controls) <= read
+        and any(frontier | {treatment} <= cause for cause in head.causes.values())
+    )

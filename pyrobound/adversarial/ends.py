@@ -57,7 +57,7 @@ def play(board: Board) -> Generator[str, None, Ends]:
     for end in ENDS:
         game = board.game(end)
         critic = yield from settle(game, f"searching for the {end} end")
-        paid = board.stratum_weight @ board.layout.over_groups(game.unmatched * game.penalty)
+        paid = float(board.stratum_weight @ board.layout.over_groups(game.unmatched * game.penalty))
         attained[end] = float(board.stratum_weight @ game.value)
         # Where mass is unmatched the critic has priced it in, so the penalty is given back.
         proven = board.total(board.best_responses(end, critic)) + paid

@@ -82,7 +82,7 @@ def make_grid(
             inside = column.points
         else:
             inside = _inner_knots(data, name, count, affine, experiments)
-        knots[name] = np.unique(np.clip([*ends, *inside], *ends))
+        knots[name] = np.unique(np.append(ends, inside).clip(ends[0], ends[1]))
     return Grid(knots, endless)
 
 

@@ -69,8 +69,10 @@ class Game:
         self._atom, self._cell = np.zeros((2, 0), int)
         self._atoms = np.zeros((0, 2), int)
         self._solver = highspy.Highs()
-        for option, value in {"output_flag": False, "presolve": "off", "simplex_strategy": 4}.items():
-            self._solver.setOptionValue(option, value)
+        self._solver.silent()
+        # New columns leave the last solution feasible, so the primal simplex method carries on from it.
+        self._solver.setOptionValue("presolve", "off")
+        self._solver.setOptionValue("simplex_strategy", highspy.simplex_constants.kSimplexStrategyPrimal)
         self._add_rows(np.append(mass, np.ones(layout.strata)))
         self._add_columns(-penalty[layout.group], sparse.eye_array(self._cells, format="csc"))
         self._wanted = np.zeros_like(self._in_play)

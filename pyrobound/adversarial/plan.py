@@ -64,14 +64,14 @@ def plain_plan(problem: Problem) -> Plan:
     return Plan(graph, (problem.outcome,) if affected else (), (), problem.data)
 
 
-def make_plan(problem: Problem) -> Generator[str, None, Plan]:
+def make_plan(problem: Problem, use_linear: bool = True) -> Generator[str, None, Plan]:
     """Fit the tail. Yields the name of each stage before it starts."""
     plain, treatment, outcome = plain_plan(problem), problem.treatment, problem.outcome
     if not plain.frontier:
         return plain
     graph, order = plain.head, list(problem.data.columns)
     affected = graph.descendants(treatment) - {treatment}
-    data, linear, notes = _fit_equations(problem, affected)
+    data, linear, notes = _fit_equations(problem, affected) if use_linear else (problem.data, {}, [])
 
     # The slopes of linear equations that end at the outcome give its mean, whatever confounds them.
     last = {name for name in linear if graph.descendants(name) <= set(linear)}
@@ -100,7 +100,7 @@ def make_plan(problem: Problem) -> Generator[str, None, Plan]:
         tail.append(factor_kernel(problem, factor, mean_matters=factor.variable == outcome))
     tail += [linear[name] for name in causal_order(graph, order) if name in last]
     notes += [
-        f"Linear({name!r}) was not used: it would not change the search. The bounds hold without it."
+        f"Linear({name!r}) was not used, because the search cannot chain it to the treatment or to the outcome."
         for name in sorted(set(linear) - first - last)
     ]
     plan = Plan(head.subgraph(set(head.observed) - first), frontier, tuple(tail), data)
@@ -144,7 +144,7 @@ def _fit_equations(problem: Problem, affected: frozenset[str]) -> tuple[Data, di
         try:
             equation = fit_equation(problem.graph, problem.data, name, affected | {problem.treatment}, remainder)
         except NotIdentified as reason:
-            notes.append(f"Linear({name!r}) was not used, because {reason}. The bounds hold without it.")
+            notes.append(f"Linear({name!r}) was not used, because {reason}.")
             continue
         data = data.with_column(remainder, data.values[name] - equation.moved_part(data.values))
         reads = [remainder, *(column.name for column, _ in equation.slopes)]

@@ -36,7 +36,7 @@ class Search:
         return Progress("done", self._solution.answer, done=True)
 
     def solution(self, stopped: str) -> Solution:
-        """`stopped` says why the work ended. An unfinished search gives the bounds that need no fit and no instrument."""
+        """`stopped` says why the work ended. An unfinished search gives bounds that need no fit and no instrument."""
         if self._solution is not None:
             return self._solution
         stages = self._solve(plain_plan(self.problem), Instruments())
@@ -50,7 +50,15 @@ class Search:
     def _run(self) -> Stages:
         yield "reducing the graph"
         plan = yield from make_plan(self.problem)
-        return (yield from self._solve(plan, usable_instruments(self.problem, plan)))
+        solution = yield from self._solve(plan, usable_instruments(self.problem, plan))
+        if not plan.equations or solution.identified or solution.refuted:
+            return solution
+        # Linear equations take the place of fitted laws and of the outcome's range, which may have said more.
+        plan = yield from make_plan(self.problem, use_linear=False)
+        without = yield from self._solve(plan, usable_instruments(self.problem, plan))
+        if without.answer.hull(solution.answer) == without.answer:
+            return solution
+        return replace(without, notes=(*without.notes, "Linear was not used, because it did not narrow both ends."))
 
     def _solve(self, plan: Plan, instruments: Instruments) -> Stages:
         yield "grouping the rows"

@@ -1,4 +1,4 @@
-"""From the ends of the game to a solution: replay the witnesses, check them, and say how far the answer can be trusted."""
+"""From the ends of the game to a solution: replay the witnesses, check them, and grade the answer."""
 
 from __future__ import annotations
 
@@ -93,8 +93,9 @@ def judge(outcome: Outcome) -> Solution:
         inner = answer
     if plan.frontier and not outcome.identified and not saturated(problem, plan, board):
         notes.append(
-            "The search lets one hidden cause act on every variable whose equation is not identified, and lets the "
-            "treatment act on each of its effects directly. The graph claims more, so its sharp bounds may be narrower."
+            "The search lets one hidden cause act on all the variables whose equations are not identified, and lets "
+            "the treatment act on each of its effects directly. The witnesses do the same. The graph claims more, so "
+            "its sharp bounds may be narrower."
         )
     return Solution(
         answer,
@@ -192,5 +193,5 @@ def _refutation(outcome: Outcome) -> str:
     given = f", given {', '.join(instruments.controls)}" if instruments.controls else ""
     return (
         f"the instrument {', '.join(instruments.moving)}: it cannot both be unconfounded with "
-        f"{', '.join(outcome.plan.frontier)} and act only through {problem.treatment}{given}. Add the edge that is missing"
+        f"{', '.join(outcome.plan.frontier)} and act only through {problem.treatment}{given}. Add the missing edge"
     )

@@ -119,7 +119,7 @@ class CausalModel(PyroModule):
 
     def sample(self, n: int, do: Mapping[str, Any] | None = None, seed: int = 0) -> pd.DataFrame:
         """`n` units as a DataFrame with the data's labels, under the intervention `do`."""
-        held = {name: torch.tensor(self._code(name, level), dtype=torch.float64) for name, level in (do or {}).items()}
+        held = _held({name: self._code(name, level) for name, level in (do or {}).items()})
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(seed)
             values = pyro.poutine.do(self, data=held)(n)
@@ -145,9 +145,8 @@ class CausalModel(PyroModule):
 
 def replay(model: CausalModel, latents: Tensors, do: Mapping[str, float] | None = None) -> dict[str, torch.Tensor]:
     """Run the model on these units."""
-    held = {name: torch.tensor(value, dtype=torch.float64) for name, value in (do or {}).items()}
     units = len(next(iter(latents.values())))
-    return pyro.poutine.condition(pyro.poutine.do(model, data=held), data=dict(latents))(units)
+    return pyro.poutine.condition(pyro.poutine.do(model, data=_held(do or {})), data=dict(latents))(units)
 
 
 def unit_effects(
@@ -156,6 +155,10 @@ def unit_effects(
     """Each unit's outcome under the first dose less its outcome under the second."""
     treated, control = (replay(model, latents, {treatment: dose})[outcome] for dose in doses)
     return treated - control
+
+
+def _held(do: Mapping[str, float]) -> dict[str, Any]:
+    return {name: torch.tensor(value, dtype=torch.float64) for name, value in do.items()}
 
 
 class _RefuseConditioning(Messenger):

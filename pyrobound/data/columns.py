@@ -10,14 +10,34 @@ import numpy as np
 import pandas as pd
 from numpy.typing import NDArray
 
-Floats = NDArray[np.floating[Any]]
-Ints = NDArray[np.integer[Any]]
+# These two names are for readers. NumPy's stubs take weighted counts for integers, so exact types would not check.
+Floats = NDArray[Any]
+Ints = NDArray[Any]
 Kind = Literal["binary", "categorical", "ordinal", "count", "continuous"]
 
 # Rating scales and years of schooling have up to about this many values; past it, tables grow too sparse.
 MOST_ORDINAL_LEVELS = 20
 # Each label is a feature of its own. A column with more than this is nearly always an identifier or free text.
 MOST_LABELS = 500
+
+
+@dataclass(frozen=True)
+class Squash:
+    """Nearly straight over the bulk of a column, and logarithmic in its tails. A sharper bend would bias slopes."""
+
+    middle: float
+    reach: float
+    spread: float = 1.0
+
+    @classmethod
+    def fit(cls, values: Floats, share: Floats, spread: float) -> Squash:
+        # The nudge keeps rounding in the sum of the weights from deciding a tie.
+        low, middle, high = np.quantile(values, np.add([0.1, 0.5, 0.9], 1e-10), weights=share, method="inverted_cdf")
+        bare = cls(middle, high - low or spread)
+        return cls(bare.middle, bare.reach, float(np.sqrt(share @ bare(values) ** 2)) or 1.0)
+
+    def __call__(self, values: Floats) -> Floats:
+        return np.arcsinh((values - self.middle) / self.reach) / self.spread
 
 
 @dataclass(frozen=True, eq=False)
@@ -34,6 +54,7 @@ class Column:
     high: float
     centre: float
     spread: float
+    squash: Squash
     rank: Ints  # each level's place by frequency, so that nothing depends on what the labels are
 
     @property
@@ -48,11 +69,17 @@ class Column:
         """Unit-free features. Heavy tails appear both as they are and squashed."""
         standard = ((values - self.centre) / self.spread)[:, None]
         if not self.discrete:
-            return np.hstack([standard, np.arcsinh(2 * standard) / 1.2]).astype(np.float32)
+            return np.hstack([standard, self.squash(values)[:, None]]).astype(np.float32)
         marks = self.rank[self.index(values)][:, None] == np.arange(len(self.levels))
         if len(self.levels) <= 2:
             return marks[:, :1].astype(np.float32) * 2 - 1
         return np.hstack([marks, standard] if self.kind == "ordinal" else [marks]).astype(np.float32)
+
+    def terms(self, values: Floats, by_level: bool = False) -> Floats:
+        """Terms for a linear equation. A number stands for itself; labels get an indicator each, less the commonest."""
+        if by_level or self.labelled or not self.ordered:
+            return (self.rank[self.index(values)][:, None] == np.arange(1, len(self.levels))).astype(float)
+        return ((values - self.centre) / self.spread)[:, None]
 
     def labels(self, values: Floats) -> Any:
         """Codes turned back into the user's labels."""
@@ -108,7 +135,8 @@ def read_column(
     rank = np.argsort(np.argsort(-frequency.round(12), kind="stable"))
     ordered = kind != "categorical" and (ordered or not labels)
     levels = labels or tuple(points.tolist())
-    return Column(name, kind, levels, points, bool(labels), ordered, low, high, centre, spread, rank), values
+    squash = Squash(0, 1) if levels else Squash.fit(values[seen], share, spread)
+    return Column(name, kind, levels, points, bool(labels), ordered, low, high, centre, spread, squash, rank), values
 
 
 def _parse(name: str, series: pd.Series) -> tuple[Floats, tuple[Any, ...], bool]:

@@ -12,6 +12,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pyrobound.data.columns import Column, Floats, Ints, Kind, read_column
+from pyrobound.data.streams import stream
 
 Values = Mapping[str, Floats]
 
@@ -139,7 +140,7 @@ def read_data(
         {column.name: column for column, _ in read},
         {column.name: values[kept][first] for column, values in read},
         np.bincount(group, weight[kept]),
-        np.random.default_rng(seed).binomial(repeats, 0.5) / repeats,
+        stream(seed, "halves").binomial(repeats, 0.5) / repeats,
         _effective_size(frame, weight, count, cluster),
     )
 
@@ -160,8 +161,11 @@ def _amounts(frame: pd.DataFrame, option: str, name: str | None) -> Floats:
 
 
 def _refuse_frequency_table(frame: pd.DataFrame, columns: Sequence[Floats], used: Sequence[str | None]) -> None:
-    cells = math.prod(len(pd.unique(values)) for values in columns)
-    if not TABLE_FILL * cells <= len(frame) <= cells or len(distinct(columns, len(frame))[0]) < len(frame):
+    sides = [len(pd.unique(values)) for values in columns]
+    cells = math.prod(sides)
+    if cells == max(sides) or not TABLE_FILL * cells <= len(frame) <= cells:
+        return
+    if len(distinct(columns, len(frame))[0]) < len(frame):
         return
     for name, spare in frame.select_dtypes("number").items():
         if name not in used and ((spare >= 0) & (spare % 1 == 0)).all():

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy import stats
 
-from pyrobound.data import Data, Floats, Values
+from pyrobound.data import Data, Floats, Values, stream
 
 # Enough random waves to see a smooth misfit in a few variables, and few enough to cost milliseconds.
 WAVES = 64
@@ -17,15 +17,15 @@ FALSE_ALARMS = 1e-3
 
 def _waves(features: Floats, seed: int) -> Floats:
     """The features, and random waves that each run across about three of them."""
-    rng, count = np.random.default_rng(seed), features.shape[1]
+    rng, count = stream(seed, "waves"), features.shape[1]
     directions = rng.normal(size=(count, WAVES)) * (rng.random((count, WAVES)) < 3 / count)
     angles = features @ (0.7 * directions).astype(np.float32) + rng.uniform(0, 2 * np.pi, WAVES).astype(np.float32)
-    return np.hstack([features, np.cos(angles)])
+    return np.hstack([features, np.cos(angles)], dtype=float)
 
 
 def unexplained(features: Floats, residuals: Floats, weight: Floats, rows: float, seed: int) -> float:
     """The root mean square of the part of held-out residuals that a critic predicts, beyond what noise would give."""
-    kept = np.random.default_rng(seed).permutation(len(weight))[:MOST_ROWS]
+    kept = stream(seed, "audit").permutation(len(weight))[:MOST_ROWS]
     root = np.sqrt(weight[kept] / weight[kept].sum())[:, None]
     basis, errors = root * _waves(features[kept], seed), root * residuals[kept]
     spreads, directions = np.linalg.eigh(basis.T @ basis)
@@ -42,7 +42,7 @@ def distance(data: Data, drawn: Values, seed: int) -> float:
     What sampling noise explains is taken off. Columns with missing values are left out.
     """
     names = [name for name in data.ordered(drawn) if not np.isnan(data.values[name]).any()]
-    kept = np.random.default_rng(seed).permutation(len(data))[:MOST_ROWS]
+    kept = stream(seed, "audit").permutation(len(data))[:MOST_ROWS]
     real = _waves(data.features(names, {name: data.values[name][kept] for name in names}), seed)
     fake, share = _waves(data.features(names, drawn), seed), data.weight[kept] / data.weight[kept].sum()
     mean = share @ real

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from pyrobound.data import Data, Floats, Values
+from pyrobound.data import Data, Floats, Values, stream
 from pyrobound.fitting.kernels import Kernel, expand, fit_kernel, trusted_grade
 from pyrobound.fitting.overlap import SCARCE
 from pyrobound.graph.factors import causal_order, factorise
@@ -95,6 +95,6 @@ def _simulate(data: Data, kernels: Sequence[Kernel], seed: int) -> tuple[Data, b
     if weight @ ~known > MOST_UNKNOWN:
         raise NoOverlap
     columns = {name: data.columns[name] for name in data.ordered(branches.values)}
-    first_half = np.random.default_rng(seed).integers(2, size=len(weight)).astype(float)
+    first_half = stream(seed, "halves").integers(2, size=len(weight)).astype(float)
     simulated = Data(columns, branches.values, weight, first_half, data.size).where(known & (weight > 0))
     return simulated, not (branches.exact and known.all())

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyrobound.data import Data
 from pyrobound.fitting.critic import MOST_ROWS
-from pyrobound.fitting.linear import linear_terms, smooth_terms, span
+from pyrobound.fitting.linear import smooth_terms, span
 from pyrobound.graph.factors import causal_order, factorise
 from pyrobound.graph.mixed import Graph
 
@@ -37,9 +37,7 @@ def broken_independences(graph: Graph, data: Data) -> list[Broken]:
     complete = [name for name in graph.observed if not np.isnan(data.values[name]).any()]
     data = data.where(np.random.default_rng(0).permutation(len(data)) < MOST_ROWS)
     order, found = causal_order(graph, list(data.columns)), []
-    terms = {
-        name: np.sqrt(data.weight)[:, None] * linear_terms(data.columns[name], data.values[name]) for name in complete
-    }
+    terms = {name: np.sqrt(data.weight)[:, None] * data.columns[name].terms(data.values[name]) for name in complete}
     for place, factor in enumerate(factorise(graph, order, order)):
         omitted = [name for name in order[:place] if name not in factor.given and name in complete]
         if not omitted or not factor.given | {factor.variable} <= set(complete):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from pyrobound.data import Data, Floats, Ints, Values
-from pyrobound.fitting.laws import Law, fit_law
+from pyrobound.data import Data, Floats, Ints, Values, stream
+from pyrobound.fitting.laws import Law, Regression, fit_law
 from pyrobound.fitting.overlap import KNOWN, SCARCE, UNKNOWN, Overlap
 from pyrobound.graph.mixed import unused_name
 
@@ -63,8 +65,8 @@ def fit_kernel(
         data = data.where(present)
     law = fit_law(data, variable, names, seed, mean_matters=mean_matters)
     overlap = Overlap(data, names, changed, law.fitted, seed)
-    if mean_matters and len(changed) == 1 and data.discrete(changed):
-        law.target(changed[0], data.weight * overlap.inverse_ratio())
+    if isinstance(law, Regression):
+        law.target(changed, overlap.inverse_ratio)
     reads = {name: (keys or {}).get(name, name) for name in names}
     return Kernel(variable, reads, law, data.columns[variable].points, overlap, recorded)
 
@@ -94,19 +96,22 @@ def expand(kernels: Sequence[Kernel], values: Values, unit: Ints, seed: int, *, 
     A discrete variable branches into all its levels while there is room, and any other into evenly spaced quantiles.
     A missing value is NaN. With `mean_last`, the last variable takes its mean.
     """
-    rng, count = np.random.default_rng(seed), len(unit)
+    rng, count = stream(seed, "quantiles"), len(unit)
+    angles = (math.sqrt(k) for k in itertools.count(2) if all(k % factor for factor in range(2, k)))
     branches = Branches(values, np.arange(count), np.ones(count), np.full(count, KNOWN))
     for place, kernel in enumerate(kernels):
         given, n = kernel.given(branches.values), len(branches.start)
         doubt, exact = np.maximum(branches.doubt, kernel.doubt(given, n)), branches.exact
-        left, room = len(kernels) - mean_last - place, max(MOST_ROWS / n, 1)
-        if not left:
+        drawing, room = kernels[place : len(kernels) - mean_last], max(MOST_ROWS / n, 1)
+        if not drawing:
             drawn, shares = kernel.law.mean(given, n)[:, None], np.ones((n, 1))
         elif 0 < len(kernel.levels) <= room:
             drawn, shares = kernel.levels[None], kernel.law.shares(given, n)
         else:
-            width, exact = min(int(room ** (1 / left)), MOST_QUANTILES), False
-            turn = (np.arange(n) - np.searchsorted(branches.start, branches.start)) * (5**0.5 - 1) / 2
+            reserved = min(math.prod(len(later.levels) or 1 for later in drawing[1:]), math.sqrt(room))
+            width, exact = min(int(room / reserved), MOST_QUANTILES), False
+            # Each variable turns by its own irrational angle from branch to branch, which spreads them evenly.
+            turn = (np.arange(n) - np.searchsorted(branches.start, branches.start)) * next(angles)
             offset = (rng.random(unit.max() + 1)[unit[branches.start]] + turn) % 1
             chance = (np.arange(width) + offset[:, None]) / width
             drawn = kernel.law.draw({name: column.repeat(width) for name, column in given.items()}, chance.ravel())

@@ -22,6 +22,8 @@ ROWS_PER_CELL = 20
 # Residuals are pooled among at least this many rows, in at most this many bins of the mean and of the spread.
 ROWS_PER_POOL = 200
 MEAN_BINS, SPREAD_BINS = 8, 4
+# An input that the others all but determine keeps this share of itself, so that its shift stays finite.
+LEAST_UNEXPLAINED = 0.01
 
 
 class Law(ABC):
@@ -44,12 +46,6 @@ class Law(ABC):
     def empty(self, given: Values, n: int) -> NDArray[np.bool_]:
         """Where a table has no rows."""
         return np.zeros(n, bool)
-
-    def target(self, name: str, weight: Floats) -> None:  # noqa: B027 (a table has nothing to correct)
-        """Shift the law at each level of the input `name`, until the held-out residuals average zero under `weight`.
-
-        With inverse propensities as weights, this makes an average of the fitted means doubly robust.
-        """
 
 
 def fit_law(data: Data, variable: str, inputs: Sequence[str], seed: int, *, mean_matters: bool = False) -> Law:
@@ -102,32 +98,50 @@ class Table(Law):
         return self._values[self._lottery.draw(self._locate(given, len(chance)), chance)]
 
 
-class _Regression(Law):
-    """What the two kinds of network share: their inputs, and the shift that targeting adds."""
+class Regression(Law):
+    """What the two kinds of network share: their inputs, and a shift that removes the bias of their smoothing."""
 
     _errors: Floats  # each row's held-out residual
     _response: Floats  # how fast each row's mean moves with the shift
 
-    def __init__(self, data: Data, variable: str, inputs: Sequence[str]) -> None:
-        self._data, self._column, self._inputs = data, data.columns[variable], tuple(inputs)
-        self._shifts: dict[str, Floats] = {}
+    def __init__(self, data: Data, variable: str, inputs: Sequence[str], seed: int) -> None:
+        self._data, self._column, self._inputs, self._seed = data, data.columns[variable], tuple(inputs), seed
+        self._moved: Sequence[str] = ()
+        self._slopes = np.zeros(1)
 
-    def target(self, name: str, weight: Floats) -> None:
-        column = self._data.columns[name]
-        level, count = column.index(self._data.values[name]), len(column.levels)
-        reach = np.bincount(level, weight * self._response, count)
-        self._shifts = {name: np.bincount(level, weight * self._errors, count) / np.maximum(reach, 1e-300)}
+    def target(self, moved: Sequence[str], inverse_ratio: Floats) -> None:
+        """Shift the law along the `moved` inputs, so that no error in the others' part passes for an effect.
+
+        One discrete input gets a shift at each level, under inverse propensities, which makes the average of the
+        means doubly robust. Otherwise the shift is linear, and is fitted on what the other inputs leave unexplained.
+        """
+        data, others = self._data, [name for name in self._inputs if name not in moved]
+        if not (moved and others and self._column.ordered):
+            return
+        self._moved = moved
+        terms = self._terms(data.values, len(data))
+        if len(moved) == 1 and data.discrete(moved):
+            probes = terms * inverse_ratio[:, None]
+        else:
+            features, probes = data.features(others), terms.copy()
+            net = regress(features, terms[:, 1:], data.halves, data.size, self._seed + 2)
+            probes[:, 1:] -= (1 - LEAST_UNEXPLAINED) * net.held_out(features, data.halves)
+        weighted = probes.T * data.weight
+        self._slopes = np.linalg.lstsq(weighted * self._response @ terms, weighted @ self._errors, rcond=1e-9)[0]
+
+    def _terms(self, given: Values, n: int) -> Floats:
+        columns = [self._data.columns[name] for name in self._moved]
+        return np.hstack([np.ones((n, 1)), *(column.terms(given[column.name], column.discrete) for column in columns)])
 
     def _shift(self, given: Values, n: int) -> Floats:
-        shifts = (shift[self._data.columns[name].index(given[name])] for name, shift in self._shifts.items())
-        return sum(shifts, np.zeros(n))
+        return self._terms(given, n) @ self._slopes
 
 
-class Levels(_Regression):
+class Levels(Regression):
     """A classifier."""
 
     def __init__(self, data: Data, variable: str, inputs: Sequence[str], seed: int) -> None:
-        super().__init__(data, variable, inputs)
+        super().__init__(data, variable, inputs, seed)
         column, features = self._column, data.features(inputs)
         level = column.index(data.values[variable])
         self._net = classify(features, column.rank[level], len(column.levels), data.halves, data.size, seed)
@@ -150,11 +164,11 @@ class Levels(_Regression):
         return self._column.points[passed.sum(1)]
 
 
-class MeanAndResidual(_Regression):
+class MeanAndResidual(Regression):
     """A fitted mean, plus the held-out residual of a row whose fitted mean and spread are alike."""
 
     def __init__(self, data: Data, variable: str, inputs: Sequence[str], seed: int, mean_matters: bool) -> None:
-        super().__init__(data, variable, inputs)
+        super().__init__(data, variable, inputs, seed)
         column, features, self._mean_matters = self._column, data.features(inputs), mean_matters
         standard = (data.values[variable] - column.centre) / column.spread
         self._net = regress(features, standard[:, None], data.halves, data.size, seed)

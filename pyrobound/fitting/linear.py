@@ -20,13 +20,6 @@ CONTROL_KNOTS = 8
 COLLINEAR = 1e-7
 
 
-def linear_terms(column: Column, values: Floats) -> Floats:
-    """A number stands for itself, and labels for one indicator each, less the first."""
-    if column.discrete and (column.labelled or not column.ordered):
-        return (column.index(values)[:, None] == np.arange(1, len(column.levels))).astype(float)
-    return ((values - column.centre) / column.spread)[:, None]
-
-
 def smooth_terms(data: Data, name: str) -> Floats:
     """A basis for any function of a discrete column, or any smooth function of another."""
     column, values = data.columns[name], data.values[name]
@@ -51,7 +44,7 @@ class Equation(Law):
     contradiction: str  # what the spare instruments reject, if anything
 
     def moved_part(self, given: Values) -> Floats:
-        return np.sum([linear_terms(column, given[column.name]) @ slope for column, slope in self.slopes], axis=0)
+        return np.sum([column.terms(given[column.name]) @ slope for column, slope in self.slopes], axis=0)
 
     def mean(self, given: Values, n: int) -> Floats:
         return self.moved_part(given) + given[self.remainder]
@@ -107,7 +100,7 @@ def _two_stage(
     remainder: str,
 ) -> Equation:
     def terms(names: Sequence[str]) -> list[Floats]:
-        return [linear_terms(data.columns[name], data.values[name]) for name in names]
+        return [data.columns[name].terms(data.values[name]) for name in names]
 
     root, smooth = np.sqrt(data.weight), [smooth_terms(data, name) for name in controls]
     instruments, rest = span([*terms(valid), *smooth], data.weight), span([*terms(others), *smooth], data.weight)

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pyrobound.data import Floats, Ints
+from pyrobound.data import Floats, Ints, stream
 
 # Two layers of this width fit interactions among tens of covariates, and a step still takes about a millisecond.
 WIDTH = 48
@@ -94,7 +94,7 @@ def _train(
     seed: int,
     intercept: Floats | float = 0.0,
 ) -> Net:
-    rng, inputs = np.random.default_rng(seed), torch.as_tensor(features, dtype=torch.float32)
+    rng, inputs = stream(seed, "training"), torch.as_tensor(features, dtype=torch.float32)
     count = inputs.shape[1]
     start = [
         rng.normal(size=(2, count, WIDTH)) / math.sqrt(count),

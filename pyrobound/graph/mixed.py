@@ -5,8 +5,9 @@ from __future__ import annotations
 import itertools
 import json
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
+from typing import Any
 
 import networkx as nx
 
@@ -42,9 +43,9 @@ class Graph:
     ) -> None:
         arrows, links, unseen = set(edges), {(min(pair), max(pair)) for pair in bidirected}, set(hidden)
         named = {*nodes, *unseen, *itertools.chain(*arrows, *links)}
-        fields = {"nodes": named, "edges": arrows, "bidirected": links, "hidden": unseen, "parameters": set(parameters)}
-        for field, members in fields.items():
-            object.__setattr__(self, field, tuple(sorted(members)))
+        members: list[set[Any]] = [named, arrows, links, unseen, set(parameters)]
+        for field, values in zip(fields(self), members, strict=True):
+            object.__setattr__(self, field.name, tuple(sorted(values)))
         for first, second in links:
             if first == second:
                 raise ValueError(f"{first!r} <-> {first!r} joins a variable to itself. Remove that edge.")
