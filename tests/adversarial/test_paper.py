@@ -133,7 +133,7 @@ def test_an_interrupt_in_mid_step_keeps_the_answer_so_far(monkeypatch):
     def interrupt(*_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr("pyrobound.compiler.neural.ResponseNet.forward", interrupt)
+    monkeypatch.setattr(torch.autograd, "grad", interrupt)
     with pytest.raises(KeyboardInterrupt):
         search.step()
     monkeypatch.undo()
