@@ -130,7 +130,7 @@ def test_an_interrupt_in_mid_step_keeps_the_answer_so_far(monkeypatch):
         search.step()
     before = search.solution("early")
 
-    def interrupt(*_):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
     monkeypatch.setattr(torch.autograd, "grad", interrupt)
