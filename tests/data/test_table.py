@@ -1,0 +1,35 @@
+import numpy as np
+import pandas as pd
+import pytest
+from truth import table
+
+from pyrobound.data import read_data
+
+TABLE = table([[30, 20], [10, 40]], "xy")
+
+
+def test_a_frequency_table_equals_its_rows():
+    counted, rows = (
+        read_data(TABLE, ["x", "y"], counts="n"),
+        read_data(TABLE.loc[TABLE.index.repeat(TABLE.n)], ["x", "y"]),
+    )
+    assert counted.size == pytest.approx(rows.size) == 100
+    np.testing.assert_allclose(counted.weight, rows.weight)
+    np.testing.assert_array_equal(counted.first_half, rows.first_half)
+
+
+def test_weights_and_clusters_lower_what_the_rows_are_worth():
+    frame = pd.DataFrame({"y": np.arange(4.0), "w": [1, 1, 1, 3], "school": list("aabb")})
+    assert read_data(frame, ["y"], weights="w").size == pytest.approx(6**2 / 12)
+    assert read_data(frame, ["y"], cluster="school").size == pytest.approx(2)
+
+
+def test_rows_that_merely_differ_are_not_taken_for_a_table():
+    frame = pd.DataFrame({"x": True, "y": np.linspace(0, 1, 50), "id": range(50)})
+    assert len(read_data(frame, ["x", "y"])) == 50
+
+
+@pytest.mark.parametrize("count", [-1, 0.5, np.nan])
+def test_counts_must_be_whole_numbers(count):
+    with pytest.raises(ValueError, match="whole numbers"):
+        read_data(TABLE.assign(n=[1, 2, 3, count]), ["x", "y"], counts="n")

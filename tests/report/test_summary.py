@@ -1,0 +1,46 @@
+import dataclasses
+
+import pyro
+import pyro.distributions as dist
+import pytest
+from truth import BOW, trial
+
+import pyrobound as pb
+
+ACE = pb.ace("x", "y")
+
+
+def test_the_first_line_says_when_an_end_rests_on_the_samples_extremes():
+    by_default, declared = (pb.bound(BOW, trial(), ACE, assume=assume) for assume in ([], [pb.Range("y", -9, 9)]))
+    assert "sample's minimum and maximum of y" in by_default.summary().splitlines()[0]
+    assert "sample's" not in declared.summary().splitlines()[0]
+    assert "observed range" in by_default.assumptions[0]
+    assert declared.assumptions == ("y lies in [-9, 9] under any intervention",)
+
+
+def test_the_summary_lists_every_site_and_names_the_confounding_that_blocks():
+    def model():
+        slope = pyro.sample("slope", dist.Normal(0.0, 1.0))
+        with pyro.plate("people", 10):
+            health = pyro.sample("health", dist.Normal(0.0, 1.0))
+            x = pyro.sample("x", dist.Bernoulli(logits=health))
+            pyro.sample("y", dist.Normal(slope * x + health, 1.0))
+
+    lines = [" ".join(line.split()) for line in pb.bound(model, trial(), ACE).summary().splitlines()]
+    assert {"Hidden health", "Parameters slope", "Observed x: binary, with levels 0, 1"} <= set(lines)
+    assert "Identified no: a point answer is blocked by the hidden confounding health (x <-> y)" in lines
+
+
+def test_continuity_is_listed_where_a_fit_relies_on_it():
+    assert "the law of y is continuous in c (a default)" in pb.bound("c -> x -> y; c -> y", trial(500), ACE).assumptions
+
+
+def test_a_result_is_frozen_and_makes_one_row():
+    result = pb.bound(BOW, trial(), ACE)
+    assert result.to_frame().loc[str(ACE), ["lower", "upper", "status"]].tolist() == [
+        result.lower,
+        result.upper,
+        "sharp",
+    ]
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        result.lower = 0
