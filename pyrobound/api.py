@@ -61,7 +61,7 @@ def bound(
         engine: "auto" or "adversarial"; or "paper", for the procedure of Hu et al., which carries no guarantee.
         sharing: "cause" gives each hidden cause one latent site, and "component" each c-component.
         seed: The same seed gives the same answer.
-        time_limit: Seconds after which no further step starts. The answer is then valid but wide, as after Ctrl-C.
+        time_limit: Seconds after which no further step starts. As after Ctrl-C, `stopped` then says so.
         progress: Whether to show a progress bar. By default a terminal or a notebook gets one after a second.
 
     Raises:

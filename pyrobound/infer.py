@@ -89,13 +89,15 @@ class AdversarialBound:
             return self._search.step()
 
     def result(self) -> Bounds:
-        """The bounds. Before the last step they are valid but wide, and their status is "unconverged"."""
+        """The bounds. Before its last step, the adversarial engine gives the outer interval."""
         return self._result("the result was taken before the last step")
 
     def run(self, time_limit: float | None = None, progress: bool | None = None) -> Bounds:
         """Step until the end, the time limit or Ctrl-C, and give the result."""
         if time_limit is not None and not time_limit >= 0:
-            raise ValueError(f"time_limit={time_limit!r} is not a number of seconds. Give zero or more, or leave it out.")
+            raise ValueError(
+                f"time_limit={time_limit!r} is not a number of seconds. Give zero or more, or leave it out."
+            )
         deadline, stopped = time.monotonic() + (math.inf if time_limit is None else time_limit), "time limit"
         hidden, delay = (None, QUIET_SECONDS) if progress is None else (not progress, 0)
         layout = "pyrobound: step {n} [{elapsed}] {desc}"

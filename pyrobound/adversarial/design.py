@@ -22,6 +22,8 @@ MOST_GAINS = 4_000_000
 MOST_TYPES = 1024
 # Knots for a frontier whose whole law is matched. Rounding keeps means, so its error falls with their square.
 MATCHED_KNOTS = 17
+# The knots of all groups together. The time of a linear programme grows with about the square of this.
+MOST_MATCHED = 600
 # A group of n rows supports about the root of n over this many knots before noise outweighs what they add.
 ROOT_ROWS_PER_KNOT = 5
 
@@ -91,7 +93,7 @@ def make_design(problem: Problem, plan: Plan, instruments: Instruments) -> Desig
 
     if plan.affine:
         levels = [len(data.columns[name].levels) for name in plan.frontier]
-        by_rows = min(MATCHED_KNOTS, round(math.sqrt(data.size / groups) / ROOT_ROWS_PER_KNOT))
+        by_rows = min(MATCHED_KNOTS, MOST_MATCHED // groups, round(math.sqrt(data.size / groups) / ROOT_ROWS_PER_KNOT))
         grids = map(grid_with, range(max(by_rows, *levels), 2, -1))
         grid = next((finer for finer in grids if affordable(finer, 2)), grid)
     column = data.columns[problem.treatment]

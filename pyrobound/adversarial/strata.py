@@ -24,8 +24,12 @@ FEW_CELLS = 8
 ROWS_PER_CELL = 50
 # A level with fewer rows than this in a stratum is mostly noise, and joins the stratum's largest.
 FEWEST_ROWS = 10
+# Past this many coarse groups the bounds hardly move, and the linear programmes grow slow.
+MOST_COARSE_GROUPS = 80
 # Within strata that are themselves coarse, more levels than this cost more in noise than they gain.
 LEVELS_WITH_CONTROLS = 4
+# Levels give way before the controls are left with fewer strata than this.
+FEWEST_STRATA = 8
 # A row whose chance of some level is below this share of that level's overall chance cannot be reweighted to it.
 LEAST_OVERLAP = 0.05
 
@@ -65,13 +69,13 @@ def stratify(data: Data, instruments: Instruments, signal: Floats, most_groups: 
     """Group the rows. `signal` describes each row's treatment and frontier, which the groups should tell apart."""
     exact = cell_by_cell(data, instruments, most_groups)
     # The squared bias of coarse groups and the noise of small ones balance at about the root of the rows.
-    groups = min(most_groups, max(2, round(math.sqrt(data.size) / 4)))
+    groups = min(most_groups, MOST_COARSE_GROUPS, max(2, round(math.sqrt(data.size) / 4)))
     stratum = data.cells(instruments.controls)[1] if exact else np.zeros(len(data), int)
     level, strata = data.cells(instruments.moving)[1], stratum.max() + 1
     room = min(most_groups, max(FEW_CELLS, data.size / ROWS_PER_CELL)) / strata if exact else LEVELS_WITH_CONTROLS
     coarse = not data.discrete(instruments.moving) or level.max() + 1 > min(room, most_groups)
     if coarse:
-        count = max(2, round(min(room, groups / strata, data.size ** (1 / 3) / 3)))
+        count = max(2, round(min(room, groups / (strata if exact else FEWEST_STRATA), data.size ** (1 / 3) / 3)))
         level = _coarse_levels(data, instruments.moving, signal, count, seed)
     if exact:
         group_of, pooled = _pool(data, stratum, level, np.zeros(strata, bool))

@@ -18,6 +18,7 @@ from pyrobound.compiler.model import CausalModel, replay, unit_effects
 from pyrobound.fitting.critic import distance
 from pyrobound.fitting.independence import broken_independences
 from pyrobound.fitting.kernels import Kernel
+from pyrobound.fitting.laws import MeanAndResidual
 from pyrobound.fitting.linear import Equation
 from pyrobound.graph.identify import hedge
 from pyrobound.problem import Problem
@@ -89,8 +90,10 @@ def judge(outcome: Outcome) -> Solution:
         status = "sharp" if closed and (whole or (outcome.identified and not outcome.gaps)) else "certified"
     else:
         status = "estimated" if outcome.identified and not outcome.gaps else "searched"
-    if closed and status == "sharp":
+    if status == "sharp":
         inner = answer
+    if misfit > MOST_MISFIT and not faults:
+        notes.append(f"A witness is only roughly like the data: it misses them by {misfit:.2f} standard deviations.")
     if plan.frontier and not outcome.identified and not saturated(problem, plan, board):
         notes.append(
             "The search lets one hidden cause act on all the variables whose equations are not identified, and lets "
@@ -142,9 +145,11 @@ def _faults(outcome: Outcome, misfit: float) -> list[str]:
         for name, error in audits.items()
         if error > MOST_MISFIT
     ]
+    # The answer rests on a kernel's whole law only where a later step reads it. The audits above cover the means.
+    sampled = [*plan.tail[:-1], *(plan.formula.kernels if plan.formula else ())]
+    rests_on_shape = any(isinstance(kernel.law, MeanAndResidual) for kernel in sampled)
     # No model of the graph can fit data that break its independences, so that misfit is not the search's fault.
-    excused = outcome.proven or outcome.ends.contradicted
-    if misfit > MOST_MISFIT and not excused and not broken_independences(problem.graph, problem.data):
+    if misfit > MOST_MISFIT and rests_on_shape and not broken_independences(problem.graph, problem.data):
         faults.append(f"a witness misses the data by {misfit:.2f} standard deviations")
     return faults
 

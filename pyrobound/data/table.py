@@ -163,7 +163,7 @@ def _amounts(frame: pd.DataFrame, option: str, name: str | None) -> Floats:
 def _refuse_frequency_table(frame: pd.DataFrame, columns: Sequence[Floats], used: Sequence[str | None]) -> None:
     sides = [len(pd.unique(values)) for values in columns]
     cells = math.prod(sides)
-    if cells == max(sides) or not TABLE_FILL * cells <= len(frame) <= cells:
+    if cells == max(sides) or not len(frame) <= cells <= len(frame) / TABLE_FILL:
         return
     if len(distinct(columns, len(frame))[0]) < len(frame):
         return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -11,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
+from torch.optim.adam import adam
 
 from pyrobound.data import Floats, Ints, stream
 
@@ -119,17 +121,19 @@ def _train(
     batches, check = draw(steps * BATCH).split(BATCH, dim=1), draw(min(HELD_OUT_ROWS, 4 * len(inputs) + 256)).flip(0)
     # Snapshots crowd at the start, where small data stop improving.
     pauses = {round(steps * (place / SNAPSHOTS) ** 2) for place in range(SNAPSHOTS + 1)}
-    optimiser = torch.optim.Adam([flat], betas=(0.9, 0.99), fused=True)
+    # The functional form of Adam spares the first call the seconds that the class spends importing the compiler.
+    moments, settings = [[torch.zeros_like(flat)] for _ in range(2)], {"amsgrad": False, "maximize": False}
+    update = functools.partial(adam, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.0, fused=True, **settings)
+    clock = [torch.zeros((), dtype=torch.float32)]
     average, best, least = flat.detach().clone(), flat.detach().clone(), torch.full((2,), math.inf, dtype=torch.float32)
     for step, batch in enumerate(itertools.chain(batches, [None])):
         if step in pauses:
             error = loss(unpack(average).forward(inputs[check]), check)
             best, least = torch.where((error < least)[:, None], average, best), torch.minimum(error, least)
         if batch is not None:
-            optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - step / steps))
             with torch.enable_grad():
-                (flat.grad,) = torch.autograd.grad(loss(unpack(flat).forward(inputs[batch]), batch).sum(), flat)
-            optimiser.step()
+                slope = torch.autograd.grad(loss(unpack(flat).forward(inputs[batch]), batch).sum(), flat)
+            update([flat.detach()], list(slope), *moments, [], clock, lr=LEARNING_RATE * min(1, 2 * (1 - step / steps)))
             average.lerp_(flat.detach(), 1 / AVERAGED_STEPS)
     return unpack(best)
 

@@ -50,7 +50,8 @@ def hedge(graph: Graph, treatment: str, outcomes: Iterable[str]) -> Hedge | None
     >>> print(hedge(Graph(edges=[("x", "m"), ("m", "y")], bidirected=[("x", "y")]).project(), "x", ["y"]))
     None
     """
-    for factor in factors(graph, treatment, outcomes):
+    # Only a factor in the treatment's own c-component can fail.
+    for factor in filter(graph.component(treatment).issuperset, factors(graph, treatment, outcomes)):
         within = descent(graph, factor)[-1]
         if within != factor:
             return Hedge(factor, within, tuple(graph.subgraph(within).causes.values()))

@@ -33,3 +33,8 @@ def test_rows_that_merely_differ_are_not_taken_for_a_table():
 def test_counts_must_be_whole_numbers(count):
     with pytest.raises(ValueError, match="whole numbers"):
         read_data(TABLE.assign(n=[1, 2, 3, count]), ["x", "y"], counts="n")
+
+
+def test_hundreds_of_continuous_columns_are_read():
+    frame = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 200))).rename(columns=str)
+    assert len(read_data(frame, list(frame)).columns) == 200
