@@ -8,6 +8,7 @@ interventions on 400,000 units. The outcome lies in [0, 1], and every bounded va
 
 import argparse
 import collections
+import itertools
 import time
 from dataclasses import dataclass
 
@@ -21,8 +22,9 @@ KINDS = ("binary", "binary", "categorical", "ordinal", "count", "continuous", "c
 TRUTH_UNITS = 400_000
 MOST_COUNT = 40
 # An end that misses the truth is refitted on fresh samples, whose spread is its sampling error.
-REFITS = 12
-ALLOWED_ERRORS = 3.5
+# A few refits give only a rough spread, so a large miss gets many.
+FEW_REFITS, MANY_REFITS = 12, 60
+LARGE_ERRORS, ALLOWED_ERRORS = 2.5, 3.5
 
 
 class RandomModel:
@@ -119,7 +121,11 @@ def trial(model, rows):
     miss, errors = max(result.lower - truth, truth - result.upper, 0), 0.0
     if miss:
         end = "lower" if truth < result.lower else "upper"
-        errors = miss / np.std([getattr(model.bound(rows, 2 + again), end) for again in range(REFITS)], ddof=1)
+        refits = (getattr(model.bound(rows, seed), end) for seed in itertools.count(2))
+        found = list(itertools.islice(refits, FEW_REFITS))
+        if miss > LARGE_ERRORS * np.std(found, ddof=1):
+            found += itertools.islice(refits, MANY_REFITS - FEW_REFITS)
+        errors = miss / np.std(found, ddof=1)
     return Trial(result, seconds, miss, errors)
 
 

@@ -80,7 +80,10 @@ def saturated(problem: Problem, plan: Plan, board: Board) -> bool:
             return True
         return bool(causes) and all(frontier <= cause for cause in causes) and all(map(visible, head.parents(name)))
 
-    if treatment not in read:
+    # What shares a hidden cause with the head, but was left out of it, may tell something about that cause.
+    left_out = problem.graph.component(treatment) - set(head.observed)
+    everyone = any(left_out | frontier | {treatment} <= cause for cause in problem.graph.causes.values())
+    if treatment not in read or (left_out and (instruments.moving or not everyone)):
         return False
     if not instruments.moving:
         # Seeing that the treatment is not the natural one, the equations may then give any value at all.

@@ -19,6 +19,7 @@ from pyrobound.fitting.kernels import Kernel, fit_kernel
 from pyrobound.fitting.linear import Equation, NotIdentified, fit_equation
 from pyrobound.graph.factors import Factor, causal_order, peel
 from pyrobound.graph.identify import hedge
+from pyrobound.graph.instruments import find_instruments
 from pyrobound.graph.mixed import Graph, unused_name
 from pyrobound.problem import Problem
 
@@ -104,6 +105,8 @@ def make_plan(problem: Problem, use_linear: bool = True) -> Generator[str, None,
         for name in sorted(set(linear) - first - last)
     ]
     plan = Plan(head.subgraph(set(head.observed) - first), frontier, tuple(tail), data)
+    if frontier:
+        plan = replace(plan, head=_with_stand_ins(problem, plan))
     if frontier and hedge(graph, treatment, frontier) is None:
         yield f"fitting the law of {', '.join(frontier)}"
         try:
@@ -120,6 +123,16 @@ def make_plan(problem: Problem, use_linear: bool = True) -> Generator[str, None,
         if isinstance(kernel.law, Equation) and kernel.law.strength < WEAK_INSTRUMENT
     ]
     return replace(plan, notes=tuple(notes))
+
+
+def _with_stand_ins(problem: Problem, plan: Plan) -> Graph:
+    """The head, and any instruments that cause nothing in it but share a cause with the treatment."""
+    graph, head = problem.graph, set(plan.head.observed)
+    beside = set(graph.observed) - graph.descendants(problem.treatment, problem.outcome) - head
+    if not beside:
+        return plan.head
+    found = find_instruments(graph.subgraph(head | beside), problem.treatment, plan.frontier, list(plan.data.columns))
+    return graph.subgraph(head | graph.ancestors(*found.moving))
 
 
 def factor_kernel(problem: Problem, factor: Factor, *, mean_matters: bool = False) -> Kernel:

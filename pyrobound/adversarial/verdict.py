@@ -70,7 +70,7 @@ class Outcome:
 
     @functools.cached_property
     def _bystanders(self) -> list[Kernel]:
-        return fit_bystanders(self.problem)
+        return fit_bystanders(self.problem, self.plan)
 
 
 def judge(outcome: Outcome) -> Solution:

@@ -61,10 +61,10 @@ def build_witness(
     return CausalModel(problem.data.columns, latents, mechanisms, {treatment: problem.doses})
 
 
-def fit_bystanders(problem: Problem) -> list[Kernel]:
-    """Kernels for the variables that cause neither the treatment nor the outcome."""
+def fit_bystanders(problem: Problem, plan: Plan) -> list[Kernel]:
+    """Kernels for the variables that the plan leaves out."""
     graph, data, outcome = problem.graph, problem.data, problem.outcome
-    causes = graph.ancestors(problem.treatment, outcome)
+    causes = graph.ancestors(outcome, *plan.head.observed)
     order = sorted(causal_order(graph, list(data.columns)), key=lambda name: name not in causes)
     filled = np.nan_to_num(data.values[outcome], nan=np.nanmin(data.values[outcome]))
     complete = replace(problem, data=replace(data, values={**data.values, outcome: filled}))

@@ -36,6 +36,12 @@ def test_instruments_match_the_full_programme(shape, seed):
     assert ends(pb.bound(INSTRUMENT, table(counts), ACE, counts="n")) == pytest.approx(balke_pearl(counts), abs=1e-5)
 
 
+def test_a_variable_that_only_shares_a_cause_with_the_treatment_is_an_instrument():
+    counts = instrument_counts(np.random.default_rng(0), (2, 2, 2))
+    result = pb.bound(f"{BOW}; z <-> x", table(counts), ACE, counts="n")
+    assert ends(result) == pytest.approx(balke_pearl(counts), abs=1e-5)
+
+
 def test_discrete_controls_give_the_average_of_their_strata():
     rng = np.random.default_rng(0)
     counts = np.stack([instrument_counts(rng, (2, 2, 2), units) for units in (20_000, 50_000, 90_000)])
