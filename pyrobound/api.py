@@ -12,12 +12,13 @@ from pyrobound.assumptions import Assumption
 from pyrobound.compiler.model import CausalModel
 from pyrobound.compiler.neural import compile_neural
 from pyrobound.data import Kind
+from pyrobound.engines import Engine
 from pyrobound.graph.mixed import Graph
-from pyrobound.infer import AdversarialBound, Engine
+from pyrobound.infer import AdversarialBound
 from pyrobound.isolation import isolated
 from pyrobound.model import read
 from pyrobound.problem import Sharing, load, project, restrict
-from pyrobound.query import AverageEffect
+from pyrobound.query import Query
 from pyrobound.report.bounds import Bounds
 
 Inputs = Mapping[str, Hashable | Sequence[Hashable]]
@@ -26,7 +27,7 @@ Inputs = Mapping[str, Hashable | Sequence[Hashable]]
 def bound(
     model: Any,
     data: pd.DataFrame,
-    query: AverageEffect,
+    query: Query,
     *,
     assume: Iterable[Assumption] | Assumption = (),
     counts: str | None = None,
@@ -48,7 +49,7 @@ def bound(
     Args:
         model: A Pyro model, a `Graph`, a networkx graph, or text in dagitty's syntax.
         data: One column for each measured variable. Other columns are ignored.
-        query: An average causal effect, from `ace`.
+        query: An average causal effect, from `ace`; or, on discrete data, any mean from `E` or `P`.
         assume: `Range` and `Linear` assumptions.
         counts: A column of whole-number frequencies.
         weights: A column of survey weights.
@@ -58,7 +59,7 @@ def bound(
         hidden: Nodes to treat as hidden though a column has that name, or nearly.
         inputs: The Pyro model's per-row arguments, from columns, as `{"X": ["age", "bmi"], "t": "statin"}`.
         model_kwargs: Its other arguments.
-        engine: "auto" or "adversarial"; or "paper", for the procedure of Hu et al., which carries no guarantee.
+        engine: "auto" chooses between "exact" and "adversarial". "paper", that of Hu et al., carries no guarantee.
         sharing: "cause" gives each hidden cause one latent site, and "component" each c-component.
         seed: The same seed gives the same answer.
         time_limit: Seconds after which no further step starts. As after Ctrl-C, `stopped` then says so.

@@ -7,31 +7,27 @@ import math
 import time
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 import pandas as pd
 from tqdm.auto import tqdm
 
-from pyrobound.adversarial.paper import PaperSearch
-from pyrobound.adversarial.search import Search
 from pyrobound.assumptions import Assumption
 from pyrobound.data import Kind
+from pyrobound.engines import ENGINES, Engine
 from pyrobound.isolation import isolated
 from pyrobound.model import read
 from pyrobound.problem import Problem, Sharing, pose
-from pyrobound.query import AverageEffect
+from pyrobound.query import Query
 from pyrobound.report.bounds import Bounds, Refuted
 from pyrobound.solution import Progress
-
-Engine = Literal["auto", "adversarial", "paper"]
-ENGINES: dict[Engine, type[Search | PaperSearch]] = {"auto": Search, "adversarial": Search, "paper": PaperSearch}
 
 # Work that ends sooner than this, in seconds, shows no progress bar.
 QUIET_SECONDS = 1.0
 
 
 class AdversarialBound:
-    """The loop inside `pyrobound.bound`, which documents the arguments.
+    """The loop inside `pyrobound.bound`, which documents the arguments. `engine=` lets it drive the others too.
 
     >>> import pandas as pd, pyrobound as pb
     >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
@@ -46,7 +42,7 @@ class AdversarialBound:
         self,
         model: Any,
         data: pd.DataFrame,
-        query: AverageEffect,
+        query: Query,
         *,
         assume: Iterable[Assumption] | Assumption = (),
         counts: str | None = None,
@@ -57,7 +53,7 @@ class AdversarialBound:
         hidden: Iterable[str] = (),
         inputs: Mapping[str, Hashable | Sequence[Hashable]] | None = None,
         model_kwargs: Mapping[str, Any] | None = None,
-        engine: Engine = "auto",
+        engine: Engine = "adversarial",
         sharing: Sharing | None = None,
         seed: int = 0,
     ) -> None:

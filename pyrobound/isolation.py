@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 import pyro
 import torch
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
+
+# Finding the libraries takes longer than a small problem does.
+_thread_pools = functools.cache(ThreadpoolController)
 
 
 @contextmanager
@@ -20,7 +24,7 @@ def isolated() -> Iterator[None]:
     with ExitStack() as stack:
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         stack.callback(torch.set_default_dtype, torch.get_default_dtype())
-        stack.enter_context(threadpool_limits(1, user_api="blas"))
+        stack.enter_context(_thread_pools().limit(limits=1, user_api="blas"))
         stack.enter_context(torch.random.fork_rng(devices=[]))
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(pyro.poutine.block())

@@ -2,27 +2,33 @@
 
 from __future__ import annotations
 
-import difflib
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from numbers import Real
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
 
 from pyrobound.assumptions import Assumption, Restrictions
-from pyrobound.data import Column, Data, Floats, Kind, read_data
+from pyrobound.data import Data, Kind, read_data
 from pyrobound.graph.mixed import Graph
 from pyrobound.model import Reading
-from pyrobound.query import AverageEffect
+from pyrobound.query import Expression, Query, Var, summands, variables
+from pyrobound.resolving import Encoder, rename, require_order, resolve, same_value
 from pyrobound.solution import Interval
 
 Sharing = Literal["cause", "component"]
 
-# Single precision's relative error. Data and interventions pass through float32 tensors, so closer values are equal.
-ROUNDING = 2.0**-23
+
+@dataclass(frozen=True)
+class Contrast:
+    """An average causal effect: one outcome's mean under one dose, less its mean under another."""
+
+    treatment: str
+    outcome: str
+    doses: tuple[float, float]  # treated, then control
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,20 +38,55 @@ class Problem:
     stated: Graph
     graph: Graph
     data: Data
-    query: AverageEffect
-    doses: tuple[float, float]  # treated, then control, as numbers or codes
+    query: Query  # in the user's labels, for showing
+    expression: Expression  # in numbers and codes; its mean is sought
     assumptions: tuple[Assumption, ...]
     restrictions: Restrictions
     seed: int
     refuted: str = ""  # a declared range that the data leave; `data` has then been clipped to it
 
+    @cached_property
+    def contrast(self) -> Contrast | None:
+        """The query as an average causal effect, if it is one, however it was spelled."""
+        parts = sorted(summands(self.expression), key=lambda part: -part[0])
+        if [weight for weight, _ in parts] != [1, -1]:
+            return None
+        if not all(isinstance(part, Var) and len(part.settings) == 1 for _, part in parts):
+            return None
+        (outcome, treatment, treated), (*names, control) = ((part.name, *part.settings[0]) for _, part in parts)
+        if names != [outcome, treatment] or isinstance(treated, Var) or isinstance(control, Var):
+            return None
+        return Contrast(treatment, outcome, (treated, control))
+
+    @property
+    def _effect(self) -> Contrast:
+        if self.contrast is None:
+            raise ValueError(
+                f"This engine bounds average causal effects, and {self.query} is not one. Use engine='auto'."
+            )
+        return self.contrast
+
     @property
     def treatment(self) -> str:
-        return self.query.treatment
+        return self._effect.treatment
 
     @property
     def outcome(self) -> str:
-        return self.query.outcome
+        return self._effect.outcome
+
+    @property
+    def doses(self) -> tuple[float, float]:
+        return self._effect.doses
+
+    @property
+    def outcomes(self) -> tuple[str, ...]:
+        """The variables whose values the query looks at."""
+        return tuple(dict.fromkeys(each.name for each in variables(self.expression)))
+
+    @property
+    def treatments(self) -> frozenset[str]:
+        """The variables that the query sets."""
+        return frozenset(name for each in variables(self.expression, nested=True) for name, _ in each.settings)
 
     def range(self, name: str) -> Interval:
         """The declared range, or else the default one."""
@@ -83,7 +124,7 @@ def load(reading: Reading, frame: pd.DataFrame, kinds: Mapping[str, Kind] | None
 def pose(
     reading: Reading,
     frame: pd.DataFrame,
-    query: AverageEffect,
+    query: Query,
     assume: Iterable[Assumption] | Assumption = (),
     *,
     sharing: Sharing = "cause",
@@ -92,54 +133,35 @@ def pose(
     **row_options: str | None,
 ) -> Problem:
     """Check the inputs against one another. `row_options` are `counts`, `weights` and `cluster`."""
-    if not isinstance(query, AverageEffect):
-        raise TypeError(f"The query is a {type(query).__name__}. Pass one query, such as pyrobound.ace('x', 'y').")
-    treatment, outcome = (resolve(reading, name, "The query") for name in (query.treatment, query.outcome))
-    if treatment == outcome:
-        raise ValueError(f"{treatment!r} is both the treatment and the outcome. Name two different variables.")
-    query = replace(query, treatment=treatment, outcome=outcome)
+    if not isinstance(query, Query):
+        raise TypeError(f"The query is a {type(query).__name__}. Pass one query, such as ace('x', 'y') or E(Var('y')).")
+    named = Query(rename(reading, query.expression))
+    outcomes = [each.name for each in variables(named.expression)]
     assumptions, restrictions = restrict(reading, assume)
     graph = project(reading.graph, sharing)
 
     def read(source: pd.DataFrame) -> Data:
-        return load(reading, source, kinds, may_be_missing=[outcome], seed=seed, **row_options)
+        return load(reading, source, kinds, may_be_missing=outcomes, seed=seed, **row_options)
 
     data = read(frame)
-    for name in (outcome, *restrictions.ranges, *restrictions.linear):
-        _require_order(data.columns[name])
+    for name in (*restrictions.ranges, *restrictions.linear):
+        require_order(data.columns[name])
     outside, refuted = _outside_ranges(data, restrictions)
     if outside:
         frame = frame.rename(columns=str)
         data = read(frame.assign(**{name: frame[name].astype(float).clip(*ends) for name, ends in outside.items()}))
-    doses = _doses(query, data, restrictions, linear=graph.children(treatment) <= restrictions.linear)
-    problem = Problem(reading.graph, graph, data, query, doses, assumptions, restrictions, seed, refuted)
-    low, high = problem.range(outcome)
-    if low == high:
-        raise ValueError(
-            f"The outcome {outcome!r} is {low:g} in every row, so the data do not show what else it can be. "
-            f"Declare that, as in assume=[Range({outcome!r}, 0, 1)]."
-        )
+    expression = Encoder(reading, graph, data, restrictions)(query)
+    problem = Problem(reading.graph, graph, data, named, expression, assumptions, restrictions, seed, refuted)
+    if problem.contrast and problem.doses[0] == problem.doses[1]:
+        raise ValueError(f"The treated and control levels are the same in {named}. Give two different levels.")
+    for outcome in outcomes:
+        low, high = problem.range(outcome)
+        if low == high:
+            raise ValueError(
+                f"The outcome {outcome!r} is {low:g} in every row, so the data do not show what else it can be. "
+                f"Declare that, as in assume=[Range({outcome!r}, 0, 1)]."
+            )
     return problem
-
-
-def resolve(reading: Reading, name: str, where: str) -> str:
-    """The column that a site, input or column name stands for."""
-    graph = reading.graph
-    if name in graph.observed:
-        return name
-    if name in reading.aliases:
-        return reading.aliases[name]
-    if name in graph.hidden or name in graph.parameters:
-        role = "hidden: no column of the data is read for it" if name in graph.hidden else "a parameter"
-        raise ValueError(f"{where} names {name!r}, which is {role}. Name one of {list(graph.observed)}.")
-    close = difflib.get_close_matches(str(name), [*graph.observed, *reading.aliases], n=1)
-    hint = f"Did you mean {close[0]!r}?" if close else f"Its observed variables are {list(graph.observed)}."
-    raise ValueError(f"{where} names {name!r}, which is not in the model. {hint}")
-
-
-def same_value(values: Floats, value: float) -> Any:
-    """Where `values` equal `value`, up to the rounding of single precision."""
-    return np.abs(values - value) <= ROUNDING * abs(value)
 
 
 def restrict(
@@ -153,15 +175,6 @@ def restrict(
         assumptions.append(replace(entry, variable=resolve(reading, entry.variable, repr(entry))))
         restrictions = assumptions[-1].restrict(restrictions)
     return tuple(assumptions), restrictions
-
-
-def _require_order(column: Column) -> None:
-    if not column.ordered:
-        name = column.name
-        raise ValueError(
-            f"{name!r} is {column.describe()}. Unordered labels have no mean or range. Make a boolean column, such as "
-            f"data[{name!r}] == {column.levels[-1]!r}, or map the labels to numbers."
-        )
 
 
 def _outside_ranges(data: Data, restrictions: Restrictions) -> tuple[dict[str, tuple[float, float]], str]:
@@ -181,40 +194,3 @@ def _outside_ranges(data: Data, restrictions: Restrictions) -> tuple[dict[str, t
                 "the units"
             )
     return outside, refuted
-
-
-def _doses(query: AverageEffect, data: Data, restrictions: Restrictions, linear: bool) -> tuple[float, float]:
-    name, column = query.treatment, data.columns[query.treatment]
-    if query.treated is None:
-        if not (column.discrete and set(column.levels) <= {0, 1}):
-            raise ValueError(
-                f"The treatment {name!r} is {column.describe()}. Say which two levels to compare: "
-                f"ace({name!r}, {query.outcome!r}, treated, control)."
-            )
-        query = replace(query, treated=1, control=0)
-
-    def dose(level: Any) -> float:
-        if column.labelled and level in column.levels:
-            return float(column.levels.index(level))
-        if not column.labelled and isinstance(level, Real | np.bool_) and math.isfinite(level):
-            value, candidates = float(level), column.points if column.discrete else data.values[name]
-            nearest = float(candidates[np.abs(candidates - value).argmin()])
-            if same_value(np.array(nearest), value):
-                return nearest
-            low, high = restrictions.ranges.get(name, (column.low, column.high))
-            between = (
-                name in restrictions.ranges
-                or column.kind == "continuous"
-                or (column.kind == "count" and value.is_integer())
-            )
-            if (between and low <= value <= high) or (linear and name not in restrictions.ranges):
-                return value
-        fix = (
-            "Use one of its levels" if column.labelled else f"Use such a value, or declare a Range({name!r}, low, high)"
-        )
-        raise ValueError(f"The treatment level {level!r} cannot occur: {name!r} is {column.describe()}. {fix}.")
-
-    treated, control = dose(query.treated), dose(query.control)
-    if treated == control:
-        raise ValueError(f"The treated and control levels are both {query.treated!r}. Give two different levels.")
-    return treated, control

@@ -1,39 +1,220 @@
-"""Causal questions."""
+"""Causal questions: the mean of an expression in potential outcomes."""
 
 from __future__ import annotations
 
+import operator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any
 
+COMPARISONS = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+# Events are held as zeros and ones, so the same arithmetic serves arrays and tensors.
+LOGIC = {"&": operator.mul, "|": lambda first, second: first + second - first * second}
+ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
-@dataclass(frozen=True)
-class AverageEffect:
-    """The mean of `outcome` with `treatment` set to `treated`, less its mean with it set to `control`."""
 
-    treatment: str
-    outcome: str
-    treated: Any = None
-    control: Any = None
+def _operation(symbol: str, swapped: bool = False) -> Callable[[Expression, Any], Any]:
+    def build(self: Expression, other: Any) -> Apply:
+        return Apply(symbol, other, self) if swapped else Apply(symbol, self, other)
+
+    return build
+
+
+class Expression:
+    """A number or an event, for each unit. Combine them with `+ - *`, comparisons, `&`, `|` and `~`."""
+
+    __add__, __sub__, __mul__, __and__, __or__ = (_operation(symbol) for symbol in "+-*&|")
+    __radd__, __rsub__, __rmul__ = (_operation(symbol, swapped=True) for symbol in "+-*")
+    __eq__, __ne__, __lt__, __le__, __gt__, __ge__ = (_operation(symbol) for symbol in COMPARISONS)
+    __array_ufunc__ = None  # so that a NumPy number on the left defers to these
+
+    def __truediv__(self, number: float) -> Apply:
+        if not isinstance(number, Real):
+            raise TypeError("An expression can be divided only by a number.")
+        return self * (1 / number)
+
+    def __neg__(self) -> Apply:
+        return -1 * self
+
+    def __invert__(self) -> Apply:
+        return Apply("==", Apply("&", self, self), 0)
+
+    def __bool__(self) -> bool:
+        raise TypeError(
+            "An expression is neither true nor false. Write (a <= y) & (y <= b), with & | ~ for and, or, not."
+        )
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Var(Expression):
+    """A variable of the model, or with `do` one of its potential outcomes.
+
+    >>> y, m = Var("y"), Var("m")
+    >>> y.do(x=1, m=m.do(x=0)) > y.do(x=0)
+    (y(x=1, m=m(x=0)) > y(x=0))
+    """
+
+    name: str
+    settings: tuple[tuple[str, Any], ...] = ()
 
     def __post_init__(self) -> None:
-        if not (isinstance(self.treatment, str) and isinstance(self.outcome, str)):
-            raise TypeError("The treatment and the outcome are names, as in ace('took', 'survived').")
-        if (self.treated is None) != (self.control is None):
-            raise ValueError("Give both the treated and the control level, or neither for a 0/1 treatment.")
+        if not isinstance(self.name, str):
+            raise TypeError(
+                f"A variable is given by its name, as in Var('wage') or ace('educ', 'wage'), not {self.name!r}."
+            )
+
+    def do(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> Var:
+        """The value when these variables are set, each to a level or to one of its own potential outcomes."""
+        merged = [*self.settings, *(settings or {}).items(), *more.items()]
+        if len(dict(merged)) < len(merged):
+            raise ValueError(f"A variable is set twice in {Var(self.name, tuple(merged))}. Set it once.")
+        return Var(self.name, tuple(merged))
+
+    @property
+    def shown_settings(self) -> str:
+        return ", ".join(f"{name}={_show(level)}" for name, level in self.settings)
+
+    def __repr__(self) -> str:
+        return f"{self.name}({self.shown_settings})" if self.settings else self.name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Apply(Expression):
+    """An operator on two expressions or constants."""
+
+    symbol: str
+    left: Any
+    right: Any
+
+    def __repr__(self) -> str:
+        return f"({_show(self.left)} {self.symbol} {_show(self.right)})"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Query:
+    """The mean of an expression over all units. Queries add, subtract, and scale by numbers."""
+
+    expression: Expression
+    events: tuple[Expression, ...] = ()  # the parts that were passed to `P`, and so must be events
+    binary: str = ""  # a treatment whose levels were left out, and so must be 0 and 1
+
+    def _with(self, symbol: str, other: Any) -> Query:
+        if isinstance(other, Query) and symbol != "*":
+            combined = Apply(symbol, self.expression, other.expression)
+            return Query(combined, (*self.events, *other.events), self.binary or other.binary)
+        if not isinstance(other, Real):
+            raise TypeError("Queries can be added to and subtracted from one another, and combined with numbers.")
+        return Query(Apply(symbol, self.expression, other), self.events, self.binary)
+
+    def __add__(self, other: Query | float) -> Query:
+        return self._with("+", other)
+
+    def __sub__(self, other: Query | float) -> Query:
+        return self._with("-", other)
+
+    def __mul__(self, number: float) -> Query:
+        return self._with("*", number)
+
+    def __neg__(self) -> Query:
+        return self * -1
+
+    def __rsub__(self, number: float) -> Query:
+        return -self + number
+
+    __radd__, __rmul__ = __add__, __mul__
 
     def __bool__(self) -> bool:
         raise TypeError("A query is neither true nor false. Pass it to pyrobound.bound.")
 
-    def __str__(self) -> str:
-        arms = (1, 0) if self.treated is None else (self.treated, self.control)
-        shown = (repr(str(arm)) if isinstance(arm, str) else arm for arm in arms)
-        return " - ".join(f"E[{self.outcome} | do({self.treatment}={arm})]" for arm in shown)
+    def __repr__(self) -> str:
+        text = ""
+        for weight, part in summands(self.expression):
+            if isinstance(part, Var):
+                shown = f"E[{part.name} | do({part.shown_settings})]" if part.settings else f"E[{part.name}]"
+            else:
+                shown = f"E[{repr(part)[1:-1]}]" if isinstance(part, Apply) else ""
+            size = "" if abs(weight) == 1 and shown else f"{abs(weight):g} "
+            text += f" {'-' if weight < 0 else '+'} {size}{shown}".rstrip()
+        return text.removeprefix(" + ").strip()
 
 
-def ace(treatment: str, outcome: str, treated: Any = None, control: Any = None) -> AverageEffect:
+def E(expression: Expression) -> Query:
+    """The mean of an expression.
+
+    >>> E(Var("y").do(x=1, w=1))
+    E[y | do(x=1, w=1)]
+    """
+    if not isinstance(expression, Expression):
+        raise TypeError(f"E and P take an expression, such as Var('y').do(x=1), not {expression!r}.")
+    return Query(expression)
+
+
+def P(event: Expression) -> Query:
+    """The probability of an event.
+
+    >>> P(Var("y").do(x=1) > Var("y").do(x=0))
+    E[y(x=1) > y(x=0)]
+    """
+    return Query(E(event).expression, events=(event,))
+
+
+def ace(treatment: str, outcome: str, treated: Any = None, control: Any = None) -> Query:
     """The average causal effect. The two levels may be left out only for a 0/1 or boolean treatment.
 
-    >>> print(ace("educ", "wage", 16, 12))
+    >>> ace("educ", "wage", 16, 12)
     E[wage | do(educ=16)] - E[wage | do(educ=12)]
     """
-    return AverageEffect(treatment, outcome, treated, control)
+    if (treated is None) != (control is None):
+        raise ValueError("Give both the treated and the control level, or neither for a 0/1 treatment.")
+    first, second = (
+        Var(outcome).do({Var(treatment).name: level}) for level in ((1, 0) if treated is None else (treated, control))
+    )
+    return Query(first - second, binary=treatment if treated is None else "")
+
+
+def summands(expression: Any, weight: float = 1.0) -> Iterator[tuple[float, Any]]:
+    """The expression as a weighted sum of parts that are not sums. A constant's part is 1."""
+    if isinstance(expression, Real):
+        yield weight * float(expression), 1.0
+    elif isinstance(expression, Apply) and expression.symbol in "+-":
+        yield from summands(expression.left, weight)
+        yield from summands(expression.right, weight if expression.symbol == "+" else -weight)
+    elif isinstance(expression, Apply) and expression.symbol == "*" and isinstance(expression.left, Real):
+        yield from summands(expression.right, weight * float(expression.left))
+    elif isinstance(expression, Apply) and expression.symbol == "*" and isinstance(expression.right, Real):
+        yield from summands(expression.left, weight * float(expression.right))
+    else:
+        yield weight, expression
+
+
+def variables(expression: Any, nested: bool = False) -> Iterator[Var]:
+    """The potential outcomes in an expression. With `nested`, also those inside their settings."""
+    if isinstance(expression, Apply):
+        yield from variables(expression.left, nested)
+        yield from variables(expression.right, nested)
+    elif isinstance(expression, Var):
+        yield expression
+        for _, level in expression.settings if nested else ():
+            yield from variables(level, nested)
+
+
+def evaluate(expression: Any, value_of: Callable[[Var], Any]) -> Any:
+    """The expression's value, given that of each potential outcome as an array or a tensor."""
+    if isinstance(expression, Var):
+        return value_of(expression)
+    if not isinstance(expression, Apply):
+        return expression
+    function: Any = {**COMPARISONS, **LOGIC, **ARITHMETIC}[expression.symbol]
+    return 1.0 * function(evaluate(expression.left, value_of), evaluate(expression.right, value_of))
+
+
+def _show(value: Any) -> str:
+    return repr(str(value)) if isinstance(value, str) else str(value)

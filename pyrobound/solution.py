@@ -1,9 +1,9 @@
-"""The record that every engine returns."""
+"""The record that every engine returns, and the steps by which it gets there."""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Generator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -22,6 +22,9 @@ class Interval(NamedTuple):
         """The least interval that holds this one and the others, even if their ends have crossed."""
         ends = [float(end) for interval in (self, *others) for end in interval]
         return Interval(min(ends), max(ends))
+
+    def holds(self, other: Interval, slack: float = 0.0) -> bool:
+        return self.lower - slack <= other.lower and other.upper <= self.upper + slack
 
     def __str__(self) -> str:
         return f"[{self.lower:.4g}, {self.upper:.4g}]"
@@ -47,8 +50,45 @@ class Solution:
     stopped: str
     witness: Callable[[End], Any]
     identified: bool
-    misfit: float = math.nan  # the worse witness's distance from the data, in standard deviations of a critic
+    recheck: Callable[[], Interval] | None = None  # works out afresh what the certificate proves
+    solver_trusted: bool = False  # whether `outer` may be narrower than that, on a solver's word
     relied_on: tuple[str, ...] = ()  # defaults that the engine added to the user's assumptions
     ranges_used: tuple[str, ...] = ()  # variables whose range an end rests on
     notes: tuple[str, ...] = ()
     refuted: str = ""  # the constraint that the data contradict; the answer is then for the nearest data that fit
+
+
+def projection_note(moved: float, refuted: bool) -> str:
+    return (
+        f"No model fits these rows exactly. The bounds are for the nearest data that do, with {moved:.2%} of the "
+        f"weight moved, which is {'more than' if refuted else 'within'} what noise explains."
+    )
+
+
+class Staged(ABC):
+    """An engine written as a generator of its stages' names. It can be stopped between steps, or within one."""
+
+    def __init__(self) -> None:
+        self.done, self._stages = False, self.stages()
+
+    @abstractmethod
+    def _run(self) -> Generator[str]: ...
+
+    @property
+    @abstractmethod
+    def so_far(self) -> Interval:
+        """An outer interval."""
+
+    @abstractmethod
+    def solution(self, stopped: str) -> Solution:
+        """A valid answer, at any time. `stopped` says why the work ended, if it is not done."""
+
+    def stages(self) -> Generator[str]:
+        yield from self._run()
+        self.done = True
+
+    def step(self) -> Progress:
+        stage = next(self._stages, None)
+        if stage is None and not self.done:
+            raise RuntimeError("This search was interrupted. Take its result, or start a new one.")
+        return Progress(stage or "done", self.so_far, self.done)

@@ -98,9 +98,13 @@ class Board:
         penalty = PENALTY * trust if part == WHOLE or end is None else np.full(len(groups), HALF_PENALTY)
         return Game(self.layout, gain, spare, np.bincount(self.cell, self.weight[part]), penalty)
 
+    def charges(self, critic: Floats) -> Floats:
+        """The critic's values, moved so that those of a stratum's groups cancel, type by type."""
+        return critic - self.share[:, None] * self.layout.over_groups(critic)[self.layout.stratum]
+
     def best_responses(self, end: End | None, critic: Floats) -> Floats:
-        """Each unit's gain from its best type, net of the critic's charge."""
-        pay, group = self._pay(end), self.group
+        """Each unit's gain from its best type, net of the critic's charge. Any critic makes their total a bound."""
+        pay, group, critic = self._pay(end), self.group, self.charges(critic)
         blocks = np.array_split(np.arange(len(group)), 1 + len(group) * critic.shape[1] // MOST_GAINS)
         gains = (self._gain(pay[self.context[at]], group[at], self.sighting[at]) - critic[group[at]] for at in blocks)
         return np.concatenate([gain.max(1) for gain in gains])
@@ -130,7 +134,7 @@ def make_board(problem: Problem, plan: Plan, design: Design) -> Board:
     payoffs = tabulate(problem, plan, design.grid, stand_in[first], mass)
 
     first, unit = distinct([kind, context], len(row))
-    unit_weight = np.stack([np.bincount(unit, each) for each in weight])
+    unit_weight: Floats = np.stack([np.bincount(unit, each) for each in weight])
     profile = payoffs.ends.mean(0)[context[first]]
     profile = (profile - profile.mean(2, keepdims=True)).reshape(len(first), -1)
     most_cells = min(MOST_CELLS, MOST_GAINS / len(design.types))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from pyrobound.adversarial.board import FIRST_HALF, SECOND_HALF, WHOLE, Board
 from pyrobound.adversarial.plan import Plan
@@ -33,7 +33,7 @@ def contradicted(board: Board, critics: dict[int, Floats], unmatched: float) -> 
         rows = board.rows / (1 if tested_on == WHOLE else 2)
         spread = np.bincount(group, weight * (values - np.bincount(group, weight * values)[group]) ** 2)
         # A small group may by chance show one value only, so one row at the far end is allowed for.
-        spread += np.ptp(critics[part], axis=1) ** 2 / (rows + 1)
+        spread += np.ptp(board.charges(critics[part]), axis=1) ** 2 / (rows + 1)
         return board.total(values, tested_on), float(scale**2 @ (spread / rows))
 
     def errors_below_zero(total: float, variance: float) -> float:
@@ -42,8 +42,8 @@ def contradicted(board: Board, critics: dict[int, Floats], unmatched: float) -> 
     freedom = len(np.unique(group * len(board.design.allowed) + board.sighting)) - len(board.share)
     crossed = np.add(score(FIRST_HALF, SECOND_HALF), score(SECOND_HALF, FIRST_HALF))
     return bool(
-        errors_below_zero(*score(WHOLE, WHOLE)) > math.sqrt(stats.chi2.isf(FALSE_ALARMS / 2, max(freedom, 1)))
-        or errors_below_zero(*crossed) > stats.norm.isf(FALSE_ALARMS / 2)
+        errors_below_zero(*score(WHOLE, WHOLE)) > math.sqrt(special.chdtri(max(freedom, 1), FALSE_ALARMS / 2))
+        or errors_below_zero(*crossed) > -special.ndtri(FALSE_ALARMS / 2)
     )
 
 

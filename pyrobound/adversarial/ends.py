@@ -20,12 +20,33 @@ NOISY_GROUP = 30
 
 
 @dataclass(frozen=True, eq=False)
+class Certificate:
+    """Critics for one end: that of all the rows, and those of the halves, by the part that each is scored on."""
+
+    end: End
+    critic: Floats
+    paid: float  # the penalty for unmatched mass, which the critic has priced in
+    held_out: Mapping[int, Floats]
+
+    def bound(self, board: Board) -> float:
+        def score(critic: Floats, part: int) -> float:
+            return board.total(board.best_responses(self.end, critic), part)
+
+        proven = score(self.critic, WHOLE) + self.paid
+        if self.held_out:
+            # A critic that is scored on its own rows has fitted their noise, and its bound is too narrow.
+            proven = max(proven, sum(score(critic, part) for part, critic in self.held_out.items()) / 2)
+        return min(proven, score(np.zeros_like(self.critic), WHOLE)) if len(board.share) > 1 else proven
+
+
+@dataclass(frozen=True, eq=False)
 class Ends:
     """`attained` is what the mixtures give, and `bound` what the critics prove."""
 
     attained: Interval
     bound: Interval
     mixtures: Mapping[End, Mixture]
+    certificates: Mapping[End, Certificate]
     converged: bool
     unmatched: float  # the share of the data that had to move for the constraints to hold
     contradicted: bool
@@ -36,9 +57,7 @@ def play(board: Board) -> Generator[str, None, Ends]:
     strata, groups = board.design.strata, len(board.share)
     noisy = strata.coarse or board.rounded or (groups > 2 and board.rows.min() < NOISY_GROUP)
     cross_fit = bool(strata.instruments.moving) and noisy
-    free = np.zeros((groups, len(board.design.types)))
-    widest = {end: board.total(board.best_responses(end, free)) for end in ENDS}
-    attained, bound, games = {}, {}, {}
+    attained, bound, games, certificates = {}, {}, {}, {}
 
     def interval(gains: Mapping[End, float]) -> Interval:
         return Interval(*(board.effect(end, gains[end]) for end in ENDS))
@@ -49,7 +68,7 @@ def play(board: Board) -> Generator[str, None, Ends]:
             game.step()
             if game.converged:
                 break
-        return game.critic(board.share)
+        return game.critic
 
     def unmatched(game: Game) -> float:
         return float(board.stratum_weight @ board.layout.over_groups(game.unmatched * board.share))
@@ -59,16 +78,11 @@ def play(board: Board) -> Generator[str, None, Ends]:
         critic = yield from settle(game, f"searching for the {end} end")
         paid = float(board.stratum_weight @ board.layout.over_groups(game.unmatched * game.penalty))
         attained[end] = float(board.stratum_weight @ game.value)
-        # Where mass is unmatched the critic has priced it in, so the penalty is given back.
-        proven = board.total(board.best_responses(end, critic)) + paid
-        if cross_fit:
-            # A critic that is scored on its own rows has fitted their noise, and its bound is too narrow.
-            held_out = 0.0
-            for trained, scored in ((FIRST_HALF, SECOND_HALF), (SECOND_HALF, FIRST_HALF)):
-                critic = yield from settle(board.game(end, trained), f"checking the {end} end on held-out rows")
-                held_out += board.total(board.best_responses(end, critic), scored) / 2
-            proven = max(proven, held_out)
-        games[end], bound[end] = game, max(attained[end], min(proven, widest[end]))
+        held_out = {}
+        for trained, scored in ((FIRST_HALF, SECOND_HALF), (SECOND_HALF, FIRST_HALF)) if cross_fit else ():
+            held_out[scored] = yield from settle(board.game(end, trained), f"checking the {end} end on held-out rows")
+        games[end], certificates[end] = game, Certificate(end, critic, paid, held_out)
+        bound[end] = max(attained[end], certificates[end].bound(board))
 
     moved, refuted = max(map(unmatched, games.values())), False
     if moved > TOLERANCE and strata.instruments.moving:
@@ -78,4 +92,6 @@ def play(board: Board) -> Generator[str, None, Ends]:
         refuted = contradicted(board, critics, moved)
     mixtures = {end: game.mixture() for end, game in games.items()}
     converged = all(game.converged for game in games.values())
-    return Ends(interval(attained), interval(bound), mixtures, converged, moved * (moved > TOLERANCE), refuted)
+    return Ends(
+        interval(attained), interval(bound), mixtures, certificates, converged, moved * (moved > TOLERANCE), refuted
+    )

@@ -9,13 +9,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-import highspy
 import numpy as np
 from scipy import sparse
 
 from pyrobound.data import Floats, Ints
+from pyrobound.simplex import Simplex
 
-# Gains are scaled to a spread of one, and the solver's own tolerance is 1e-7.
+# Gains are scaled to a spread of one, so this is far below any difference that matters.
 TOLERANCE = 1e-6
 # The types that one step adds to a stratum. Fewer need more steps, and more make each step slow.
 NEW_TYPES = 24
@@ -68,27 +68,20 @@ class Game:
         # For each column after the slacks: its atom, and its cell, or -1 for the atom's own weight.
         self._atom, self._cell = np.zeros((2, 0), int)
         self._atoms = np.zeros((0, 2), int)
-        self._solver = highspy.Highs()
-        self._solver.silent()
-        # New columns leave the last solution feasible, so the primal simplex method carries on from it.
-        self._solver.setOptionValue("presolve", "off")
-        self._solver.setOptionValue("simplex_strategy", highspy.simplex_constants.kSimplexStrategyPrimal)
-        self._add_rows(np.append(mass, np.ones(layout.strata)))
-        self._add_columns(-penalty[layout.group], sparse.eye_array(self._cells, format="csc"))
+        self._solver = Simplex()
+        self._solver.add_rows(np.append(mass, np.ones(layout.strata)))
+        self._solver.add_columns(-penalty[layout.group], sparse.eye_array(self._cells, format="csc"))
         self._wanted = np.zeros_like(self._in_play)
         self._wanted[layout.stratum[layout.group], gain.argmax(1)] = True
 
     def step(self) -> None:
         """The generator's best mixture of the types in play, then the best new types against the critic."""
         self._add_types(*np.nonzero(self._wanted))
-        self._solver.run()
-        if self._solver.getModelStatus() != highspy.HighsModelStatus.kOptimal:
-            raise ArithmeticError(f"The linear programme ended as {self._solver.getModelStatus().name}.")
-        solution = self._solver.getSolution()
-        self._masses, prices = np.maximum(solution.col_value, 0), -np.array(solution.row_dual)
+        self._masses, prices = self._solver.solve()
         best = self.layout.best_cell(self._gain[: self._cells] - prices[: self._cells, None])
-        self._best = np.maximum(best, self._gain[self._cells :])
-        regret = self.layout.over_groups(self._best) - prices[self._cells :][: self.layout.strata, None]
+        # What each group could earn from each type, at these prices.
+        self.critic = np.maximum(best, self._gain[self._cells :])
+        regret = self.layout.over_groups(self.critic) - prices[self._cells :][: self.layout.strata, None]
         regret[self._in_play] = 0
         self._wanted = np.zeros_like(self._in_play)
         np.put_along_axis(self._wanted, np.argsort(-regret, axis=1, kind="stable")[:, :NEW_TYPES], True, axis=1)
@@ -107,20 +100,13 @@ class Game:
         gains = self._masses[self._cells :][dealt] * self._gain[self._cell[dealt], kind[dealt]]
         return np.bincount(stratum[dealt], gains, self.layout.strata)
 
-    def critic(self, share: Floats) -> Floats:
-        """What each group is charged for each type. The charges of a stratum's groups cancel, type by type.
-
-        Whatever the charges, a row's best type net of them therefore bounds the gain from above, on average.
-        """
-        return self._best - share[:, None] * self.layout.over_groups(self._best)[self.layout.stratum]
-
     def mixture(self) -> Mixture:
         masses, dealt = self._masses[self._cells :], self._cell >= 0
         stratum, kind = self._atoms.T
         return Mixture(stratum, kind, masses[~dealt], self._atom[dealt], self._cell[dealt], masses[dealt])
 
     def _add_types(self, stratum: Ints, kind: Ints) -> None:
-        layout, first_atom, first_row = self.layout, len(self._atoms), self._solver.getNumRow()
+        layout, first_atom, first_row = self.layout, len(self._atoms), self._solver.rows
         # One row for each atom and group says that the atom's whole weight is dealt out there.
         linked = stratum[:, None] == layout.stratum
         link = first_row + linked.cumsum().reshape(linked.shape) - 1
@@ -136,17 +122,10 @@ class Game:
         rows, columns, values = (
             np.concatenate(part) for part in zip(*(np.broadcast_arrays(*e) for e in entries), strict=True)
         )
-        self._add_rows(np.zeros(len(linked_atom)))
+        self._solver.add_rows(np.zeros(len(linked_atom)))
         gains = np.append(np.zeros(len(kind)), self._gain[cell, kind[atom]])
-        self._add_columns(gains, sparse.csc_array((values, (rows, columns))))
+        self._solver.add_columns(gains, sparse.csc_array((values, (rows, columns))))
         self._atom = np.concatenate([self._atom, first_atom + np.arange(len(kind)), first_atom + atom])
         self._cell = np.concatenate([self._cell, np.full(len(kind), -1), cell])
         self._atoms = np.vstack([self._atoms, np.stack([stratum, kind], axis=1)])
         self._in_play[stratum, kind] = True
-
-    def _add_rows(self, totals: Floats) -> None:
-        self._solver.addRows(len(totals), totals, totals, 0, np.zeros(len(totals), int), np.zeros(0, int), np.zeros(0))
-
-    def _add_columns(self, gains: Floats, matrix: sparse.csc_array) -> None:
-        limits = np.zeros(len(gains)), np.full(len(gains), highspy.kHighsInf)
-        self._solver.addCols(len(gains), -gains, *limits, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data)

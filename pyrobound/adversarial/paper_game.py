@@ -7,7 +7,7 @@ from dataclasses import dataclass, fields
 
 import torch
 
-from pyrobound.compiler.model import CausalModel, Tensors, replay, unit_effects
+from pyrobound.compiler.model import CausalModel, Tensors, replay, unit_values
 from pyrobound.compiler.neural import HIDDEN_UNITS, Perceptron
 from pyrobound.compiler.neural_columns import encode
 from pyrobound.data import Column
@@ -143,7 +143,7 @@ class Game:
 
 def effect(problem: Problem, model: CausalModel, latents: Tensors) -> torch.Tensor:
     """The model's average effect over these units."""
-    return unit_effects(model, latents, problem.treatment, problem.outcome, problem.doses).mean()
+    return unit_values(model, latents, problem.expression).mean()
 
 
 def clipped_sum(fit: Sequence[torch.Tensor], query: Sequence[torch.Tensor]) -> list[torch.Tensor]:

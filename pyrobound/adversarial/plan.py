@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyrobound.adversarial.frontier import fits_on_grid
-from pyrobound.compiler.model import natural
+from pyrobound.compiler.fitted import factor_kernel
 from pyrobound.data import Data
 from pyrobound.fitting.formula import Formula, NoOverlap, apply_formula
-from pyrobound.fitting.kernels import Kernel, fit_kernel
+from pyrobound.fitting.kernels import Kernel
 from pyrobound.fitting.linear import Equation, NotIdentified, fit_equation
 from pyrobound.graph.factors import Factor, causal_order, peel
 from pyrobound.graph.identify import hedge
@@ -133,21 +133,6 @@ def _with_stand_ins(problem: Problem, plan: Plan) -> Graph:
         return plan.head
     found = find_instruments(graph.subgraph(head | beside), problem.treatment, plan.frontier, list(plan.data.columns))
     return graph.subgraph(head | graph.ancestors(*found.moving))
-
-
-def factor_kernel(problem: Problem, factor: Factor, *, mean_matters: bool = False) -> Kernel:
-    """A treatment that only shares a hidden cause with the factor enters at the value that it would have had anyway."""
-    treatment = problem.treatment
-    unmoved = set() if treatment in factor.parents else {treatment}
-    return fit_kernel(
-        problem.data,
-        factor.variable,
-        factor.given,
-        problem.seed,
-        moved=problem.graph.descendants(treatment) - unmoved,
-        keys={name: natural(name) for name in unmoved},
-        mean_matters=mean_matters,
-    )
 
 
 def _fit_equations(problem: Problem, affected: frozenset[str]) -> tuple[Data, dict[str, Kernel], list[str]]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator
 from dataclasses import replace
+from functools import cached_property
 
 from pyrobound.adversarial.board import make_board
 from pyrobound.adversarial.design import make_design, usable_instruments
@@ -12,28 +13,24 @@ from pyrobound.adversarial.plan import Plan, make_plan, plain_plan
 from pyrobound.adversarial.verdict import Outcome, judge
 from pyrobound.graph.instruments import Instruments
 from pyrobound.problem import Problem
-from pyrobound.solution import Progress, Solution
+from pyrobound.solution import Interval, Solution, Staged
 
 Stages = Generator[str, None, Solution]
 
 
-class Search:
-    """It can be stopped between steps or within one, and still gives a valid answer."""
-
+class Search(Staged):
     def __init__(self, problem: Problem) -> None:
-        self.problem, self._so_far = problem, problem.no_assumptions()
+        super().__init__()
+        self.problem = problem
         self._solution: Solution | None = None
-        self._stages = self._run()
 
-    def step(self) -> Progress:
-        if self._solution is None:
-            try:
-                return Progress(next(self._stages), self._so_far)
-            except StopIteration as finished:
-                if finished.value is None:
-                    raise RuntimeError("This search was interrupted. Take its result, or start a new one.") from None
-                self._solution = finished.value
-        return Progress("done", self._solution.answer, done=True)
+    @property
+    def so_far(self) -> Interval:
+        return self._solution.outer if self._solution else self._widest
+
+    @cached_property
+    def _widest(self) -> Interval:
+        return self.problem.no_assumptions()
 
     def solution(self, stopped: str) -> Solution:
         """`stopped` says why the work ended. An unfinished search gives bounds that need no fit and no instrument."""
@@ -47,7 +44,10 @@ class Search:
             note = "The search was cut short. The bounds and the witnesses use the outcome's range, and not the graph."
             return replace(finished.value, status="unconverged", stopped=stopped, notes=(note,))
 
-    def _run(self) -> Stages:
+    def _run(self) -> Generator[str]:
+        self._solution = yield from self._search()
+
+    def _search(self) -> Stages:
         yield "reducing the graph"
         plan = yield from make_plan(self.problem)
         solution = yield from self._solve(plan, usable_instruments(self.problem, plan))
@@ -56,7 +56,7 @@ class Search:
         # Linear equations take the place of fitted laws and of the outcome's range, which may have said more.
         plan = yield from make_plan(self.problem, use_linear=False)
         without = yield from self._solve(plan, usable_instruments(self.problem, plan))
-        if without.answer.hull(solution.answer) == without.answer:
+        if without.answer.holds(solution.answer):
             return solution
         return replace(without, notes=(*without.notes, "Linear was not used, because it did not narrow both ends."))
 

@@ -58,11 +58,9 @@ def one_group(data: Data) -> Strata:
 
 
 def cell_by_cell(data: Data, instruments: Instruments, most_groups: int) -> bool:
-    """Whether the controls are few and discrete enough for each of their cells to be a stratum."""
-    if not data.discrete(instruments.controls):
-        return False
+    """Whether the controls are few enough for each of their cells to be a stratum."""
     strata = len(data.cells(instruments.controls)[0])
-    return strata == 1 or 2 * strata <= min(most_groups, max(FEW_CELLS, data.size / ROWS_PER_CELL))
+    return strata == 1 or 2 * strata <= min(most_groups, _room(data, instruments.controls))
 
 
 def stratify(data: Data, instruments: Instruments, signal: Floats, most_groups: int, seed: int) -> Strata:
@@ -72,8 +70,8 @@ def stratify(data: Data, instruments: Instruments, signal: Floats, most_groups: 
     groups = min(most_groups, MOST_COARSE_GROUPS, max(2, round(math.sqrt(data.size) / 4)))
     stratum = data.cells(instruments.controls)[1] if exact else np.zeros(len(data), int)
     level, strata = data.cells(instruments.moving)[1], stratum.max() + 1
-    room = min(most_groups, max(FEW_CELLS, data.size / ROWS_PER_CELL)) / strata if exact else LEVELS_WITH_CONTROLS
-    coarse = not data.discrete(instruments.moving) or level.max() + 1 > min(room, most_groups)
+    room = min(most_groups, _room(data, instruments.moving)) / strata if exact else LEVELS_WITH_CONTROLS
+    coarse = level.max() + 1 > min(room, most_groups)
     if coarse:
         count = max(2, round(min(room, groups / (strata if exact else FEWEST_STRATA), data.size ** (1 / 3) / 3)))
         level = _coarse_levels(data, instruments.moving, signal, count, seed)
@@ -94,6 +92,11 @@ def stratify(data: Data, instruments: Instruments, signal: Floats, most_groups: 
     chance = (propensity * (group_of[stratum] == group_of[stratum, level][:, None])).sum(1)
     misfit = unexplained(features, 2 * (marks - propensity), data.weight, data.size, seed)
     return Strata(instruments, stratum, level, group_of, 1 / chance, True, True, misfit)
+
+
+def _room(data: Data, names: Sequence[str]) -> float:
+    """How many cells of these columns the rows can fill."""
+    return max(FEW_CELLS if data.discrete(names) else 2, data.size / ROWS_PER_CELL)
 
 
 def _coarse_levels(data: Data, names: Sequence[str], signal: Floats, count: int, seed: int) -> Ints:

@@ -13,21 +13,20 @@ from pyrobound.adversarial.board import Board
 from pyrobound.adversarial.checks import restore_infinities, saturated
 from pyrobound.adversarial.ends import Ends
 from pyrobound.adversarial.plan import Plan
-from pyrobound.adversarial.witness import build_witness, fit_bystanders
-from pyrobound.compiler.model import CausalModel, replay, unit_effects
-from pyrobound.fitting.critic import distance
+from pyrobound.adversarial.witness import build_witness
+from pyrobound.compiler.fitted import fit_bystanders
+from pyrobound.compiler.model import CausalModel, replay, unit_values
+from pyrobound.fitting.critic import MOST_MISFIT, distance
 from pyrobound.fitting.independence import broken_independences
 from pyrobound.fitting.kernels import Kernel
 from pyrobound.fitting.laws import MeanAndResidual
 from pyrobound.fitting.linear import Equation
 from pyrobound.graph.identify import hedge
 from pyrobound.problem import Problem
-from pyrobound.solution import ENDS, End, Interval, Solution, Status
+from pyrobound.solution import ENDS, End, Interval, Solution, Status, projection_note
 
 # Evenly spread units on which a witness's effect, and then its fit, are measured.
 EFFECT_UNITS, FIT_UNITS = 2**16, 2**14
-# A fit fails if a critic finds an error of this many standard deviations, beyond noise.
-MOST_MISFIT = 0.15
 # A witness that is the game's mixture by construction keeps the game's value, unless its replay is this many standard
 # errors away. Any other must come within one.
 FAITHFUL_ERRORS = 4
@@ -44,9 +43,9 @@ class Outcome:
 
     @property
     def proven(self) -> bool:
-        """Whether the critics' bound rests on no regression and no sampling."""
+        """Whether the critics' bound rests on no fitted equation and no sampling. A fitted propensity is allowed."""
         plan, board = self.plan, self.board
-        fitted = board.design.strata.fitted or any(law.fitted for kernel in plan.kernels for law in kernel.laws)
+        fitted = any(law.fitted for kernel in plan.kernels for law in kernel.laws)
         return board.payoffs.exact and not (fitted or board.thinned) and (plan.formula is None or plan.formula.exact)
 
     @property
@@ -65,12 +64,17 @@ class Outcome:
         complete = not np.isnan(problem.data.values[problem.outcome]).any()
         return complete and (by_graph or not plan.frontier or (plan.affine and plan.formula is not None))
 
+    def recheck(self) -> Interval:
+        """What the critics prove, worked out again from their charges and the rows."""
+        bound = Interval(*(self.board.effect(end, self.ends.certificates[end].bound(self.board)) for end in ENDS))
+        return restore_infinities(self.problem, self.plan, self.board, bound)
+
     def witness(self, end: End) -> CausalModel:
         return build_witness(self.problem, self.plan, self.board, self.ends.mixtures[end], end, self._bystanders)
 
     @functools.cached_property
     def _bystanders(self) -> list[Kernel]:
-        return fit_bystanders(self.problem, self.plan)
+        return fit_bystanders(self.problem, [self.problem.outcome, *self.plan.head.observed])
 
 
 def judge(outcome: Outcome) -> Solution:
@@ -108,7 +112,8 @@ def judge(outcome: Outcome) -> Solution:
         stopped,
         outcome.witness,
         outcome.identified,
-        misfit,
+        outcome.recheck if outcome.proven and not faults else problem.no_assumptions,
+        False,
         _relied_on(outcome),
         (problem.outcome,) if status == "unconverged" else _ranges_used(outcome),
         tuple(notes),
@@ -126,7 +131,7 @@ def _replay(outcome: Outcome) -> tuple[Interval, float]:
         model = build_witness(problem, plan, board, ends.mixtures[end], end)
         latents = model.draw_latents(EFFECT_UNITS, problem.seed)
         with torch.no_grad():
-            effects = unit_effects(model, latents, problem.treatment, problem.outcome, problem.doses)
+            effects = unit_values(model, latents, problem.expression)
             drawn = replay(model, {name: value[:FIT_UNITS] for name, value in latents.items()})
         error = (FAITHFUL_ERRORS if faithful else 1) * effects.std().item() / math.sqrt(EFFECT_UNITS)
         found = effects.mean().item()
@@ -167,11 +172,7 @@ def _notes(outcome: Outcome) -> list[str]:
             f"extrapolated: there, {problem.outcome} may be anywhere in its range."
         )
     if ends.unmatched:
-        verdict = "more than" if ends.contradicted else "within"
-        notes.append(
-            f"No model fits these rows exactly. The bounds are for the nearest data that do, with {ends.unmatched:.2%} "
-            f"of the weight moved, which is {verdict} what noise explains."
-        )
+        notes.append(projection_note(ends.unmatched, ends.contradicted))
     return notes
 
 

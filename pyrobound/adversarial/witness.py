@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 import numpy as np
 
 from pyrobound.adversarial.atoms import Dealer, DoseResponse, Draw, LevelResponse, Lookup
 from pyrobound.adversarial.board import Board
 from pyrobound.adversarial.game import Mixture
-from pyrobound.adversarial.plan import Plan, factor_kernel
-from pyrobound.compiler.fitted import EquationResponse, KernelResponse, Noise, uniform
+from pyrobound.adversarial.plan import Plan
+from pyrobound.compiler.fitted import EquationResponse, Fill, kernel_mechanism, uniform
 from pyrobound.compiler.model import CausalModel, Mechanism, Part
 from pyrobound.fitting.kernels import Kernel
 from pyrobound.fitting.linear import Equation
-from pyrobound.graph.factors import causal_order, factorise
 from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
 from pyrobound.solution import End
@@ -53,19 +51,8 @@ def build_witness(
         if isinstance(kernel.law, Equation):
             mechanisms.append(Mechanism(name, dealer, EquationResponse(kernel, kernel.law.remainder, data.values)))
             continue
-        latents.append(uniform(site(f"noise of {name}"), 1))
-        response = KernelResponse(
-            kernel, treatment, open_ended if name == problem.outcome else {}, board.payoffs.trusted
-        )
-        mechanisms.append(Mechanism(name, Noise(latents[-1].name), response))
+        fill = Fill(treatment, open_ended, board.payoffs.trusted) if name == problem.outcome else None
+        latent, mechanism = kernel_mechanism(problem, kernel, fill)
+        latents.append(latent)
+        mechanisms.append(mechanism)
     return CausalModel(problem.data.columns, latents, mechanisms, {treatment: problem.doses})
-
-
-def fit_bystanders(problem: Problem, plan: Plan) -> list[Kernel]:
-    """Kernels for the variables that the plan leaves out."""
-    graph, data, outcome = problem.graph, problem.data, problem.outcome
-    causes = graph.ancestors(outcome, *plan.head.observed)
-    order = sorted(causal_order(graph, list(data.columns)), key=lambda name: name not in causes)
-    filled = np.nan_to_num(data.values[outcome], nan=np.nanmin(data.values[outcome]))
-    complete = replace(problem, data=replace(data, values={**data.values, outcome: filled}))
-    return [factor_kernel(complete, factor) for factor in factorise(graph, order, set(order) - causes)]

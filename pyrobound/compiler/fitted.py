@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyro.distributions as dist
 import torch
 
-from pyrobound.compiler.model import Latent, Part, Tensors
+from pyrobound.compiler.model import Latent, Mechanism, Part, Tensors, natural
 from pyrobound.data import Floats, Values
-from pyrobound.fitting.kernels import Kernel
+from pyrobound.fitting.kernels import Kernel, fit_kernel
+from pyrobound.graph.factors import Factor, causal_order, factorise
+from pyrobound.graph.mixed import unused_name
+from pyrobound.problem import Problem
 
 
 def uniform(name: str, size: int) -> Latent:
@@ -34,31 +38,37 @@ class Noise(Part):
         return values[self.reads[0]]
 
 
+@dataclass(frozen=True)
+class Fill:
+    """The value to give at each dose, where the data leave it open: it is missing, or doubted more than `trusted`."""
+
+    treatment: str
+    by_dose: Mapping[float, float]
+    trusted: int
+
+
 class KernelResponse(Part):
-    """A kernel's quantile at the unit's noise.
+    """A kernel's quantile at the unit's noise. Only a kernel that reads the treatment can use a `Fill`."""
 
-    Where the data leave the value open, and the treatment is at a dose in `fill`, the value is the one given there.
-    """
-
-    def __init__(self, kernel: Kernel, treatment: str, fill: Mapping[float, float], trusted: int) -> None:
+    def __init__(self, kernel: Kernel, fill: Fill | None) -> None:
         super().__init__()
-        self.kernel, self.treatment, self.trusted = kernel, treatment, trusted
-        self.fill = fill if treatment in kernel.reads.values() else {}
-        self.reads = tuple(kernel.reads.values())
+        self.kernel, self.reads = kernel, tuple(kernel.reads.values())
+        self.fill = fill if fill and fill.by_dose and fill.treatment in self.reads else None
 
     def forward(self, noise: torch.Tensor, values: Tensors) -> torch.Tensor:
-        shape, kernel = noise.shape[:-1], self.kernel
+        shape, kernel, fill = noise.shape[:-1], self.kernel, self.fill
         chance, read = noise.detach().reshape(-1).double().numpy(), flatten(values, self.reads, shape)
-        given, unknown = kernel.given(read), np.zeros(len(chance), bool)
-        if self.fill:
-            unknown = kernel.doubt(given, len(chance)) > self.trusted
-        if self.fill and kernel.recorded:
+        given = kernel.given(read)
+        if fill is None:
+            return torch.as_tensor(kernel.law.draw(given, chance)).reshape(shape)
+        unknown = kernel.doubt(given, len(chance)) > fill.trusted
+        if kernel.recorded:
             recorded = kernel.recorded.mean(given, len(chance))
             unknown |= chance >= recorded
             chance = np.where(chance < recorded, chance / np.maximum(recorded, 1e-300), chance)
         value = kernel.law.draw(given, chance)
-        for dose, extreme in self.fill.items():
-            value = np.where(unknown & (read[self.treatment] == dose), extreme, value)
+        for dose, extreme in fill.by_dose.items():
+            value = np.where(unknown & (read[fill.treatment] == dose), extreme, value)
         return torch.as_tensor(value).reshape(shape)
 
 
@@ -73,3 +83,36 @@ class EquationResponse(Part):
     def forward(self, deal: Any, values: Tensors) -> torch.Tensor:
         given = flatten(values, self.reads, deal.shape) | {self.remainder: self.table[deal.first]}
         return torch.as_tensor(self.kernel.law.mean(given, len(deal.first))).reshape(deal.shape)
+
+
+def noise_site(problem: Problem, variable: str) -> Latent:
+    return uniform(unused_name(f"noise of {variable}", problem.data.columns), 1)
+
+
+def kernel_mechanism(problem: Problem, kernel: Kernel, fill: Fill | None = None) -> tuple[Latent, Mechanism]:
+    latent = noise_site(problem, kernel.variable)
+    return latent, Mechanism(kernel.variable, Noise(latent.name), KernelResponse(kernel, fill))
+
+
+def factor_kernel(problem: Problem, factor: Factor, *, mean_matters: bool = False) -> Kernel:
+    """A treatment that only shares a hidden cause with the factor enters at the value that it would have had anyway."""
+    unmoved = problem.treatments - factor.parents
+    return fit_kernel(
+        problem.data,
+        factor.variable,
+        factor.given,
+        problem.seed,
+        moved=problem.graph.descendants(*problem.treatments) - unmoved,
+        keys={name: natural(name) for name in unmoved},
+        mean_matters=mean_matters,
+    )
+
+
+def fit_bystanders(problem: Problem, modelled: Iterable[str]) -> list[Kernel]:
+    """Kernels for the variables that cause none of `modelled`. A witness needs them only to be complete."""
+    graph, data = problem.graph, problem.data
+    causes = graph.ancestors(*modelled)
+    order = sorted(causal_order(graph, list(data.columns)), key=lambda name: name not in causes)
+    filled = {name: np.nan_to_num(values, nan=np.nanmin(values)) for name, values in data.values.items()}
+    complete = replace(problem, data=replace(data, values=filled))
+    return [factor_kernel(complete, factor) for factor in factorise(graph, order, set(order) - causes)]

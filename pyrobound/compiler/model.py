@@ -16,7 +16,8 @@ from pyro.poutine.messenger import Messenger
 
 from pyrobound.data import Column
 from pyrobound.graph.mixed import Graph, unused_name
-from pyrobound.problem import ROUNDING
+from pyrobound.query import Expression, Var, evaluate
+from pyrobound.resolving import ROUNDING
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -143,22 +144,24 @@ class CausalModel(PyroModule):
         }
 
 
-def replay(model: CausalModel, latents: Tensors, do: Mapping[str, float] | None = None) -> dict[str, torch.Tensor]:
+def replay(model: CausalModel, latents: Tensors, do: Mapping[str, Any] | None = None) -> dict[str, torch.Tensor]:
     """Run the model on these units."""
     units = len(next(iter(latents.values())))
     return pyro.poutine.condition(pyro.poutine.do(model, data=_held(do or {})), data=dict(latents))(units)
 
 
-def unit_effects(
-    model: CausalModel, latents: Tensors, treatment: str, outcome: str, doses: tuple[float, float]
-) -> torch.Tensor:
-    """Each unit's outcome under the first dose less its outcome under the second."""
-    treated, control = (replay(model, latents, {treatment: dose})[outcome] for dose in doses)
-    return treated - control
+def unit_values(model: CausalModel, latents: Tensors, expression: Expression) -> torch.Tensor:
+    """The expression's value for each unit. Its potential outcomes all share the unit's latent sites."""
+
+    def value_of(outcome: Var) -> torch.Tensor:
+        do = {name: evaluate(level, value_of) for name, level in outcome.settings}
+        return replay(model, latents, do)[outcome.name]
+
+    return evaluate(expression, value_of)
 
 
-def _held(do: Mapping[str, float]) -> dict[str, Any]:
-    return {name: torch.tensor(value, dtype=torch.float64) for name, value in do.items()}
+def _held(do: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: torch.as_tensor(value, dtype=torch.float64) for name, value in do.items()}
 
 
 class _RefuseConditioning(Messenger):

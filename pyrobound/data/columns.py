@@ -17,6 +17,8 @@ Kind = Literal["binary", "categorical", "ordinal", "count", "continuous"]
 
 # Rating scales and years of schooling have up to about this many values; past it, tables grow too sparse.
 MOST_ORDINAL_LEVELS = 20
+# More values than that are still levels if each has this many rows, since a table then beats any smoothing.
+ROWS_PER_LEVEL = 200
 # Each label is a feature of its own. A column with more than this is nearly always an identifier or free text.
 MOST_LABELS = 500
 
@@ -122,7 +124,8 @@ def read_column(
             points = np.union1d(points, series.cat.categories.to_numpy(float))
         if 0 < len(support) <= MOST_LABELS and np.isin(points, support).all():
             points = np.unique(np.asarray(support, dtype=float))
-        found = _numeric_kind(points, rows) if ordered or len(points) <= 2 else "categorical"
+        found = _numeric_kind(points, np.bincount(np.searchsorted(points, values[seen]), weight[seen] * rows))
+        found = found if ordered or len(points) <= 2 else "categorical"
     kind = kind or found
     _check_kind(name, kind, points, bool(labels), ordered)
     share = weight[seen] / weight[seen].sum()
@@ -178,11 +181,13 @@ def _check_labels(name: str, labels: pd.Series, declared: bool) -> None:
         )
 
 
-def _numeric_kind(points: Floats, rows: float) -> Kind:
+def _numeric_kind(points: Floats, rows: Floats) -> Kind:
     whole = bool((points == points.round()).all())
     if len(points) <= 2:
         return "binary"
-    if len(points) <= MOST_ORDINAL_LEVELS and (whole or 2 * len(points) <= rows):
+    if len(points) <= MOST_ORDINAL_LEVELS and (whole or 2 * len(points) <= rows.sum() + 0.5):
+        return "ordinal"
+    if len(points) <= MOST_LABELS and rows.min() >= ROWS_PER_LEVEL:
         return "ordinal"
     return "count" if whole and points[0] >= 0 else "continuous"
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numpy as np
-from scipy import stats
+from scipy import special
 
 from pyrobound.data import Data, Floats, Values, stream
 
@@ -13,6 +13,8 @@ WAVES = 64
 MOST_ROWS = 20_000
 # How often a test may raise a false alarm. Analyses run many such tests, so it is small.
 FALSE_ALARMS = 1e-3
+# A fit fails if a critic finds an error of this many standard deviations, beyond noise.
+MOST_MISFIT = 0.15
 
 
 def _waves(features: Floats, seed: int) -> Floats:
@@ -32,7 +34,7 @@ def unexplained(features: Floats, residuals: Floats, weight: Floats, rows: float
     # Directions that few rows carry would let single outliers speak.
     strong = spreads > 1e-3 * spreads.mean()
     found = np.square(directions[:, strong].T @ (basis.T @ errors)).T @ (1 / spreads[strong])
-    noise = np.square(errors).sum(0) * stats.chi2.isf(FALSE_ALARMS, strong.sum()) / (rows * len(kept) / len(weight))
+    noise = np.square(errors).sum(0) * special.chdtri(strong.sum(), FALSE_ALARMS) / (rows * len(kept) / len(weight))
     return float(np.sqrt(np.maximum(found - noise, 0).max()))
 
 
@@ -47,5 +49,5 @@ def distance(data: Data, drawn: Values, seed: int) -> float:
     fake, share = _waves(data.features(names, drawn), seed), data.weight[kept] / data.weight[kept].sum()
     mean = share @ real
     spread = np.sqrt((share @ np.square(real - mean) + fake.var(0)) / 2 + 1e-6)
-    noise = stats.norm.isf(FALSE_ALARMS / len(mean)) * np.sqrt(len(data) / len(kept) / data.size + 1 / len(fake))
+    noise = -special.ndtri(FALSE_ALARMS / len(mean)) * np.sqrt(len(data) / len(kept) / data.size + 1 / len(fake))
     return float(max((np.abs(fake.mean(0) - mean) / spread).max() - noise, 0))

@@ -63,10 +63,7 @@ def apply_formula(
             used += kernels
             if component != group:
                 rows, sampled = _simulate(rows, kernels, seed)
-                outside = graph.parents(*component) - component
-                causes = {name: children & component for name, children in graph.causes.items()}
-                edges = [edge for edge in graph.edges if edge[1] in component and edge[0] not in graph.hidden]
-                source, exact = Graph.from_causes(component | outside, edges, causes), exact and not sampled
+                source, exact = graph.with_inputs(component), exact and not sampled
         final |= {kernel.variable: kernel for kernel in kernels}
 
     chain_of_kernels = [final[node] for node in order if node in final]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import linalg, stats
+from scipy import linalg, special
 
 from pyrobound.data import Column, Data, Floats, Values
 from pyrobound.fitting.critic import FALSE_ALARMS
@@ -125,7 +125,7 @@ def _two_stage(
         scores = tested * (residual / root)[:, None]
         gap = tested.T @ residual
         statistic = data.size * gap @ linalg.pinvh(scores.T @ scores) @ gap
-        if statistic > stats.chi2.isf(FALSE_ALARMS, spare):
+        if statistic > special.chdtri(spare, FALSE_ALARMS):
             contradiction = (
                 f"Linear({variable!r}): no slopes leave a residual that is uncorrelated with all of {list(valid)} "
                 f"(Hansen's J is {statistic:.1f} on {spare} degrees of freedom). Drop it, or add the missing edges"

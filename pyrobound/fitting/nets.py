@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -22,6 +22,8 @@ BATCH = 256
 # The number of steps grows with the root of the rows, between these limits.
 FEWEST_STEPS, MOST_STEPS = 200, 1500
 LEARNING_RATE = 0.015
+ADAM: dict[str, Any] = {"beta1": 0.9, "beta2": 0.99, "eps": 1e-8, "weight_decay": 0.0, "fused": True}
+ADAM |= {"amsgrad": False, "maximize": False}
 # The weights that are kept are a running average over about this many steps, which removes the noise of the batches.
 AVERAGED_STEPS = 10
 # Held-out rows choose among this many snapshots, and among these ridge penalties for the last layer.
@@ -122,9 +124,7 @@ def _train(
     # Snapshots crowd at the start, where small data stop improving.
     pauses = {round(steps * (place / SNAPSHOTS) ** 2) for place in range(SNAPSHOTS + 1)}
     # The functional form of Adam spares the first call the seconds that the class spends importing the compiler.
-    moments, settings = [[torch.zeros_like(flat)] for _ in range(2)], {"amsgrad": False, "maximize": False}
-    update = functools.partial(adam, beta1=0.9, beta2=0.99, eps=1e-8, weight_decay=0.0, fused=True, **settings)
-    clock = [torch.zeros((), dtype=torch.float32)]
+    means, squares, clock = torch.zeros_like(flat), torch.zeros_like(flat), torch.zeros((), dtype=torch.float32)
     average, best, least = flat.detach().clone(), flat.detach().clone(), torch.full((2,), math.inf, dtype=torch.float32)
     for step, batch in enumerate(itertools.chain(batches, [None])):
         if step in pauses:
@@ -133,7 +133,8 @@ def _train(
         if batch is not None:
             with torch.enable_grad():
                 slope = torch.autograd.grad(loss(unpack(flat).forward(inputs[batch]), batch).sum(), flat)
-            update([flat.detach()], list(slope), *moments, [], clock, lr=LEARNING_RATE * min(1, 2 * (1 - step / steps)))
+            rate = LEARNING_RATE * min(1, 2 * (1 - step / steps))
+            adam([flat.detach()], list(slope), [means], [squares], [], [clock], lr=rate, **ADAM)
             average.lerp_(flat.detach(), 1 / AVERAGED_STEPS)
     return unpack(best)
 

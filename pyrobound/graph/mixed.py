@@ -126,6 +126,11 @@ class Graph:
         edges = [edge for edge in self.edges if kept.issuperset(edge) and edge not in cut]
         return Graph.from_causes(kept, edges, {name: children & kept for name, children in self.causes.items()})
 
+    def with_inputs(self, members: frozenset[str]) -> Graph:
+        """These nodes of a projected graph, with their other parents as unconfounded roots."""
+        edges = [edge for edge in self.edges if edge[1] in members and edge[0] not in self.hidden]
+        return Graph.from_causes(members, edges, {name: children & members for name, children in self.causes.items()})
+
     def components(self) -> list[frozenset[str]]:
         """The c-components: the groups of observed nodes that hidden causes join."""
         groups = nx.utils.UnionFind(self.observed)

@@ -13,6 +13,7 @@ from pyrobound.graph.mixed import Graph
 from pyrobound.isolation import isolated
 from pyrobound.problem import Problem
 from pyrobound.report.summary import list_assumptions, summarise
+from pyrobound.report.verification import Verification, verify
 from pyrobound.solution import ENDS, End, Interval, Solution, Status
 
 
@@ -59,6 +60,11 @@ class Bounds:
             raise ValueError(f"There is no {end!r} end. Ask for witness('lower') or witness('upper').")
         with isolated():
             return self._solution.witness(end)
+
+    def verify(self) -> Verification:
+        """Replay both witnesses on fresh units, and work out again what the certificate proves."""
+        with isolated():
+            return verify(self._problem, self._solution)
 
     def summary(self) -> str:
         """The answer, and all that it rests on, as text."""

@@ -25,7 +25,7 @@ MEANINGS: dict[Status, str] = {
 def list_assumptions(problem: Problem, solution: Solution) -> tuple[str, ...]:
     """What the user assumed, then the defaults that the answer or the outer interval rests on."""
     defaults = []
-    for name in _default_ranges(problem, [problem.outcome, *solution.ranges_used]):
+    for name in _default_ranges(problem, [*problem.outcomes, *solution.ranges_used]):
         column, limits = problem.data.columns[name], problem.range(name)
         place = "among its levels" if column.discrete else f"in its observed range {limits}"
         defaults.append(f"{name} stays {place} under any intervention")
@@ -80,6 +80,8 @@ def _closed(problem: Problem, name: str) -> bool:
 def _identification(problem: Problem, solution: Solution) -> str:
     if solution.identified:
         return "yes"
+    if problem.contrast is None:
+        return "not known to be"
     blocking = hedge(problem.graph, problem.treatment, [problem.outcome])
     if blocking is None:
         return f"no: the graph would give a point, but some values of {problem.outcome} are missing"

@@ -11,12 +11,13 @@ from pyro import poutine
 from pyro.infer import Predictive
 
 from pyrobound.assumptions import Restrictions
-from pyrobound.compiler.model import replay, unit_effects
+from pyrobound.compiler.model import replay, unit_values
 from pyrobound.compiler.neural import compile_neural
 from pyrobound.compiler.neural_columns import decoder, encode
 from pyrobound.data import read_data
 from pyrobound.graph.text import parse
 from pyrobound.problem import project
+from pyrobound.query import ace
 
 GRAPH = "job -> took -> visits -> pay; {job grade} -> pay; job -> sector; took <-> grade; visits <-> grade"
 
@@ -99,7 +100,7 @@ def test_a_declared_range_replaces_the_observed_one():
 def test_a_linear_variable_has_one_slope_for_every_unit_and_dose(outcome):
     model = shaken(build(f"{{visits job}} -> {outcome}; visits <-> {outcome}", linear=frozenset({outcome})))
     units = model.draw_latents(100, 0)
-    near, far = (unit_effects(model, units, "visits", outcome, (dose, 60)).detach() for dose in (61, 260))
+    near, far = (unit_values(model, units, ace("visits", outcome, dose, 60).expression).detach() for dose in (61, 260))
     assert near.abs().min() > 1e-3
     np.testing.assert_allclose(far, 200 * near.mean(), rtol=1e-3)
 

@@ -1,0 +1,1 @@
+"""Bounds for discrete problems, from linear and polynomial programmes over response types."""

@@ -1,0 +1,121 @@
+"""The linear programme of one block, with types brought in as they are needed."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import sparse
+
+from pyrobound.data import Floats, Ints
+from pyrobound.exact.block import Block, Columns
+from pyrobound.simplex import TOLERANCE, Simplex
+
+# A block with no more columns than this is solved whole.
+SMALL_BLOCK = 4000
+# The types that one round adds to a stratum. Fewer need more rounds, and more make each round slow.
+NEW_TYPES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Point:
+    """A law for a block: the columns in use, and the entries that they give."""
+
+    labels: Ints
+    mass: Floats
+    entries: Floats
+
+
+@dataclass(frozen=True, eq=False)
+class Constraints:
+    """`matrix` times a block's entries should equal `target`. The misfit is the gaps' sum under `weight`."""
+
+    matrix: sparse.csr_array
+    target: Floats
+    weight: Floats
+
+    def misfit(self, point: Point) -> float:
+        return float(self.weight @ np.abs(self.matrix @ point.entries - self.target))
+
+    def bound(self, block: Block, gain: Floats, prices: Floats, allowance: float) -> float:
+        """No law with at most this misfit gains more. That holds for any prices, so it needs no trust in a solver."""
+        best = block.gains(gain - self.matrix.T @ prices).max(0).sum()
+        return float(best + prices @ self.target + allowance * np.abs(prices / self.weight).max(initial=0))
+
+
+class Programme:
+    """`point` and `prices` are those of the last solve. The first must be `fit`, unless `start` already fits."""
+
+    point: Point
+    prices: Floats
+
+    def __init__(self, block: Block, constraints: Constraints, start: Point | None = None) -> None:
+        self.block, self.constraints, self._simplex = block, constraints, Simplex()
+        self._rows, shape = len(constraints.target), block.shape
+        self._simplex.add_rows(np.concatenate([constraints.target, np.ones(shape.strata), [0.0]]))
+        # Each row has a slack either way, and one more row holds their weighted sum.
+        self._misfit_row, self._slack_weight = self._rows + shape.strata, np.tile(constraints.weight, 2)
+        slacks = np.arange(2 * self._rows)
+        values = np.column_stack([np.repeat([1.0, -1.0], self._rows), self._slack_weight]).ravel()
+        rows = np.column_stack([slacks % max(self._rows, 1), np.full(len(slacks), self._misfit_row)]).ravel()
+        matrix = sparse.csc_array(
+            (values, rows, 2 * np.arange(len(slacks) + 1)), shape=(self._misfit_row + 1, len(slacks))
+        )
+        self._simplex.add_columns(np.zeros(len(slacks)), matrix)
+        self._columns: list[Columns] = []
+        self._in_play = np.zeros((shape.types, shape.strata), bool)
+        wanted = np.full_like(self._in_play, block.width <= SMALL_BLOCK)
+        wanted[0] = True
+        if start is not None:
+            wanted[start.labels[:, 0], start.labels[:, 1]] = True
+        self._add(wanted)
+
+    def fit(self) -> Generator[None, None, float]:
+        """Find the least misfit."""
+        yield from self._solve(np.zeros(self.block.size), 1.0, math.inf)
+        return self.constraints.misfit(self.point)
+
+    def maximise(self, gain: Floats, allowance: float) -> Generator[None]:
+        """Find the greatest gain, by entry, with at most this misfit. Yields after each round."""
+        yield from self._solve(gain, 0.0, allowance)
+
+    def _solve(self, gain: Floats, penalty: float, allowance: float) -> Generator[None]:
+        self._simplex.set_ceiling(self._misfit_row, allowance)
+        while True:
+            gains = [columns.entries.T @ gain for columns in self._columns]
+            self._simplex.set_gains(np.concatenate([-penalty * self._slack_weight, *gains]))
+            mass, prices = self._simplex.solve()
+            masses = np.split(mass[2 * self._rows :], np.cumsum([len(each) for each in gains])[:-1])
+            self.point, self.prices = point_of(self._columns, masses), prices[: self._rows]
+            yield
+            if self._in_play.all():
+                return
+            regret = (
+                self.block.gains(gain - self.constraints.matrix.T @ self.prices) - prices[self._rows : self._misfit_row]
+            )
+            regret[self._in_play] = 0
+            wanted = np.zeros_like(self._in_play)
+            np.put_along_axis(wanted, np.argsort(-regret, axis=0, kind="stable")[:NEW_TYPES], True, axis=0)
+            wanted &= regret > 10 * TOLERANCE
+            if not wanted.any() or (penalty and self.constraints.misfit(self.point) < TOLERANCE):
+                return
+            self._add(wanted)
+
+    def _add(self, wanted: Floats) -> None:
+        columns = self.block.columns(*np.nonzero(wanted))
+        gap = sparse.csc_array((self._simplex.rows - self._misfit_row, len(columns.labels)))
+        matrix = sparse.vstack(
+            [sparse.csc_array(self.constraints.matrix @ columns.entries), columns.totals, gap, columns.links], "csc"
+        )
+        self._simplex.add_rows(np.zeros(columns.links.shape[0]))
+        self._simplex.add_columns(np.zeros(len(columns.labels)), matrix)
+        self._columns.append(columns)
+        self._in_play |= wanted
+
+
+def point_of(columns: list[Columns], masses: list[Floats]) -> Point:
+    entries = np.sum([each.entries @ mass for each, mass in zip(columns, masses, strict=True)], axis=0)
+    labels, mass = np.vstack([each.labels for each in columns]), np.concatenate(masses)
+    return Point(labels[mass > 0], mass[mass > 0], entries)

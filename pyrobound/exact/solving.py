@@ -1,0 +1,148 @@
+"""Both ends of one programme: laws that attain values, and bounds that no law passes."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Generator, Mapping
+
+import numpy as np
+
+from pyrobound.data import Floats
+from pyrobound.exact.branching import GAP, Branching, tractable
+from pyrobound.exact.linear import Point, Programme, point_of
+from pyrobound.exact.polynomial import Fit, Points, System
+from pyrobound.exact.reduction import District
+from pyrobound.solution import ENDS, End, Interval
+
+SIGNS: dict[End, float] = {"lower": -1.0, "upper": 1.0}
+# A misfit below this is the solvers' rounding.
+ROUNDED = 1e-7
+# Passes over the blocks, each improving one at a time. They stall after a few.
+MOST_PASSES = 8
+# The nodes that SCIP searches in one step, between which it can be stopped.
+NODES_PER_STEP = 50
+
+
+class Solver:
+    """`outer` is valid from the start, and `points` are there once `fit` has run."""
+
+    def __init__(self, system: System, outer: Interval, scale: float, nodes: int) -> None:
+        self.system, self.scale, self._nodes = system, scale, nodes
+        self._ceilings = {end: SIGNS[end] * value / scale for end, value in zip(ENDS, outer, strict=True)}
+        self.points: dict[End, Points] = {}
+        self.allowances: dict[District, float] = {}
+        self.fit_prices: dict[District, Floats] = {}
+        self.prices: dict[End, Floats] = {}  # the certificate of a linear programme
+        self.nearest = True  # whether no law has less misfit than the allowances
+        self._programme: Programme | None = None
+
+    @property
+    def inner(self) -> Interval:
+        return Interval(*(float(self.system.query.at(self.points[end])[0]) for end in ENDS))
+
+    @property
+    def outer(self) -> Interval:
+        return Interval(*(SIGNS[end] * self.scale * self._ceilings[end] for end in ENDS))
+
+    def fit(self) -> Generator[str]:
+        """Find laws as near to the data as can be. Their misfit is what the ends are then allowed."""
+        points: dict[str, Point] = {}
+        for district, fit in self.system.fits.items():
+            for gear in fit.gearing.gears:
+                columns = self.system.blocks[gear].all_columns()
+                points[gear] = point_of(
+                    [columns], [np.where(columns.labels[:, 3] < 0, 1, 1 / (len(columns.labels) - 1))]
+                )
+            least = np.inf
+            for _ in range(MOST_PASSES if fit.gearing.gears else 1):
+                for name in fit.blocks:
+                    self._programme = programme = self._programme_of(name, fit, points)
+                    for _ in programme.fit():
+                        yield "matching the data"
+                    points[name], self.fit_prices[district] = programme.point, programme.prices
+                before, least = least, _misfit(fit, points)
+                if least < ROUNDED or least > 0.99 * before:
+                    break
+        self._settle(points)
+        if any(fit.gearing.gears and self.allowances[key] > ROUNDED for key, fit in self.system.fits.items()):
+            self.nearest = False
+            if tractable(self.system):
+                search = Branching(self.system, points, None, 1.0, 0.0)
+                for _ in range(0, self._nodes, NODES_PER_STEP):
+                    yield "matching the data"
+                    self.nearest = search.advance(NODES_PER_STEP)
+                    if self.nearest:
+                        break
+                self._settle(search.points or points)
+
+    def improve(self) -> Generator[str]:
+        """Push each block in turn towards each end."""
+        blocks = [(name, district, fit) for district, fit in self.system.fits.items() for name in fit.blocks]
+        for end in ENDS:
+            for _ in range(MOST_PASSES if len(blocks) > 1 else 1):
+                before = self._value(end)
+                for name, district, fit in blocks:
+                    # With the other blocks held, rounding can leave no room at all. This block then stays as it is.
+                    with contextlib.suppress(*[ArithmeticError] * (len(blocks) > 1)):
+                        yield from self._push(end, name, fit, self.allowances[district], alone=len(blocks) == 1)
+                if self._value(end) < before + GAP or self._closed(end):
+                    break
+
+    def branch(self) -> Generator[str]:
+        """Close what gap is left, by turns, until the budget of nodes is spent."""
+        if len(self.system.blocks) < 2 or not tractable(self.system):
+            return
+        searches = {
+            end: Branching(self.system, self.points[end], self.allowances, SIGNS[end] / self.scale, self._ceilings[end])
+            for end in ENDS
+            if not self._closed(end)
+        }
+        for _ in range(0, self._nodes, NODES_PER_STEP):
+            for end, search in list(searches.items()):
+                yield f"proving the {end} end"
+                if search.advance(NODES_PER_STEP):
+                    del searches[end]
+                found = search.points
+                if found and self._value(end, found) > self._value(end):
+                    self.points[end] = found
+                self._ceilings[end] = max(search.ceiling, self._value(end))
+
+    def bound_from(self, end: End, prices: Floats) -> float:
+        """What these prices prove of one end of a linear programme."""
+        ((name, block),), ((district, fit),) = self.system.blocks.items(), self.system.fits.items()
+        gain, constant = self._gain(end, name, {})
+        constraints = self._programme.constraints if self._programme else fit.constraints(name, block, {})
+        return constant + constraints.bound(block, gain, prices, self.allowances[district])
+
+    def _push(self, end: End, name: str, fit: Fit, allowance: float, alone: bool) -> Generator[str]:
+        programme = self._programme if alone and self._programme else self._programme_of(name, fit, self.points[end])
+        for _ in programme.maximise(self._gain(end, name, self.points[end])[0], allowance):
+            self.points[end] = {**self.points[end], name: programme.point}
+            if alone and (bound := self.bound_from(end, programme.prices)) <= self._ceilings[end]:
+                self._ceilings[end], self.prices[end] = bound, programme.prices
+            yield f"searching for the {end} end"
+
+    def _gain(self, end: End, name: str, points: Points) -> tuple[Floats, float]:
+        matrix, constant = self.system.query.linear_in(name, self.system.blocks[name].size, points)
+        return matrix.toarray()[0] * SIGNS[end] / self.scale, float(constant[0]) * SIGNS[end] / self.scale
+
+    def _programme_of(self, name: str, fit: Fit, points: Points) -> Programme:
+        block = self.system.blocks[name]
+        return Programme(block, fit.constraints(name, block, points), points.get(name))
+
+    def _settle(self, points: Mapping[str, Point]) -> None:
+        self.allowances = {district: _misfit(fit, points) for district, fit in self.system.fits.items()}
+        self.points = dict.fromkeys(ENDS, points)
+
+    def _value(self, end: End, points: Points | None = None) -> float:
+        return float(self.system.query.at(points or self.points[end])[0]) * SIGNS[end] / self.scale
+
+    def _closed(self, end: End) -> bool:
+        return self._ceilings[end] - self._value(end) <= GAP
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_programme": None}  # HiGHS cannot be pickled
+
+
+def _misfit(fit: Fit, points: Points) -> float:
+    return float(fit.weight @ fit.gaps(points))

@@ -1,0 +1,61 @@
+"""A second look at a result, which trusts neither the solver nor the search."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+import torch
+
+from pyrobound.compiler.model import replay, unit_values
+from pyrobound.fitting.critic import MOST_MISFIT, distance
+from pyrobound.problem import Problem
+from pyrobound.solution import ENDS, Interval, Solution
+
+# Fresh units for each witness's value, and for its fit.
+UNITS, FIT_UNITS = 2**17, 2**15
+# The search measured `inner` on units of its own, so the two may differ by the noise of both.
+ERRORS = 6
+# Relative to the size of the ends, differences below this are the solvers' tolerance.
+TOLERANCE = 5e-5
+
+
+@dataclass(frozen=True)
+class Verification:
+    """It is true if nothing is wrong. `faults` says what is."""
+
+    attained: Interval  # the witnesses' values, through `poutine.do` on fresh units
+    misfit: float  # the worse witness's distance from the data, in standard deviations, beyond noise
+    confirmed: Interval  # what the certificate proves when it is worked out afresh
+    whole: bool  # whether that is all of `outer`; the rest stands on the polynomial solver's word
+    faults: tuple[str, ...]
+
+    def __bool__(self) -> bool:
+        return not self.faults
+
+
+def verify(problem: Problem, solution: Solution) -> Verification:
+    faults, attained, misfit = [], [], 0.0
+    confirmed = solution.recheck() if solution.recheck else solution.outer
+    finite = [abs(end) for end in (*solution.inner, *solution.outer, *confirmed) if math.isfinite(end)]
+    slack = TOLERANCE * max(finite)
+    for end, claimed in zip(ENDS, solution.inner, strict=True):
+        model = solution.witness(end)
+        latents = model.draw_latents(UNITS, problem.seed + 1)
+        with torch.no_grad():
+            values = unit_values(model, latents, problem.expression).double()
+            drawn = replay(model, {name: value[:FIT_UNITS] for name, value in latents.items()})
+        attained.append(values.mean().item())
+        error = ERRORS * values.std().item() / math.sqrt(UNITS) + slack
+        if abs(attained[-1] - claimed) > error:
+            faults.append(f"the {end} witness gives {attained[-1]:.5g}, not {claimed:.5g}")
+        gap = distance(problem.data, {name: value.double().numpy() for name, value in drawn.items()}, problem.seed + 1)
+        misfit = max(misfit, gap)
+        if gap > MOST_MISFIT:
+            faults.append(f"the {end} witness misses the data by {gap:.2f} standard deviations")
+    if not solution.outer.holds(solution.inner, slack):
+        faults.append(f"the witnesses attain {solution.inner}, outside the outer interval {solution.outer}")
+    whole = solution.outer.holds(confirmed, slack)
+    if not whole and not solution.solver_trusted:
+        faults.append(f"the certificate proves only {confirmed}, not {solution.outer}")
+    return Verification(Interval(*attained), misfit, confirmed, whole, tuple(faults))

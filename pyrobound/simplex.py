@@ -1,0 +1,54 @@
+"""A linear programme on HiGHS that grows between solves."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import highspy
+import numpy as np
+from numpy.typing import NDArray
+from scipy import sparse
+
+Vector = NDArray[Any]
+
+# Cells of a table can have shares far below the solver's usual tolerance of 1e-7.
+TOLERANCE = 1e-9
+
+
+class Simplex:
+    """Maximises over columns that are zero or more, subject to rows that each equal a total."""
+
+    def __init__(self) -> None:
+        self._highs = highspy.Highs()
+        self._highs.silent()
+        # New columns and new gains leave the last solution feasible, so the primal method carries on from it.
+        self._highs.setOptionValue("presolve", "off")
+        self._highs.setOptionValue("simplex_strategy", highspy.simplex_constants.kSimplexStrategyPrimal)
+        self._highs.setOptionValue("primal_feasibility_tolerance", TOLERANCE)
+        self._highs.setOptionValue("dual_feasibility_tolerance", TOLERANCE)
+
+    @property
+    def rows(self) -> int:
+        return self._highs.getNumRow()
+
+    def add_rows(self, totals: Vector) -> None:
+        self._highs.addRows(len(totals), totals, totals, 0, np.zeros(len(totals), int), np.zeros(0, int), np.zeros(0))
+
+    def add_columns(self, gains: Vector, matrix: sparse.csc_array) -> None:
+        limits = np.zeros(len(gains)), np.full(len(gains), highspy.kHighsInf)
+        self._highs.addCols(len(gains), -gains, *limits, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data)
+
+    def set_gains(self, gains: Vector) -> None:
+        self._highs.changeColsCost(len(gains), np.arange(len(gains)), -gains)
+
+    def set_ceiling(self, row: int, most: float) -> None:
+        """Let a row be anything up to `most`."""
+        self._highs.changeRowBounds(row, -highspy.kHighsInf, most)
+
+    def solve(self) -> tuple[Vector, Vector]:
+        """The columns' values, and the rows' prices."""
+        self._highs.run()
+        if self._highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
+            raise ArithmeticError(f"The linear programme ended as {self._highs.getModelStatus().name}.")
+        solution = self._highs.getSolution()
+        return np.maximum(solution.col_value, 0), -np.array(solution.row_dual)
