@@ -11,6 +11,7 @@ from typing import Literal, Protocol
 from pyrobound.adversarial.ends import NOISY_GROUP
 from pyrobound.adversarial.paper import PaperSearch
 from pyrobound.adversarial.search import Search
+from pyrobound.exact.branching import GAP, QUICK, THOROUGH, Effort
 from pyrobound.exact.reduction import Reduction
 from pyrobound.exact.search import ExactSearch
 from pyrobound.exact.tables import Unsuitable
@@ -20,9 +21,6 @@ from pyrobound.solution import Interval, Progress, Solution, Staged
 
 Engine = Literal["auto", "exact", "adversarial", "paper"]
 
-# The nodes that the default gives SCIP for each end: a second or two.
-QUICK_NODES = 200
-
 
 class Steps(Protocol):
     def step(self) -> Progress: ...
@@ -30,9 +28,9 @@ class Steps(Protocol):
     def solution(self, stopped: str) -> Solution: ...
 
 
-def exact(problem: Problem, **options: int) -> ExactSearch:
+def exact(problem: Problem, effort: Effort = THOROUGH) -> ExactSearch:
     try:
-        return ExactSearch(problem, **options)
+        return ExactSearch(problem, effort)
     except Unsuitable as reason:
         fix = "Use engine='auto'" if problem.contrast else "Only an average causal effect can be bounded without it"
         raise Unsuitable(f"The exact engine cannot bound {problem.query}: {reason}. {fix}.") from None
@@ -41,9 +39,9 @@ def exact(problem: Problem, **options: int) -> ExactSearch:
 def auto(problem: Problem) -> Steps:
     """The exact engine where the data fill its tables, and the adversarial one where they do not."""
     if problem.contrast is None:
-        return exact(problem, nodes=QUICK_NODES)
+        return exact(problem, QUICK)
     try:
-        search = ExactSearch(problem, QUICK_NODES)
+        search = ExactSearch(problem, QUICK)
     except Unsuitable:
         return Search(problem)
     return Both(search) if _well_filled(search.reduction) else Search(problem)
@@ -89,11 +87,12 @@ class Both(Staged):
             outer, recheck = both.hull(solution.inner), functools.partial(_recheck_both, exact, searched)
             return replace(solution, answer=outer, outer=outer, recheck=recheck, solver_trusted=exact.solver_trusted)
 
+        slack = GAP * (exact.outer.upper - exact.outer.lower)
         # Witnesses with merged causes can lie beyond the other engine's certificate. Those that do not are kept.
         if (
             not self._exact.faithful
-            and both.holds(searched.inner)
-            and (searched.status == "sharp" or not both.holds(exact.inner))
+            and both.holds(searched.inner, slack)
+            and (searched.status == "sharp" or not both.holds(exact.inner, slack))
         ):
             return cut_back(searched)
         return cut_back(exact)

@@ -18,12 +18,18 @@ TOLERANCE = 1e-9
 class Simplex:
     """Maximises over columns that are zero or more, subject to rows that each equal a total."""
 
-    def __init__(self) -> None:
+    def __init__(self, interior: bool = False) -> None:
+        """`interior` uses an interior point method, which starts afresh each time but suits many rows."""
         self._highs = highspy.Highs()
         self._highs.silent()
-        # New columns and new gains leave the last solution feasible, so the primal method carries on from it.
-        self._highs.setOptionValue("presolve", "off")
-        self._highs.setOptionValue("simplex_strategy", highspy.simplex_constants.kSimplexStrategyPrimal)
+        if interior:
+            self._highs.setOptionValue("solver", "ipm")
+            self._highs.setOptionValue("run_crossover", "choose")
+            self._highs.setOptionValue("ipm_optimality_tolerance", TOLERANCE)
+        else:
+            # New columns and new gains leave the last solution feasible, so the primal method carries on from it.
+            self._highs.setOptionValue("presolve", "off")
+            self._highs.setOptionValue("simplex_strategy", highspy.simplex_constants.kSimplexStrategyPrimal)
         self._highs.setOptionValue("primal_feasibility_tolerance", TOLERANCE)
         self._highs.setOptionValue("dual_feasibility_tolerance", TOLERANCE)
 

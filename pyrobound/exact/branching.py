@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 import numpy as np
 import pyscipopt
@@ -13,16 +14,29 @@ from pyrobound.exact.linear import Point, point_of
 from pyrobound.exact.polynomial import Points, Polynomials, System
 from pyrobound.exact.reduction import District
 
-# Past this many columns or products, SCIP spends longer on its first node than users will wait.
-MOST_COLUMNS, MOST_PRODUCTS = 6000, 3000
 # The branching stops at this gap, in spreads of the query. It is ten times SCIP's tolerance for a constraint.
 GAP = 1e-5
 
 
-def tractable(system: System) -> bool:
-    polynomials = [system.query, *(fit.polynomials for fit in system.fits.values())]
-    products = sum(len(part.row) for each in polynomials for part in each.parts if len(part.entries) > 1)
-    return products <= MOST_PRODUCTS and sum(block.width for block in system.blocks.values()) <= MOST_COLUMNS
+@dataclass(frozen=True)
+class Effort:
+    """The largest programme that goes to SCIP, and the nodes that it may search for each end.
+
+    Counting these and not seconds gives every machine the same answer.
+    """
+
+    columns: int
+    products: int
+    nodes: int
+
+    def allows(self, system: System) -> bool:
+        polynomials = [system.query, *(fit.polynomials for fit in system.fits.values())]
+        products = sum(len(part.row) for each in polynomials for part in each.parts if len(part.entries) > 1)
+        return products <= self.products and sum(block.width for block in system.blocks.values()) <= self.columns
+
+
+# About a second's work, and about a minute's.
+QUICK, THOROUGH = Effort(600, 300, 100), Effort(5000, 3000, 5000)
 
 
 class Branching:
@@ -36,7 +50,7 @@ class Branching:
     ) -> None:
         self._model = model = pyscipopt.Model()
         model.hideOutput()
-        model.setParams({"misc/catchctrlc": False, "limits/absgap": GAP, "timing/enabled": False})
+        model.setParams({"misc/catchctrlc": False, "limits/absgap": GAP, "heuristics/multistart/freq": -1})
         self._columns = {name: block.all_columns() for name, block in system.blocks.items()}
         self._known: list[tuple[pyscipopt.Variable, float]] = []
         self._masses, self._entries, self.ceiling = {}, {}, ceiling

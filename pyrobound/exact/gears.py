@@ -34,7 +34,7 @@ class Gearing:
 def gearings(
     parents: Mapping[str, tuple[str, ...]], causes: Mapping[str, frozenset[str]], sizes: Mapping[str, int]
 ) -> Iterator[Gearing]:
-    """The ways to gear a c-component that are small enough, the smallest first. A cycle of causes has none."""
+    """The ways to gear a c-component that are small enough, the easiest first. A cycle of causes has none."""
     found = []
     for hub in causes:
         order = _running_order(hub, causes)
@@ -48,7 +48,9 @@ def gearings(
             inputs |= {name: (*inputs[name], cause) for name in causes[cause] & earlier}
         combinations = math.prod(shape.types for shape in gears.values())
         if len(gears) == len(causes) - 1 and combinations <= MOST_COMBINATIONS:
-            found.append((combinations, Gearing(hub, inputs, gears)))
+            # The data pin down the law of variables that do not depend on the hub, which makes a fit easy to find.
+            entangled = any(causes[hub].intersection(of) for shape in gears.values() for of in shape.inputs.values())
+            found.append(((entangled, combinations), Gearing(hub, inputs, gears)))
     return (gearing for _, gearing in sorted(found, key=lambda pair: pair[0]))
 
 

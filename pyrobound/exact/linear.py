@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
@@ -13,8 +14,8 @@ from pyrobound.data import Floats, Ints
 from pyrobound.exact.block import Block, Columns
 from pyrobound.simplex import TOLERANCE, Simplex
 
-# A block with no more columns than this is solved whole.
-SMALL_BLOCK = 4000
+# A block with no more columns than this is solved whole, and so is one of few types up to the second size.
+SMALL_BLOCK, TALL_BLOCK = 4000, 200_000
 # The types that one round adds to a stratum. Fewer need more rounds, and more make each round slow.
 NEW_TYPES = 32
 
@@ -52,8 +53,10 @@ class Programme:
     prices: Floats
 
     def __init__(self, block: Block, constraints: Constraints, start: Point | None = None) -> None:
-        self.block, self.constraints, self._simplex = block, constraints, Simplex()
         self._rows, shape = len(constraints.target), block.shape
+        # With fewer types than rows nearly all of them are needed, and bringing them in by rounds only costs time.
+        tall = shape.types <= self._rows / shape.strata and SMALL_BLOCK < block.width <= TALL_BLOCK
+        self.block, self.constraints, self._simplex = block, constraints, Simplex(interior=tall)
         self._simplex.add_rows(np.concatenate([constraints.target, np.ones(shape.strata), [0.0]]))
         # Each row has a slack either way, and one more row holds their weighted sum.
         self._misfit_row, self._slack_weight = self._rows + shape.strata, np.tile(constraints.weight, 2)
@@ -66,16 +69,18 @@ class Programme:
         self._simplex.add_columns(np.zeros(len(slacks)), matrix)
         self._columns: list[Columns] = []
         self._in_play = np.zeros((shape.types, shape.strata), bool)
-        wanted = np.full_like(self._in_play, block.width <= SMALL_BLOCK)
+        wanted = np.full_like(self._in_play, tall or block.width <= SMALL_BLOCK)
         wanted[0] = True
         if start is not None:
             wanted[start.labels[:, 0], start.labels[:, 1]] = True
         self._add(wanted)
 
-    def fit(self) -> Generator[None, None, float]:
-        """Find the least misfit."""
+    def fit(self, gain: Floats | None = None) -> Generator[None]:
+        """Find the least misfit. If that is none, `gain` may be maximised in the same solve."""
+        if gain is not None and self._in_play.all():
+            with contextlib.suppress(ArithmeticError):
+                return (yield from self.maximise(gain, 0.0))
         yield from self._solve(np.zeros(self.block.size), 1.0, math.inf)
-        return self.constraints.misfit(self.point)
 
     def maximise(self, gain: Floats, allowance: float) -> Generator[None]:
         """Find the greatest gain, by entry, with at most this misfit. Yields after each round."""

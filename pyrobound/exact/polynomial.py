@@ -15,6 +15,7 @@ from pyrobound.exact.linear import Constraints, Point
 from pyrobound.exact.reduction import District, Reduction
 from pyrobound.exact.tables import Array, contract, product
 from pyrobound.exact.worlds import Copy, observed_copies, place
+from pyrobound.graph.factors import Factor
 
 Points = Mapping[str, Point]
 
@@ -69,6 +70,7 @@ class Fit:
     polynomials: Polynomials
     target: Floats
     share: Floats
+    starts: Mapping[str, Floats]  # a first guess at each gear's law
 
     @property
     def blocks(self) -> list[str]:
@@ -150,10 +152,22 @@ class Builder:
                     np.broadcast_to(match.share.along(match.target.axes), match.target.values.shape).ravel()[known]
                 )
             target = np.concatenate(targets)
+            starts = {name: self._guess(shape) for name, shape in self.gearings[district].gears.items()}
             fits[district] = Fit(
-                self.gearings[district], Polynomials(parts, len(target)), target, np.concatenate(shares)
+                self.gearings[district], Polynomials(parts, len(target)), target, np.concatenate(shares), starts
             )
         return System(blocks, fits, Polynomials([_expand(sketch, blocks, np.zeros(1, int)) for sketch in asked], 1))
+
+    def _guess(self, shape: Shape) -> Floats:
+        """The law under which each owned variable follows the data at each of its inputs, independently."""
+        tables, law = self.reduction.tables, np.ones(shape.types)
+        for name, inputs in shape.inputs.items():
+            observed = frozenset(inputs) & set(tables.domains)
+            chances = tables.shares(observed | {name}).conditional(Factor(name, observed, frozenset()))
+            table = _owned_table("", shape, name)
+            chosen = (table.values * np.nan_to_num(chances.along(table.axes), nan=1.0)).sum(-1)
+            law = law * chosen.reshape(shape.types, -1).prod(1)
+        return law / law.sum()
 
     def _sketch(self, copies: tuple[Copy, ...], arrays: list[Array], output: tuple[Hashable, ...]) -> Sketch:
         sizes: dict[Hashable, int] = {

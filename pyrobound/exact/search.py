@@ -10,7 +10,7 @@ import numpy as np
 
 from pyrobound.compiler.model import CausalModel
 from pyrobound.exact.block import Shape, View
-from pyrobound.exact.branching import GAP
+from pyrobound.exact.branching import GAP, QUICK, THOROUGH, Effort
 from pyrobound.exact.gears import Gearing, gearings
 from pyrobound.exact.noise import contradicts, redrawn_errors, within_noise
 from pyrobound.exact.polynomial import Builder, Match, System, observed_matches
@@ -22,16 +22,13 @@ from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, End, Interval, Solution, Staged, projection_note
 
-# The nodes that SCIP may search for each end. Counting nodes and not seconds gives every machine the same answer.
-MOST_NODES = 20_000
-
 
 class ExactSearch(Staged):
     """Raises `Unsuitable` at once if the problem is not discrete, or is too large."""
 
-    def __init__(self, problem: Problem, nodes: int = MOST_NODES) -> None:
+    def __init__(self, problem: Problem, effort: Effort = THOROUGH) -> None:
         super().__init__()
-        self.problem, self._nodes, self._refuted, self._notes = problem, nodes, "", list[str]()
+        self.problem, self._effort, self._refuted, self._notes = problem, effort, "", list[str]()
         self.reduction = reduction = reduce(problem)
         system = None
         if not reduction.whole:
@@ -46,7 +43,7 @@ class ExactSearch(Staged):
         payoffs = [term.payoff.values for term in self.reduction.terms]
         self._trivial = Interval(float(sum(each.min() for each in payoffs)), float(sum(each.max() for each in payoffs)))
         self._merged = self._solver = Solver(
-            system, self._trivial, self._trivial.upper - self._trivial.lower or 1.0, nodes
+            system, self._trivial, self._trivial.upper - self._trivial.lower or 1.0, effort
         )
 
     @property
@@ -81,7 +78,7 @@ class ExactSearch(Staged):
         if self.faithful or self._refuted or not (system := self._geared_system()):
             return
         # Merging causes only adds models, so its bound still holds, unless the data must move further to fit.
-        geared = Solver(system, merged.outer, merged.scale, self._nodes)
+        geared = Solver(system, merged.outer, merged.scale, self._effort)
         yield from geared.fit()
         for district, misfit in geared.allowances.items():
             errors = redrawn_errors(self.reduction, district, self.problem.seed)
@@ -227,7 +224,7 @@ class _Witnesses:
 
     def __call__(self, end: End) -> CausalModel:
         builder = Builder(self.reduction, {key: _merged(self.reduction, key) for key in self.tied})
-        rest = Solver(builder.build(self.tied, with_query=False), Interval(0, 0), 1.0, 0)
+        rest = Solver(builder.build(self.tied, with_query=False), Interval(0, 0), 1.0, QUICK)
         for _ in rest.fit():
             pass
         solved = [

@@ -8,7 +8,7 @@ from collections.abc import Generator, Mapping
 import numpy as np
 
 from pyrobound.data import Floats
-from pyrobound.exact.branching import GAP, Branching, tractable
+from pyrobound.exact.branching import GAP, Branching, Effort
 from pyrobound.exact.linear import Point, Programme, point_of
 from pyrobound.exact.polynomial import Fit, Points, System
 from pyrobound.exact.reduction import District
@@ -20,20 +20,21 @@ ROUNDED = 1e-7
 # Passes over the blocks, each improving one at a time. They stall after a few.
 MOST_PASSES = 8
 # The nodes that SCIP searches in one step, between which it can be stopped.
-NODES_PER_STEP = 50
+NODES_PER_STEP = 20
 
 
 class Solver:
     """`outer` is valid from the start, and `points` are there once `fit` has run."""
 
-    def __init__(self, system: System, outer: Interval, scale: float, nodes: int) -> None:
-        self.system, self.scale, self._nodes = system, scale, nodes
+    def __init__(self, system: System, outer: Interval, scale: float, effort: Effort) -> None:
+        self.system, self.scale, self._effort = system, scale, effort
         self._ceilings = {end: SIGNS[end] * value / scale for end, value in zip(ENDS, outer, strict=True)}
         self.points: dict[End, Points] = {}
         self.allowances: dict[District, float] = {}
         self.fit_prices: dict[District, Floats] = {}
         self.prices: dict[End, Floats] = {}  # the certificate of a linear programme
         self.nearest = True  # whether no law has less misfit than the allowances
+        self._linear = len(system.blocks) == 1
         self._programme: Programme | None = None
 
     @property
@@ -48,27 +49,27 @@ class Solver:
         """Find laws as near to the data as can be. Their misfit is what the ends are then allowed."""
         points: dict[str, Point] = {}
         for district, fit in self.system.fits.items():
-            for gear in fit.gearing.gears:
+            for gear, law in fit.starts.items():
                 columns = self.system.blocks[gear].all_columns()
-                points[gear] = point_of(
-                    [columns], [np.where(columns.labels[:, 3] < 0, 1, 1 / (len(columns.labels) - 1))]
-                )
+                points[gear] = point_of([columns], [np.append(1.0, law)])
             least = np.inf
             for _ in range(MOST_PASSES if fit.gearing.gears else 1):
                 for name in fit.blocks:
                     self._programme = programme = self._programme_of(name, fit, points)
-                    for _ in programme.fit():
+                    for _ in programme.fit(self._gain(ENDS[0], name, {})[0] if self._linear else None):
                         yield "matching the data"
                     points[name], self.fit_prices[district] = programme.point, programme.prices
                 before, least = least, _misfit(fit, points)
                 if least < ROUNDED or least > 0.99 * before:
                     break
         self._settle(points)
+        if self._linear:
+            self._certify(ENDS[0], programme.prices)
         if any(fit.gearing.gears and self.allowances[key] > ROUNDED for key, fit in self.system.fits.items()):
             self.nearest = False
-            if tractable(self.system):
+            if self._effort.allows(self.system):
                 search = Branching(self.system, points, None, 1.0, 0.0)
-                for _ in range(0, self._nodes, NODES_PER_STEP):
+                for _ in range(0, self._effort.nodes, NODES_PER_STEP):
                     yield "matching the data"
                     self.nearest = search.advance(NODES_PER_STEP)
                     if self.nearest:
@@ -79,25 +80,27 @@ class Solver:
         """Push each block in turn towards each end."""
         blocks = [(name, district, fit) for district, fit in self.system.fits.items() for name in fit.blocks]
         for end in ENDS:
-            for _ in range(MOST_PASSES if len(blocks) > 1 else 1):
+            for _ in range(1 if self._linear else MOST_PASSES):
                 before = self._value(end)
+                if self._ceilings[end] - before < ROUNDED:
+                    break
                 for name, district, fit in blocks:
                     # With the other blocks held, rounding can leave no room at all. This block then stays as it is.
-                    with contextlib.suppress(*[ArithmeticError] * (len(blocks) > 1)):
-                        yield from self._push(end, name, fit, self.allowances[district], alone=len(blocks) == 1)
-                if self._value(end) < before + GAP or self._closed(end):
+                    with contextlib.suppress(*[ArithmeticError] * (not self._linear)):
+                        yield from self._push(end, name, fit, self.allowances[district])
+                if self._value(end) < before + GAP:
                     break
 
     def branch(self) -> Generator[str]:
         """Close what gap is left, by turns, until the budget of nodes is spent."""
-        if len(self.system.blocks) < 2 or not tractable(self.system):
+        if len(self.system.blocks) < 2 or not self._effort.allows(self.system):
             return
         searches = {
             end: Branching(self.system, self.points[end], self.allowances, SIGNS[end] / self.scale, self._ceilings[end])
             for end in ENDS
             if not self._closed(end)
         }
-        for _ in range(0, self._nodes, NODES_PER_STEP):
+        for _ in range(0, self._effort.nodes, NODES_PER_STEP):
             for end, search in list(searches.items()):
                 yield f"proving the {end} end"
                 if search.advance(NODES_PER_STEP):
@@ -114,13 +117,19 @@ class Solver:
         constraints = self._programme.constraints if self._programme else fit.constraints(name, block, {})
         return constant + constraints.bound(block, gain, prices, self.allowances[district])
 
-    def _push(self, end: End, name: str, fit: Fit, allowance: float, alone: bool) -> Generator[str]:
-        programme = self._programme if alone and self._programme else self._programme_of(name, fit, self.points[end])
+    def _push(self, end: End, name: str, fit: Fit, allowance: float) -> Generator[str]:
+        programme = (
+            self._programme if self._linear and self._programme else self._programme_of(name, fit, self.points[end])
+        )
         for _ in programme.maximise(self._gain(end, name, self.points[end])[0], allowance):
             self.points[end] = {**self.points[end], name: programme.point}
-            if alone and (bound := self.bound_from(end, programme.prices)) <= self._ceilings[end]:
-                self._ceilings[end], self.prices[end] = bound, programme.prices
+            if self._linear:
+                self._certify(end, programme.prices)
             yield f"searching for the {end} end"
+
+    def _certify(self, end: End, prices: Floats) -> None:
+        if (bound := self.bound_from(end, prices)) <= self._ceilings[end]:
+            self._ceilings[end], self.prices[end] = bound, prices
 
     def _gain(self, end: End, name: str, points: Points) -> tuple[Floats, float]:
         matrix, constant = self.system.query.linear_in(name, self.system.blocks[name].size, points)
