@@ -20,11 +20,12 @@ GAP = 1e-5
 
 @dataclass(frozen=True)
 class Effort:
-    """The largest programme that goes to SCIP, and the nodes that it may search for each end.
+    """The columns for which hidden causes are kept apart; the columns, products and nodes that go to SCIP.
 
     Counting these and not seconds gives every machine the same answer.
     """
 
+    apart: int
     columns: int
     products: int
     nodes: int
@@ -32,11 +33,11 @@ class Effort:
     def allows(self, system: System) -> bool:
         polynomials = [system.query, *(fit.polynomials for fit in system.fits.values())]
         products = sum(len(part.row) for each in polynomials for part in each.parts if len(part.entries) > 1)
-        return products <= self.products and sum(block.width for block in system.blocks.values()) <= self.columns
+        return products <= self.products and system.width <= self.columns
 
 
 # About a second's work, and about a minute's.
-QUICK, THOROUGH = Effort(600, 300, 100), Effort(5000, 3000, 5000)
+QUICK, THOROUGH = Effort(20_000, 600, 300, 100), Effort(1_000_000, 5000, 3000, 5000)
 
 
 class Branching:
@@ -100,9 +101,9 @@ class Branching:
     @property
     def points(self) -> dict[str, Point] | None:
         """The best solution so far."""
-        if not self._model.getNSols():
+        best = self._model.getBestSol() if self._model.getNSols() else None
+        if best is None:
             return None
-        best = self._model.getBestSol()
         return {
             name: point_of([self._columns[name]], [np.maximum([best[mass] for mass in masses], 0)])
             for name, masses in self._masses.items()

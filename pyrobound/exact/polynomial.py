@@ -96,6 +96,10 @@ class System:
     fits: Mapping[District, Fit]
     query: Polynomials
 
+    @property
+    def width(self) -> int:
+        return sum(block.width for block in self.blocks.values())
+
 
 def observed_matches(reduction: Reduction, district: District, joint: Array | None = None) -> list[Match]:
     """The district's c-factor. Where it has gaps, also those of its first members, which may be known there.
@@ -175,7 +179,7 @@ class Builder:
             for copy in copies
             for name, axis in {**copy.inputs, copy.variable: copy.axis}.items()
         }
-        arrays, views = [Array(array.axes, np.nan_to_num(array.values)) for array in arrays], {}
+        arrays, views = [Array(array.axes, np.nan_to_num(array.values)) for array in arrays], dict[str, View]()
         for gearing in self.gearings.values():
             hub, turning = [], set()
             for copy in (copy for copy in copies if copy.variable in gearing.parents):

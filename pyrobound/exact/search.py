@@ -160,7 +160,9 @@ class ExactSearch(Staged):
         matches = {key: observed_matches(reduction, key) for key in reduction.unknown}
         for chosen in itertools.islice(itertools.product(*options), len(graph.causes)):
             with contextlib.suppress(Unsuitable):
-                return Builder(reduction, dict(zip(reduction.unknown, chosen, strict=True))).build(matches)
+                system = Builder(reduction, dict(zip(reduction.unknown, chosen, strict=True))).build(matches)
+                if system.width <= self._effort.apart:
+                    return system
         return None
 
     def _plain(self, district: District) -> bool:

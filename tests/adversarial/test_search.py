@@ -1,5 +1,6 @@
 """Bounds against closed forms, published tables and an independent linear programme."""
 
+import functools
 import math
 
 import numpy as np
@@ -13,6 +14,7 @@ from pyrobound.adversarial import ends as play
 from pyrobound.adversarial import verdict
 
 ACE = pb.ace("x", "y", 1, 0)
+bound = functools.partial(pb.bound, engine="adversarial")
 
 
 @pytest.mark.parametrize(
@@ -23,7 +25,7 @@ ACE = pb.ace("x", "y", 1, 0)
     ],
 )
 def test_trials_with_noncompliance_give_the_published_bounds(counts, published):
-    result = pb.bound(INSTRUMENT, table(counts), ACE, counts="n")
+    result = bound(INSTRUMENT, table(counts), ACE, counts="n")
     assert ends(result) == pytest.approx(published, abs=1e-4)
     assert (result.status, result.proven, result.identified) == ("sharp", True, False)
     assert result.inner == result.outer == ends(result)
@@ -33,12 +35,12 @@ def test_trials_with_noncompliance_give_the_published_bounds(counts, published):
 @pytest.mark.parametrize("seed", range(3))
 def test_instruments_match_the_full_programme(shape, seed):
     counts = instrument_counts(np.random.default_rng(seed), shape)
-    assert ends(pb.bound(INSTRUMENT, table(counts), ACE, counts="n")) == pytest.approx(balke_pearl(counts), abs=1e-5)
+    assert ends(bound(INSTRUMENT, table(counts), ACE, counts="n")) == pytest.approx(balke_pearl(counts), abs=1e-5)
 
 
 def test_a_variable_that_only_shares_a_cause_with_the_treatment_is_an_instrument():
     counts = instrument_counts(np.random.default_rng(0), (2, 2, 2))
-    result = pb.bound(f"{BOW}; z <-> x", table(counts), ACE, counts="n")
+    result = bound(f"{BOW}; z <-> x", table(counts), ACE, counts="n")
     assert ends(result) == pytest.approx(balke_pearl(counts), abs=1e-5)
 
 
@@ -47,7 +49,7 @@ def test_discrete_controls_give_the_average_of_their_strata():
     counts = np.stack([instrument_counts(rng, (2, 2, 2), units) for units in (20_000, 50_000, 90_000)])
     counts[0, 1] *= 3
     expected = np.average([balke_pearl(each) for each in counts], axis=0, weights=counts.sum((1, 2, 3)))
-    result = pb.bound(f"{INSTRUMENT}; c -> {{z x y}}", table(counts, "czxy"), ACE, counts="n")
+    result = bound(f"{INSTRUMENT}; c -> {{z x y}}", table(counts, "czxy"), ACE, counts="n")
     assert ends(result) == pytest.approx(expected, abs=1e-5)
 
 
@@ -64,9 +66,9 @@ def test_an_instrument_that_is_valid_only_given_a_continuous_control():
     x = coin(rng, expit(6 * z - 3 + hidden))
     data = pd.DataFrame({"c": c, "z": z, "x": x, "y": coin(rng, expit(x + 2 * c + hidden))})
     sharp = np.mean([balke_pearl(cells(value)) for value in np.linspace(-0.95, 0.95, 20)], axis=0)
-    result = pb.bound(f"{INSTRUMENT}; c -> {{z y}}", data, ACE)
+    result = bound(f"{INSTRUMENT}; c -> {{z y}}", data, ACE)
     assert ends(result) == pytest.approx(sharp, abs=0.025)
-    assert (result.status, result.proven) == ("searched", False)
+    assert (result.status, result.proven) == ("certified", True)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -76,23 +78,21 @@ def test_an_instrument_of_pure_noise_narrows_only_by_sampling_error(instrument, 
     data["z"] = rng.random(4000) if instrument == "continuous" else [f"judge {k}" for k in rng.integers(200, size=4000)]
     data["y"] = (data.y > 0) * 1
     low, high = manski(data.x, data.y, 0, 1)
-    result = pb.bound(INSTRUMENT, data, ACE)
+    result = bound(INSTRUMENT, data, ACE)
     assert result.lower < low + 0.09
     assert result.upper > high - 0.09
 
 
 def test_a_confounded_treatment_gives_manskis_bounds_for_the_observed_or_the_declared_range():
     data = trial()
-    assert ends(pb.bound(BOW, data, ACE)) == pytest.approx(manski(data.x, data.y, data.y.min(), data.y.max()))
-    assert ends(pb.bound(BOW, data, ACE, assume=pb.Range("y", -20, 30))) == pytest.approx(
-        manski(data.x, data.y, -20, 30)
-    )
+    assert ends(bound(BOW, data, ACE)) == pytest.approx(manski(data.x, data.y, data.y.min(), data.y.max()))
+    assert ends(bound(BOW, data, ACE, assume=pb.Range("y", -20, 30))) == pytest.approx(manski(data.x, data.y, -20, 30))
 
 
 def test_an_infinite_range_gives_an_infinite_end_only_where_an_outcome_is_unseen():
     data = trial().assign(y=lambda frame: frame.y.abs(), x=lambda frame: frame.x * frame.z)
     data["x"] = data.x.astype(bool)
-    result = pb.bound(INSTRUMENT, data.assign(y=data.y.where(data.x, 1.0)), ACE, assume=pb.Range("y", 0, math.inf))
+    result = bound(INSTRUMENT, data.assign(y=data.y.where(data.x, 1.0)), ACE, assume=pb.Range("y", 0, math.inf))
     assert result.upper == math.inf
     assert -1 < result.lower < 1
 
@@ -103,7 +103,7 @@ def test_a_fitted_law_after_a_confounded_mediator_limits_the_outcome():
     x = coin(rng, expit(hidden))
     m = expit(x + hidden + noise[0])
     mean = np.sin(7 * m)
-    result = pb.bound("x -> m -> y; x <-> m", pd.DataFrame({"x": x, "m": m, "y": mean + 0.2 * noise[1]}), ACE)
+    result = bound("x -> m -> y; x <-> m", pd.DataFrame({"x": x, "m": m, "y": mean + 0.2 * noise[1]}), ACE)
     assert ends(result) == pytest.approx(manski(x, mean, -1, 1), abs=0.05)
 
 
@@ -115,14 +115,14 @@ def test_hidden_causes_kept_apart_pin_what_one_merged_cause_does_not():
     w, v = x + 0.5 * second + noise[0], 0.5 * (first + second) + noise[1]
     data = pd.DataFrame({"x": x, "w": w, "v": v, "y": 0.5 * w + v + 0.1 * noise[2]})
     graph = "x -> w -> y; v -> y; x <-> v; w <-> v"
-    apart, merged = (pb.bound(graph, data, ACE, sharing=sharing) for sharing in ("cause", "component"))
+    apart, merged = (bound(graph, data, ACE, sharing=sharing) for sharing in ("cause", "component"))
     assert ends(apart) == pytest.approx([0.5, 0.5], abs=0.08)
     assert merged.lower < -1 < 1.5 < merged.upper
 
 
 def test_missing_outcomes_widen_the_bounds_and_lose_no_row():
     data = pd.DataFrame({"x": [1] * 5 + [0] * 5, "y": [1, 1, 1, 0, None, 0, 0, 1, None, None]})
-    randomised, confounded = (pb.bound(graph, data, ACE) for graph in ("x -> y", BOW))
+    randomised, confounded = (bound(graph, data, ACE) for graph in ("x -> y", BOW))
     assert ends(randomised) == pytest.approx([3 / 5 - 3 / 5, 4 / 5 - 1 / 5])
     assert ends(confounded) == pytest.approx([0.3 - 0.8, 0.9 - 0.1])
     assert randomised.inner == pytest.approx(ends(randomised))
@@ -130,7 +130,7 @@ def test_missing_outcomes_widen_the_bounds_and_lose_no_row():
 
 
 def test_no_causal_path_means_no_effect():
-    result = pb.bound("y -> x; x <-> y", trial(), ACE)
+    result = bound("y -> x; x <-> y", trial(), ACE)
     assert (ends(result), result.identified, result.status) == ((0, 0), True, "sharp")
 
 
@@ -139,12 +139,12 @@ VIOLATION = np.array([[[45, 5], [5, 5]], [[5, 45], [5, 5]]])
 
 def test_data_that_break_the_instrument_inequality_refute_it():
     with pytest.raises(pb.Refuted, match="the instrument z") as caught:
-        pb.bound(INSTRUMENT, table(10 * VIOLATION), ACE, counts="n")
+        bound(INSTRUMENT, table(10 * VIOLATION), ACE, counts="n")
     assert -1 <= caught.value.nearest.lower <= caught.value.nearest.upper <= 1
 
 
 def test_a_violation_within_noise_is_projected_and_reported():
-    result = pb.bound(INSTRUMENT, table([[[6, 2], [1, 1]], [[2, 5], [2, 1]]]), ACE, counts="n")
+    result = bound(INSTRUMENT, table([[[6, 2], [1, 1]], [[2, 5], [2, 1]]]), ACE, counts="n")
     assert "within what noise explains" in result.notes[0]
 
 
@@ -154,14 +154,14 @@ def test_a_valid_instrument_on_the_edge_of_its_inequalities_is_not_refuted(seed)
     rng = np.random.default_rng(seed)
     z, complier = rng.integers(2, size=3000), rng.random(3000) < 0.05
     data = pd.DataFrame({"z": z, "x": z * complier, "y": rng.normal(size=3000) + 5 * complier})
-    result = pb.bound(INSTRUMENT, data, ACE)
+    result = bound(INSTRUMENT, data, ACE)
     assert result.lower < 0 < result.upper
 
 
 def test_a_search_that_does_not_settle_answers_with_the_outer_interval(monkeypatch):
     monkeypatch.setattr(play, "MOST_STEPS", 1)
     data = trial()
-    result = pb.bound(INSTRUMENT, data, ACE)
+    result = bound(INSTRUMENT, data, ACE)
     assert (result.status, result.stopped) == ("unconverged", "the search did not settle")
     assert ends(result) == result.outer
     assert result.lower < 1 < result.upper
@@ -170,13 +170,13 @@ def test_a_search_that_does_not_settle_answers_with_the_outer_interval(monkeypat
 def test_a_fit_that_fails_its_audit_answers_with_the_outer_interval(monkeypatch):
     monkeypatch.setattr(verdict, "MOST_MISFIT", -1)
     data = trial()
-    result = pb.bound("c -> x -> y; c -> y", data, ACE)
+    result = bound("c -> x -> y; c -> y", data, ACE)
     assert result.status == "unconverged"
     assert ends(result) == pytest.approx(manski(data.x, data.y, data.y.min(), data.y.max()))
 
 
 def test_ends_that_the_graph_may_forbid_are_not_called_sharp():
     data = trial().assign(m=lambda frame: frame.c > 0)
-    result = pb.bound("x -> m -> y; x <-> m; m <-> y", data, ACE)
+    result = bound("x -> m -> y; x <-> m; m <-> y", data, ACE)
     assert result.status == "certified"
     assert "The graph claims more" in result.notes[0]

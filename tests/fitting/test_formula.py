@@ -43,7 +43,7 @@ def exact_law(graph, seed):
 def test_an_identified_effect_on_a_table_is_exact(text):
     graph = parse(text).project()
     data, truth = exact_law(graph, 0)
-    result = pb.bound(graph, data, ACE, counts="n")
+    result = pb.bound(graph, data, ACE, counts="n", engine="adversarial")
     assert ends(result) == pytest.approx([truth] * 2, abs=1e-6)
     assert (result.identified, result.status, result.proven) == (True, "sharp", True)
 
@@ -54,7 +54,7 @@ def test_on_the_exact_law_of_a_random_graph_the_truth_is_inside_and_a_point_wher
     edges, links = ([pair for pair in pairs if rng.random() < chance] for chance in (0.45, 0.25))
     graph = pb.Graph("abxcdy", [*edges, ("x", "d"), ("d", "y")], links).project()
     data, truth = exact_law(graph, seed)
-    result = pb.bound(graph, data, ACE, counts="n")
+    result = pb.bound(graph, data, ACE, counts="n", engine="adversarial")
     assert result.lower - 1e-6 <= truth <= result.upper + 1e-6
     assert result.identified == (hedge(graph, "x", ["y"]) is None)
     assert result.upper - result.lower < 1e-6 or not result.identified

@@ -9,10 +9,11 @@ import pyrobound as pb
 BACK_DOOR, UNIT = "c -> x -> y; c -> y", pb.Range("y", 0, 1)
 
 
-def test_an_empty_cell_leaves_its_outcome_open():
+@pytest.mark.parametrize("engine", ["exact", "adversarial"])
+def test_an_empty_cell_leaves_its_outcome_open(engine):
     data = table([[[30, 10], [10, 30]], [[0, 0], [5, 15]]], "cxy")
     known = 0.8 * (0.75 - 0.25) + 0.2 * 0.75
-    result = pb.bound(BACK_DOOR, data, pb.ace("x", "y"), counts="n")
+    result = pb.bound(BACK_DOOR, data, pb.ace("x", "y"), counts="n", engine=engine)
     assert ends(result) == pytest.approx([known - 0.2, known])
     assert result.inner == pytest.approx(ends(result))
 
