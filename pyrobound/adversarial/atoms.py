@@ -17,7 +17,7 @@ from scipy.spatial import KDTree
 
 from pyrobound.adversarial.board import Board
 from pyrobound.adversarial.game import Mixture
-from pyrobound.compiler.fitted import flatten
+from pyrobound.compiler.fitted import Draw, flatten
 from pyrobound.compiler.model import Part, Tensors
 from pyrobound.data import Data, Floats, Ints
 from pyrobound.fitting.lottery import Lottery
@@ -36,29 +36,6 @@ class Deal:
     @property
     def first(self) -> Ints:
         return self.rows[0]
-
-
-class Draw(Part):
-    """A hypernetwork that draws a row of the data, for the instruments and controls."""
-
-    def __init__(self, site: str, data: Data) -> None:
-        super().__init__()
-        self.reads, self.lottery = (site,), Lottery(np.zeros(len(data), int), data.weight)
-
-    def forward(self, values: Tensors) -> Ints:
-        chance = values[self.reads[0]].detach().double().numpy()[..., 0]
-        return self.lottery.draw(np.zeros(chance.shape, int), chance)
-
-
-class Lookup(Part):
-    """A response net that reads a column at the row that was drawn."""
-
-    def __init__(self, column: Floats) -> None:
-        super().__init__()
-        self.column = column
-
-    def forward(self, row: Ints, values: Tensors) -> torch.Tensor:
-        return torch.as_tensor(self.column[row])
 
 
 class Locator:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from pyrobound.adversarial.atoms import Dealer, DoseResponse, Draw, LevelResponse, Lookup
+from pyrobound.adversarial.atoms import Dealer, DoseResponse, LevelResponse
 from pyrobound.adversarial.board import Board
 from pyrobound.adversarial.game import Mixture
 from pyrobound.adversarial.plan import Plan
-from pyrobound.compiler.fitted import EquationResponse, Fill, kernel_mechanism, uniform
+from pyrobound.compiler.fitted import Draw, EquationResponse, Fill, Lookup, kernel_mechanism, uniform
 from pyrobound.compiler.model import CausalModel, Mechanism, Part
 from pyrobound.fitting.kernels import Kernel
 from pyrobound.fitting.linear import Equation

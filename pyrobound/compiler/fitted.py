@@ -11,8 +11,9 @@ import pyro.distributions as dist
 import torch
 
 from pyrobound.compiler.model import Latent, Mechanism, Part, Tensors, natural
-from pyrobound.data import Floats, Values
+from pyrobound.data import Data, Floats, Ints, Values
 from pyrobound.fitting.kernels import Kernel, fit_kernel
+from pyrobound.fitting.lottery import Lottery
 from pyrobound.graph.factors import Factor, causal_order, factorise
 from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
@@ -25,6 +26,29 @@ def uniform(name: str, size: int) -> Latent:
 def flatten(values: Tensors, names: tuple[str, ...], shape: torch.Size) -> dict[str, Floats]:
     """These values as flat arrays with one entry for each unit, however many plates are around the model."""
     return {name: values[name].detach().expand(shape).reshape(-1).double().numpy() for name in names}
+
+
+class Draw(Part):
+    """A hypernetwork that draws a row of the data."""
+
+    def __init__(self, site: str, data: Data) -> None:
+        super().__init__()
+        self.reads, self.lottery = (site,), Lottery(np.zeros(len(data), int), data.weight)
+
+    def forward(self, values: Tensors) -> Ints:
+        chance = values[self.reads[0]].detach().double().numpy()[..., 0]
+        return self.lottery.draw(np.zeros(chance.shape, int), chance)
+
+
+class Lookup(Part):
+    """A response net that reads a column at the row that was drawn."""
+
+    def __init__(self, column: Floats) -> None:
+        super().__init__()
+        self.column = column
+
+    def forward(self, row: Ints, values: Tensors) -> torch.Tensor:
+        return torch.as_tensor(self.column[row])
 
 
 class Noise(Part):

@@ -41,9 +41,9 @@ class Columns:
     """Some atoms' columns. An atom is a type in a stratum: one column weighs it, and the others deal it out."""
 
     labels: Ints  # each column's type, stratum, free input and free value; the last two are -1 in a weight's column
-    entries: sparse.csc_array  # what each column adds to each entry of the views
-    totals: sparse.csc_array  # a row for each stratum, whose weights sum to one
-    links: sparse.csc_array  # a row for each atom and free input, whose deals sum to the weight
+    entries: sparse.csr_array  # what each column adds to each entry of the views
+    totals: sparse.csr_array  # a row for each stratum, whose weights sum to one
+    links: sparse.csr_array  # a row for each atom and free input, whose deals sum to the weight
 
 
 def mixed_radix(digits: Sequence[Ints | int], sizes: Sequence[int]) -> Ints:
@@ -180,9 +180,9 @@ class Block:
         dealt = len(kind) + np.arange(len(found) * values).reshape(-1, values)
         count, rows = len(kind) + dealt.size, np.arange(len(found))
 
-        def matrix(height: int, row: Ints, column: Ints, amount: Floats | float = 1.0) -> sparse.csc_array:
+        def matrix(height: int, row: Ints, column: Ints, amount: Floats | float = 1.0) -> sparse.csr_array:
             row, column, amount = (part.ravel() for part in np.broadcast_arrays(row, column, amount))
-            return sparse.csc_array((amount, (row, column)), shape=(height, count))
+            return sparse.csr_array((amount, (row, column)), shape=(height, count))
 
         owner = np.append(atoms, link_atom.repeat(values))
         deals = [

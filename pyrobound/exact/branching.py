@@ -123,7 +123,7 @@ class Branching:
         return [pyscipopt.quicksum(row) for row in terms]
 
 
-def _sums(matrix: sparse.csc_array, variables: list[pyscipopt.Variable]) -> list[pyscipopt.Expr]:
+def _sums(matrix: sparse.csr_array, variables: list[pyscipopt.Variable]) -> list[pyscipopt.Expr]:
     rows = matrix.tolil()
     return [
         pyscipopt.quicksum(value * variables[column] for column, value in zip(columns, values, strict=True))

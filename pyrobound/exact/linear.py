@@ -6,6 +6,7 @@ import contextlib
 import math
 from collections.abc import Generator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
@@ -37,12 +38,16 @@ class Constraints:
     target: Floats
     weight: Floats
 
+    @cached_property
+    def transposed(self) -> sparse.csc_array:
+        return self.matrix.T
+
     def misfit(self, point: Point) -> float:
         return float(self.weight @ np.abs(self.matrix @ point.entries - self.target))
 
     def bound(self, block: Block, gain: Floats, prices: Floats, allowance: float) -> float:
         """No law with at most this misfit gains more. That holds for any prices, so it needs no trust in a solver."""
-        best = block.gains(gain - self.matrix.T @ prices).max(0).sum()
+        best = block.gains(gain - self.transposed @ prices).max(0).sum()
         return float(best + prices @ self.target + allowance * np.abs(prices / self.weight).max(initial=0))
 
 
@@ -98,7 +103,8 @@ class Programme:
             if self._in_play.all():
                 return
             regret = (
-                self.block.gains(gain - self.constraints.matrix.T @ self.prices) - prices[self._rows : self._misfit_row]
+                self.block.gains(gain - self.constraints.transposed @ self.prices)
+                - prices[self._rows : self._misfit_row]
             )
             regret[self._in_play] = 0
             wanted = np.zeros_like(self._in_play)
@@ -110,10 +116,8 @@ class Programme:
 
     def _add(self, wanted: Floats) -> None:
         columns = self.block.columns(*np.nonzero(wanted))
-        gap = sparse.csc_array((self._simplex.rows - self._misfit_row, len(columns.labels)))
-        matrix = sparse.vstack(
-            [sparse.csc_array(self.constraints.matrix @ columns.entries), columns.totals, gap, columns.links], "csc"
-        )
+        gap = sparse.csr_array((self._simplex.rows - self._misfit_row, len(columns.labels)))
+        matrix = sparse.vstack([self.constraints.matrix @ columns.entries, columns.totals, gap, columns.links]).tocsc()
         self._simplex.add_rows(np.zeros(columns.links.shape[0]))
         self._simplex.add_columns(np.zeros(len(columns.labels)), matrix)
         self._columns.append(columns)

@@ -44,13 +44,13 @@ class Polynomials:
     def at(self, points: Points) -> Floats:
         return sum((np.bincount(part.row, part.at(points), self.rows) for part in self.parts), np.zeros(self.rows))
 
-    def linear_in(self, name: str, size: int, points: Points) -> tuple[sparse.csr_array, Floats]:
-        """The matrix and the constant, when the other blocks stay at `points`."""
+    def linear_in(self, name: str, points: Points) -> tuple[tuple[Floats, Ints, Ints], Floats]:
+        """The matrix, as values, rows and entries, and the constant, when the other blocks stay at `points`."""
         moving = [part for part in self.parts if name in part.entries]
         pieces = [(part.at(points, name), part.row, part.entries[name]) for part in moving]
         values, rows, columns = map(np.concatenate, zip((np.zeros(0), *np.zeros((2, 0), int)), *pieces, strict=True))
         still = Polynomials([part for part in self.parts if name not in part.entries], self.rows)
-        return sparse.csr_array((values, (rows, columns)), shape=(self.rows, size)), still.at(points)
+        return (values, rows, columns), still.at(points)
 
 
 @dataclass(frozen=True, eq=False)
@@ -84,7 +84,8 @@ class Fit:
         return np.abs(self.polynomials.at(points) - self.target)
 
     def constraints(self, name: str, block: Block, points: Points) -> Constraints:
-        matrix, constant = self.polynomials.linear_in(name, block.size, points)
+        (values, *places), constant = self.polynomials.linear_in(name, points)
+        matrix = sparse.csr_array((values, places), shape=(len(self.target), block.size))
         return Constraints(matrix, self.target - constant, self.weight)
 
 
@@ -127,7 +128,7 @@ class Builder:
 
     def __init__(self, reduction: Reduction, gearings: Mapping[District, Gearing]) -> None:
         self.reduction, self.gearings = reduction, gearings
-        self.sizes = {name: len(domain) for name, domain in reduction.tables.domains.items()}
+        self.sizes = reduction.sizes
         self.parents: dict[str, Mapping[str, tuple[str, ...]]] = {}
         for gearing in gearings.values():
             self.sizes |= {name: shape.types for name, shape in gearing.gears.items()}
@@ -137,8 +138,10 @@ class Builder:
     def build(self, matches: Mapping[District, Sequence[Match]], with_query: bool = True) -> System:
         reduction = self.reduction
         asked = [
-            self._sketch(term.copies, [term.payoff, *(array for arrays in known.values() for array in arrays)], ())
-            for term, known in zip(reduction.terms, reduction.known, strict=True)
+            self._sketch(
+                term.copies, [term.payoff, context, *(array for arrays in known.values() for array in arrays)], ()
+            )
+            for term, context, known in zip(reduction.terms, reduction.contexts, reduction.known, strict=True)
             if with_query
         ]
         sketches = {

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from pyrobound.data import Floats
+from pyrobound.exact.roots import join_dependent_roots, upstream
 from pyrobound.exact.tables import Array, Tables, Unsuitable, contract
 from pyrobound.exact.worlds import Copy, Term, place, sources_of, unfold
 from pyrobound.graph.factors import causal_order
@@ -30,12 +31,19 @@ class Reduction:
     terms: tuple[Term, ...]
     known: tuple[Mapping[District, list[Array]], ...]
     unknown: tuple[District, ...]
+    before: frozenset[str]  # the variables upstream of every intervention, which are in no district
+    contexts: tuple[Array, ...]  # for each term, their joint law
     identified: bool
-    margin: float  # how far empty cells in the known arrays could move the answer
+    margin: float  # how far empty cells in the known arrays could raise the answer
     whole: bool  # whether the unknown districts have all the members that the full graph gives them
+    notes: tuple[str, ...]
 
-    def sizes(self, term: Term) -> dict[Hashable, int]:
-        return {copy.axis: len(self.tables.domains[copy.variable]) for copy in term.copies}
+    @property
+    def sizes(self) -> dict[str, int]:
+        return {name: len(domain) for name, domain in self.tables.domains.items()}
+
+    def causes(self, district: District) -> dict[str, frozenset[str]]:
+        return {name: children for name, children in self.tables.graph.causes.items() if children <= district}
 
     def members(self, district: District) -> list[str]:
         return [name for name in self.tables.order if name in district]
@@ -53,8 +61,13 @@ def reduce(problem: Problem, beside: frozenset[str] = frozenset()) -> Reduction:
     graph = problem.graph.subgraph(problem.graph.ancestors(*named, *problem.treatments, *beside))
     order = causal_order(graph, list(problem.data.columns))
     tables = Tables(graph, order, problem.data, {name: _domain(problem, name) for name in order})
+    tables, notes = join_dependent_roots(tables, problem.treatments)
+    graph, before = tables.graph, upstream(tables.graph, problem.treatments)
     terms = tuple(unfold(weight, part, graph, tables.domains) for weight, part in summands(problem.expression))
-    districts = sorted(graph.components(), key=lambda district: min(map(order.index, district)))
+    districts = sorted(
+        (key for key in graph.components() if not key <= before), key=lambda key: min(map(order.index, key))
+    )
+    contexts = tuple(_context(term, before, tables) for term in terms)
     c_factor = functools.cache(tables.c_factor)
 
     def arrays(term: Term, district: District) -> list[Array] | None:
@@ -71,14 +84,26 @@ def reduce(problem: Problem, beside: frozenset[str] = frozenset()) -> Reduction:
     unknown = [district for district in districts if any(each[district] is None for each in given)]
     identified, margin = not unknown, 0.0
     for district in [district for district in districts if district not in unknown]:
-        reach = [_reach_of_gaps(term, each, district, tables) for term, each in zip(terms, given, strict=True)]
+        reach = [_reach_of_gaps(*each, district, tables) for each in zip(terms, contexts, given, strict=True)]
         if max(reach) > NEGLIGIBLE:
             unknown.append(district)
         else:
-            margin += sum(chance * np.abs(term.payoff.values).max() for chance, term in zip(reach, terms, strict=True))
+            margin += sum(chance * term.payoff.values.max() for chance, term in zip(reach, terms, strict=True))
     known = tuple({key: found or [] for key, found in each.items() if key not in unknown} for each in given)
     whole = all(district == problem.graph.component(min(district)) for district in unknown)
-    return Reduction(tables, terms, known, tuple(unknown), identified, float(margin), whole)
+    return Reduction(
+        tables, terms, known, tuple(unknown), before, contexts, identified, float(margin), whole, tuple(notes)
+    )
+
+
+def _context(term: Term, before: frozenset[str], tables: Tables) -> Array:
+    """The joint law of the upstream copies that the rest of the term reads."""
+    read = {
+        *term.payoff.axes,
+        *(at for copy in term.copies if copy.variable not in before for at in copy.inputs.values()),
+    }
+    axes = {copy.variable: copy.axis for copy in copies_in(term, before) if copy.axis in read}
+    return place(tables.shares(axes), axes)
 
 
 def _domain(problem: Problem, name: str) -> Floats:
@@ -97,13 +122,13 @@ def _domain(problem: Problem, name: str) -> Floats:
 
 
 def _reach_of_gaps(
-    term: Term, given: Mapping[District, list[Array] | None], district: District, tables: Tables
+    term: Term, context: Array, given: Mapping[District, list[Array] | None], district: District, tables: Tables
 ) -> float:
     """At least the chance that the term meets one of the district's unknown entries."""
     own, reach = given[district] or [], 0.0
-    sizes = {copy.axis: len(tables.domains[copy.variable]) for copy in term.copies}
+    sizes: dict[Hashable, int] = {copy.axis: len(tables.domains[copy.variable]) for copy in term.copies}
     for gapped in [array for array in own if np.isnan(array.values).any()]:
         others = [array for arrays in given.values() for array in arrays or [] if array is not gapped]
         operands = [Array(array.axes, np.nan_to_num(array.values, nan=1.0)) for array in others]
-        reach += float(contract([Array(gapped.axes, 1.0 * np.isnan(gapped.values)), *operands], (), sizes))
+        reach += float(contract([Array(gapped.axes, 1.0 * np.isnan(gapped.values)), context, *operands], (), sizes))
     return reach

@@ -8,7 +8,16 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pyrobound.compiler.fitted import Noise, fit_bystanders, flatten, kernel_mechanism, noise_site, uniform
+from pyrobound.compiler.fitted import (
+    Draw,
+    Lookup,
+    Noise,
+    fit_bystanders,
+    flatten,
+    kernel_mechanism,
+    noise_site,
+    uniform,
+)
 from pyrobound.compiler.model import CausalModel, Latent, Mechanism, Part, Tensors, natural
 from pyrobound.data import Floats, Ints
 from pyrobound.exact.block import Shape
@@ -18,6 +27,7 @@ from pyrobound.exact.reduction import Reduction
 from pyrobound.exact.tables import Array
 from pyrobound.fitting.lottery import Lottery
 from pyrobound.graph.factors import Factor
+from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
 
 Domains = Mapping[str, Floats]
@@ -112,7 +122,11 @@ class TableResponse(Part):
 
 def build_witness(problem: Problem, reduction: Reduction, solved: Sequence[Solved]) -> CausalModel:
     """Districts that are not among `solved` follow the data's conditional tables."""
-    tables, latents, mechanisms = reduction.tables, list[Latent](), {}
+    tables, latents, mechanisms = reduction.tables, list[Latent](), dict[str, Mechanism]()
+    if reduction.before:
+        latents.append(uniform(unused_name("context", problem.data.columns), 1))
+        draw = Draw(latents[0].name, problem.data)
+        mechanisms = {name: Mechanism(name, draw, Lookup(problem.data.values[name])) for name in reduction.before}
     for district in solved:
         latents += [uniform(district.gearing.hub, 2), *(uniform(name, 1) for name in district.gearing.gears)]
         for name in district.gearing.parents:

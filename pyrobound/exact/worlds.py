@@ -33,9 +33,10 @@ class Copy:
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """The mean of `payoff`. The copies come causes first."""
+    """`origin` plus the mean of `payoff`, whose least value is zero. The copies come causes first."""
 
     copies: tuple[Copy, ...]
+    origin: float
     payoff: Array
     one_world: bool
 
@@ -62,7 +63,12 @@ def unfold(weight: float, part: Any, graph: Graph, domains: Mapping[str, Floats]
     require_room(math.prod(shape), "The query")
     grids = {axis: Array((axis,), domains[name]).along(tuple(names)) for axis, name in names.items()}
     payoff = np.broadcast_to(weight * evaluate(part, lambda outcome: grids[source(outcome.name, outcome)]), shape)
-    return Term(tuple(copies.values()), Array(tuple(names), payoff), len({world for _, world in sources}) <= 1)
+    return Term(
+        tuple(copies.values()),
+        float(payoff.min()),
+        Array(tuple(names), payoff - payoff.min()),
+        len({world for _, world in sources}) <= 1,
+    )
 
 
 def observed_copies(graph: Graph, members: list[str]) -> tuple[Copy, ...]:

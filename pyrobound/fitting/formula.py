@@ -56,8 +56,10 @@ def apply_formula(
         for ancestors, component in zip(chain[1::2], chain[2::2], strict=True):
             part = source.subgraph(source.ancestors(*ancestors))
             moved = graph.descendants(treatment, *component) - component
+            # Every member is fitted given these, so that no root is taken to be independent of the others.
+            upstream = graph.parents(*component) - moved - component - frozenset().union(*fitted)
             kernels = [
-                fit_kernel(rows, factor.variable, factor.given, seed, moved=moved)
+                fit_kernel(rows, factor.variable, factor.given | upstream, seed, moved=moved)
                 for factor in factorise(part, [node for node in order if node in part.observed], component)
             ]
             used += kernels

@@ -86,7 +86,8 @@ class Graph:
 
     def _first_observed(self, node: str) -> frozenset[str]:
         """The observed nodes that `node` reaches through hidden nodes alone."""
-        through = nx.descendants(self._arrows.subgraph([node, *self.hidden]), node) if self.hidden else ()
+        hidden = [child for child in self._arrows.succ[node] if child in self.hidden]
+        through = nx.multi_source_dijkstra_path_length(self._arrows.subgraph(self.hidden), hidden) if hidden else ()
         return self.children(node, *through)
 
     @cached_property
@@ -123,6 +124,8 @@ class Graph:
     def subgraph(self, nodes: Iterable[str], without: Iterable[Edge] = ()) -> Graph:
         """The part of a projected graph on these observed nodes, less the edges in `without`."""
         kept, cut = frozenset(nodes), set(without)
+        if not cut and kept == set(self.observed):
+            return self
         edges = [edge for edge in self.edges if kept.issuperset(edge) and edge not in cut]
         return Graph.from_causes(kept, edges, {name: children & kept for name, children in self.causes.items()})
 
@@ -133,6 +136,10 @@ class Graph:
 
     def components(self) -> list[frozenset[str]]:
         """The c-components: the groups of observed nodes that hidden causes join."""
+        return list(self._components)
+
+    @cached_property
+    def _components(self) -> list[frozenset[str]]:
         groups = nx.utils.UnionFind(self.observed)
         for children in self.causes.values():
             groups.union(*children)
@@ -141,11 +148,6 @@ class Graph:
     def component(self, node: str) -> frozenset[str]:
         """The c-component that holds `node`."""
         return next(component for component in self.components() if node in component)
-
-    def blanket(self, node: str) -> frozenset[str]:
-        """The node's c-component and that component's parents, in a projected graph."""
-        component = self.component(node)
-        return (component | self.parents(*component)) - {node}
 
     def with_merged_causes(self) -> Graph:
         """The projected graph with one hidden cause for each c-component."""

@@ -137,6 +137,23 @@ def test_noise_and_empty_cells_never_make_a_problem_infeasible(seed, rows):
     assert pickle.loads(pickle.dumps(result)).verify()
 
 
+@pytest.mark.parametrize(
+    "graph", ["{a b} -> {x y}; x -> y", "{a b} -> y; x -> y; x <-> y", "x -> m -> y; {a b} -> m; x <-> y"]
+)
+def test_no_answer_rests_on_roots_being_independent(graph):
+    of_m, of_y = ("x a b", "m u") if "m" in graph else ("", "x a b u")
+    model = network(3, u="", a="", b="a", x="a b u", m=of_m, y=of_y)
+    complete, result = (exact(text, model.frame()) for text in (f"{graph}; a -> b; {{a b}} -> x", graph))
+    assert ends(result) == pytest.approx(ends(complete), abs=1e-7)
+    assert result.verify()
+
+
+def test_an_outcomes_origin_and_unit_change_the_answer_only_as_they_should():
+    data = table(instrument_counts(np.random.default_rng(0), (2, 2, 3)))
+    moved = exact(INSTRUMENT, data.assign(y=(data.y + 10**6) / 2**20))
+    assert np.multiply(ends(moved), 2**20) == pytest.approx(ends(exact(INSTRUMENT, data)), abs=1e-7)
+
+
 def test_dependent_instruments_are_not_refuted():
     counts = instrument_counts(np.random.default_rng(0), (4, 2, 2)) * np.array([5, 1, 1, 5])[:, None, None]
     result = exact(f"{INSTRUMENT}; w -> x", table(counts.reshape(2, 2, 2, 2), "zwxy"))
