@@ -14,7 +14,7 @@ from pyrobound.exact.linear import Point, point_of
 from pyrobound.exact.polynomial import Points, Polynomials, System
 from pyrobound.exact.reduction import District
 
-# The branching stops at this gap, in spreads of the query. It is ten times SCIP's tolerance for a constraint.
+# A gap this small, in spreads of the query, is closed. It is ten times SCIP's tolerance for a constraint.
 GAP = 1e-5
 
 
@@ -51,7 +51,7 @@ class Branching:
     ) -> None:
         self._model = model = pyscipopt.Model()
         model.hideOutput()
-        model.setParams({"misc/catchctrlc": False, "limits/absgap": GAP, "heuristics/multistart/freq": -1})
+        model.setParams({"misc/catchctrlc": False, "limits/absgap": GAP / 10, "heuristics/multistart/freq": -1})
         self._columns = {name: block.all_columns() for name, block in system.blocks.items()}
         self._known: list[tuple[pyscipopt.Variable, float]] = []
         self._masses, self._entries, self.ceiling = {}, {}, ceiling

@@ -26,6 +26,11 @@ class Gearing:
     gears: Mapping[str, Shape]
 
     @property
+    def unseen(self) -> list[str]:
+        """The gears whose laws are unknown. Any other owns only roots, so its value is what the data show of them."""
+        return [name for name, shape in self.gears.items() if any(shape.inputs.values())]
+
+    @property
     def hub_parents(self) -> dict[str, tuple[str, ...]]:
         owned = {name for shape in self.gears.values() for name in shape.inputs}
         return {name: inputs for name, inputs in self.parents.items() if name not in owned}

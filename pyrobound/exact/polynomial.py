@@ -70,11 +70,11 @@ class Fit:
     polynomials: Polynomials
     target: Floats
     share: Floats
-    starts: Mapping[str, Floats]  # a first guess at each gear's law
+    laws: Mapping[str, Floats]  # each gear's, or a first guess at it
 
     @property
     def blocks(self) -> list[str]:
-        return [self.gearing.hub, *self.gearing.gears]
+        return [self.gearing.hub, *self.gearing.unseen]
 
     @property
     def weight(self) -> Floats:
@@ -130,9 +130,11 @@ class Builder:
         self.reduction, self.gearings = reduction, gearings
         self.sizes = reduction.sizes
         self.parents: dict[str, Mapping[str, tuple[str, ...]]] = {}
+        self.laws: dict[str, Floats] = {}
         for gearing in gearings.values():
             self.sizes |= {name: shape.types for name, shape in gearing.gears.items()}
-            self.parents |= {gearing.hub: gearing.hub_parents} | {name: {name: ()} for name in gearing.gears}
+            self.parents |= {gearing.hub: gearing.hub_parents} | {name: {name: ()} for name in gearing.unseen}
+            self.laws |= {name: self._guess(shape) for name, shape in gearing.gears.items()}
         self.views: dict[str, list[View]] = {name: [] for name in self.parents}
 
     def build(self, matches: Mapping[District, Sequence[Match]], with_query: bool = True) -> System:
@@ -159,15 +161,16 @@ class Builder:
                     np.broadcast_to(match.share.along(match.target.axes), match.target.values.shape).ravel()[known]
                 )
             target = np.concatenate(targets)
-            starts = {name: self._guess(shape) for name, shape in self.gearings[district].gears.items()}
             fits[district] = Fit(
-                self.gearings[district], Polynomials(parts, len(target)), target, np.concatenate(shares), starts
+                self.gearings[district], Polynomials(parts, len(target)), target, np.concatenate(shares), self.laws
             )
         return System(blocks, fits, Polynomials([_expand(sketch, blocks, np.zeros(1, int)) for sketch in asked], 1))
 
     def _guess(self, shape: Shape) -> Floats:
-        """The law under which each owned variable follows the data at each of its inputs, independently."""
+        """The data's law of roots; else one where each variable follows the data at each input independently."""
         tables, law = self.reduction.tables, np.ones(shape.types)
+        if not any(shape.inputs.values()):
+            return tables.shares(shape.listed).along(shape.listed[::-1]).ravel()
         for name, inputs in shape.inputs.items():
             observed = frozenset(inputs) & set(tables.domains)
             chances = tables.shares(observed | {name}).conditional(Factor(name, observed, frozenset()))
@@ -195,7 +198,8 @@ class Builder:
                     arrays.append(place(table, {**inputs, owner: owner, copy.variable: copy.axis}))
                 turning |= {*inputs, owner} & set(gearing.gears)
             views |= {gearing.hub: View(tuple(hub))} if hub else {}
-            views |= {name: View((Copy(name, name, {}),)) for name in gearing.gears if name in turning}
+            views |= {name: View((Copy(name, name, {}),)) for name in gearing.unseen if name in turning}
+            arrays += [Array((name,), self.laws[name]) for name in sorted(turning.difference(gearing.unseen))]
             sizes |= {name: self.sizes[name] for name in gearing.gears}
         for name, view in views.items():
             self.views[name].append(view)

@@ -39,7 +39,10 @@ class ExactSearch(Staged):
     @property
     def faithful(self) -> bool:
         """Whether the unknown districts have the hidden causes that the graph gives them, and not merged ones."""
-        return all(len(fit.blocks) >= len(self.reduction.causes(key)) for key, fit in self._solver.system.fits.items())
+        return all(
+            len(fit.gearing.gears) + 1 >= len(self.reduction.causes(key))
+            for key, fit in self._solver.system.fits.items()
+        )
 
     @property
     def has_witnesses(self) -> bool:
@@ -88,7 +91,7 @@ class ExactSearch(Staged):
             stopped=stopped if not self.done else "converged" if closed else "the solver's budget was spent",
             witness=functools.partial(_witness, problem, reduction, solver.system, dict(solver.points), self._tied),
             identified=reduction.identified,
-            recheck=functools.partial(_recheck, reduction, self._merged, self._start),
+            recheck=functools.partial(_recheck, reduction, (self._merged, solver), self._start),
             solver_trusted=len(solver.system.blocks) > 1,
             ranges_used=tuple(name for key in reduction.unknown for name in reduction.members(key & affected)),
             notes=(*self._notes, *self._remarks(sharp)),
@@ -137,16 +140,22 @@ def _witness(
     rest = Solver(merged_system(reduction, tied), Interval(0, 0), 1.0, QUICK)
     for _ in rest.fit():
         pass
-    solved = [
-        Solved(fit.gearing, each.blocks[fit.gearing.hub].shape, laws[end])
-        for each, laws in ((system, points), (rest.system, rest.points))
-        for fit in each.fits.values()
-    ]
+    solved = []
+    for each, found in ((system, points[end]), (rest.system, rest.points[end])):
+        for fit in each.fits.values():
+            hub, laws = fit.gearing.hub, dict(fit.laws)
+            # Each view of a gear shows its whole law.
+            laws |= {name: found[name].entries[: len(laws[name])] for name in fit.gearing.unseen}
+            solved.append(Solved(fit.gearing, each.blocks[hub].shape, found[hub], laws))
     return build_witness(problem, reduction, solved)
 
 
-def _recheck(reduction: Reduction, solver: Solver, start: Interval) -> Interval:
-    """The interval that the linear programme's prices prove, worked out afresh against every response type."""
-    proven = {end: SIGNS[end] * solver.scale * solver.bound_from(end, prices) for end, prices in solver.prices.items()}
+def _recheck(reduction: Reduction, solvers: tuple[Solver, ...], start: Interval) -> Interval:
+    """The interval that the linear programmes' prices prove, worked out afresh against every response type."""
+    proven = {
+        end: SIGNS[end] * solver.scale * solver.bound_from(end, prices)
+        for solver in solvers
+        for end, prices in solver.prices.items()
+    }
     ends = Interval(*(proven.get(end, value) for end, value in zip(ENDS, start, strict=True)))
-    return _reported(reduction, ends, solver.scale, reduction.margin)
+    return _reported(reduction, ends, solvers[0].scale, reduction.margin)

@@ -49,11 +49,11 @@ class Solver:
         """Find laws as near to the data as can be. Their misfit is what the ends are then allowed."""
         points: dict[str, Point] = {}
         for district, fit in self.system.fits.items():
-            for gear, law in fit.starts.items():
+            for gear in fit.gearing.unseen:
                 columns = self.system.blocks[gear].all_columns()
-                points[gear] = point_of([columns], [np.append(1.0, law)])
+                points[gear] = point_of([columns], [np.append(1.0, fit.laws[gear])])
             least = np.inf
-            for _ in range(MOST_PASSES if fit.gearing.gears else 1):
+            for _ in range(MOST_PASSES if fit.gearing.unseen else 1):
                 for name in fit.blocks:
                     self._programme = programme = self._programme_of(name, fit, points)
                     for _ in programme.fit(self._gain(ENDS[0], name, {})[0] if self._linear else None):
@@ -65,7 +65,7 @@ class Solver:
         self._settle(points)
         if self._linear:
             self._certify(ENDS[0], programme.prices)
-        if any(fit.gearing.gears and self.allowances[key] > ROUNDED for key, fit in self.system.fits.items()):
+        if any(fit.gearing.unseen and self.allowances[key] > ROUNDED for key, fit in self.system.fits.items()):
             self.nearest = False
             if self._effort.allows(self.system):
                 search = Branching(self.system, points, None, 1.0, 0.0)
@@ -148,7 +148,7 @@ class Solver:
         return float(self.system.query.at(points or self.points[end])[0]) * SIGNS[end] / self.scale
 
     def _closed(self, end: End) -> bool:
-        return self._ceilings[end] - self._value(end) <= GAP
+        return self._ceilings[end] - self._value(end) <= GAP / 10
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_programme": None}  # HiGHS cannot be pickled

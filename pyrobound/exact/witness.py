@@ -39,7 +39,8 @@ class Solved:
 
     gearing: Gearing
     shape: Shape  # the hub's
-    points: Mapping[str, Point]
+    point: Point  # the hub's
+    laws: Mapping[str, Floats]  # each gear's
 
 
 def _levels(values: Tensors, keys: Mapping[str, str], domains: Domains, shape: torch.Size) -> dict[str, Ints]:
@@ -76,9 +77,8 @@ class TypeResponse(Part):
         chances = {name: site.reshape(-1, site.shape[-1]).numpy().T for name, site in sites.items()}
         levels = _levels(values, {name: name for name in self.reads}, self.domains, units)
         for name in set(self.sites) & set(gears):
-            point = self.solved.points[name]
-            law = Lottery(np.zeros(len(point.mass), int), point.mass * (point.labels[:, 3] >= 0))
-            levels[name] = point.labels[law.draw(np.zeros(units.numel(), int), chances[name][0]), 3]
+            law = self.solved.laws[name]
+            levels[name] = Lottery(np.zeros(len(law), int), law).draw(np.zeros(units.numel(), int), chances[name][0])
         if self.owner in gears:
             level = gears[self.owner].respond(self.variable, levels[self.owner], levels)
         else:
@@ -86,7 +86,7 @@ class TypeResponse(Part):
         return torch.as_tensor(self.domains[self.variable][level]).reshape(units)
 
     def _from_hub(self, levels: dict[str, Ints], for_type: Floats, for_value: Floats) -> Ints:
-        shape, point = self.solved.shape, self.solved.points[self.owner]
+        shape, point = self.solved.shape, self.solved.point
         kind, stratum, free_input, value = point.labels.T
         here = shape.number(shape.shared, levels) + np.zeros(len(for_type), int)
         drawn = kind[Lottery(stratum, point.mass * (value < 0)).draw(here, for_type)]

@@ -84,7 +84,7 @@ def test_many_levels_agree_with_the_adversarial_engine(shape):
 def test_a_stand_in_for_an_instrument_gives_the_usual_bounds_with_its_causes_apart(seed):
     model = network(seed, u1="", u2="", z="u1", x="u1 u2", y="x u2")
     result = exact(model.graph, model.frame())
-    assert ends(result) == pytest.approx(balke_pearl(model.law("zxy")), abs=1e-4)
+    assert ends(result) == pytest.approx(balke_pearl(model.law("zxy")), abs=1e-7)
     assert result.status == "sharp"
     assert result.verify()
     assert result.witness("lower").graph.separated("z", ["u2"])
