@@ -196,7 +196,7 @@ class Builder:
                 else:
                     table = _owned_table(owner, gearing.gears[owner], copy.variable)
                     arrays.append(place(table, {**inputs, owner: owner, copy.variable: copy.axis}))
-                turning |= {*inputs, owner} & set(gearing.gears)
+                turning |= {name for name in gearing.gears if name in inputs or name == owner}
             views |= {gearing.hub: View(tuple(hub))} if hub else {}
             views |= {name: View((Copy(name, name, {}),)) for name in gearing.unseen if name in turning}
             arrays += [Array((name,), self.laws[name]) for name in sorted(turning.difference(gearing.unseen))]
