@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 
 from pyrobound.adversarial.frontier import MOST_KNOTS, Grid, make_grid, response_types
 from pyrobound.adversarial.plan import Plan
-from pyrobound.adversarial.strata import Strata, cell_by_cell, one_group, stratify
+from pyrobound.adversarial.strata import MOST_COARSE_GROUPS, Strata, cell_by_cell, one_group, stratify
 from pyrobound.data import Floats, Ints, Values
 from pyrobound.graph.instruments import Instruments, find_instruments
 from pyrobound.problem import Problem
@@ -64,8 +65,12 @@ def usable_instruments(problem: Problem, plan: Plan) -> Instruments:
     data = plan.data
     if plan.formula or not plan.frontier or not np.isin(data.values[problem.treatment], problem.doses).any():
         return Instruments()
-    context = plan.context(problem.treatment).values()
-    return find_instruments(plan.head, problem.treatment, plan.frontier, list(data.columns), barred=context)
+    search = functools.partial(find_instruments, plan.head, problem.treatment, plan.frontier, list(data.columns))
+    found, context = search(), set(plan.context(problem.treatment).values())
+    # What the tail reads can be an instrument too, but only where no reweighting is needed.
+    return (
+        found if context.isdisjoint(found.moving) or cell_by_cell(data, found, MOST_COARSE_GROUPS) else search(context)
+    )
 
 
 def make_design(problem: Problem, plan: Plan, instruments: Instruments) -> Design:

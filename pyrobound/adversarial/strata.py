@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import softmax
 
 from pyrobound.data import Data, Floats, Ints, distinct
-from pyrobound.fitting.critic import unexplained
-from pyrobound.fitting.nets import classify, regress
+from pyrobound.fitting.laws import Levels, fit_regression
+from pyrobound.fitting.nets import regress
 from pyrobound.fitting.partition import bins, partition, renumber
 from pyrobound.graph.instruments import Instruments
+from pyrobound.graph.mixed import unused_name
 
 # Discrete columns are used cell by cell while there are this few cells, or this many rows to a cell.
 FEW_CELLS = 8
@@ -79,9 +79,11 @@ def stratify(data: Data, instruments: Instruments, signal: Floats, most_groups: 
         group_of, pooled = _pool(data, stratum, level, np.zeros(strata, bool))
         return Strata(instruments, stratum, level, group_of, np.ones(len(data)), coarse or pooled)
 
-    features, levels = data.features(instruments.controls), level.max() + 1
-    net = classify(features, level, levels, data.halves, data.size, seed)
-    propensity, marks = softmax(net.held_out(features, data.halves), axis=1), level[:, None] == np.arange(levels)
+    name, levels = unused_name("level", data.columns), level.max() + 1
+    law = fit_regression(data.with_column(name, level.astype(float), "categorical"), name, instruments.controls, seed)
+    assert isinstance(law, Levels)
+    features, propensity = law.data.features(instruments.controls), law.held_out
+    marks = level[:, None] == np.arange(levels)
     joint = (marks[:, :, None] * signal[:, None, :]).reshape(len(data), -1)
     outlook = regress(features, levels * joint, data.halves, data.size, seed).held_out(features, data.halves)
     outlook = outlook.reshape(len(data), levels, -1) / (levels * np.maximum(propensity, LEAST_OVERLAP))[:, :, None]
@@ -90,8 +92,7 @@ def stratify(data: Data, instruments: Instruments, signal: Floats, most_groups: 
     stratum = partition(outlook, data.weight, groups / levels, start=lopsided.astype(int))
     group_of, _ = _pool(data, stratum, level, np.bincount(stratum, lopsided) > 0)
     chance = (propensity * (group_of[stratum] == group_of[stratum, level][:, None])).sum(1)
-    misfit = unexplained(features, 2 * (marks - propensity), data.weight, data.size, seed)
-    return Strata(instruments, stratum, level, group_of, 1 / chance, True, True, misfit)
+    return Strata(instruments, stratum, level, group_of, 1 / chance, True, True, law.misfit)
 
 
 def _room(data: Data, names: Sequence[str]) -> float:

@@ -64,9 +64,9 @@ class Data:
         values = {name: column[kept] for name, column in self.values.items()}
         return Data(self.columns, values, self.weight[kept] / share, self.first_half[kept], self.size * share)
 
-    def with_column(self, name: str, values: Floats) -> Data:
+    def with_column(self, name: str, values: Floats, kind: Kind | None = None) -> Data:
         """The data and one more numeric column."""
-        column, _ = read_column(name, pd.Series(values), self.weight, self.size, None, ())
+        column, _ = read_column(name, pd.Series(values), self.weight, self.size, kind, ())
         return replace(self, columns={**self.columns, name: column}, values={**self.values, name: values})
 
 

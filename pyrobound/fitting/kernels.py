@@ -64,7 +64,7 @@ def fit_kernel(
         recorded = fit_law(data.with_column(flag, present.astype(float)), flag, names, seed)
         data = data.where(present)
     law = fit_law(data, variable, names, seed, mean_matters=mean_matters)
-    overlap = Overlap(data, names, changed, law.fitted, seed)
+    overlap = Overlap(law.data if isinstance(law, Regression) else data, names, changed, law.fitted, seed)
     if isinstance(law, Regression):
         law.target(changed, overlap.inverse_ratio)
     reads = {name: (keys or {}).get(name, name) for name in names}

@@ -15,6 +15,7 @@ from pyrobound.fitting.critic import unexplained
 from pyrobound.fitting.lottery import Lottery
 from pyrobound.fitting.nets import classify, regress
 from pyrobound.fitting.partition import bins, renumber
+from pyrobound.fitting.roughness import refine, roughness
 
 # A table is exact for the data's distribution. It is used while it is small, or has this many rows to a cell.
 SMALL_TABLE = 32
@@ -53,9 +54,22 @@ def fit_law(data: Data, variable: str, inputs: Sequence[str], seed: int, *, mean
     cells = math.prod(len(data.columns[name].levels) for name in inputs)
     if data.discrete(inputs) and cells <= max(SMALL_TABLE, data.size / ROWS_PER_CELL):
         return Table(data, variable, inputs)
-    if data.columns[variable].discrete:
-        return Levels(data, variable, inputs, seed)
-    return MeanAndResidual(data, variable, inputs, seed, mean_matters)
+    return fit_regression(data, variable, inputs, seed, mean_matters)
+
+
+def fit_regression(
+    data: Data, variable: str, inputs: Sequence[str], seed: int, mean_matters: bool = False
+) -> Regression:
+    """Fit once, and again with finer features for any input that the held-out residuals still depend on."""
+
+    def regression(rows: Data) -> Regression:
+        if rows.columns[variable].discrete:
+            return Levels(rows, variable, inputs, seed)
+        return MeanAndResidual(rows, variable, inputs, seed, mean_matters)
+
+    first = regression(data)
+    finer = refine(data, first.rough)
+    return first if finer is data else regression(finer)
 
 
 class Table(Law):
@@ -101,13 +115,19 @@ class Table(Law):
 class Regression(Law):
     """What the two kinds of network share: their inputs, and a shift that removes the bias of their smoothing."""
 
+    rough: dict[str, float]  # the pattern that each numeric input leaves in the held-out residuals
     _errors: Floats  # each row's held-out residual
     _response: Floats  # how fast each row's mean moves with the shift
 
     def __init__(self, data: Data, variable: str, inputs: Sequence[str], seed: int) -> None:
-        self._data, self._column, self._inputs, self._seed = data, data.columns[variable], tuple(inputs), seed
+        self.data, self._column, self._inputs, self._seed = data, data.columns[variable], tuple(inputs), seed
         self._moved: Sequence[str] = ()
         self._slopes = np.zeros(1)
+
+    def _audit(self, features: Floats, residuals: Floats) -> None:
+        data = self.data
+        self.rough = roughness(data, self._inputs, residuals)
+        self.misfit = max([unexplained(features, residuals, data.weight, data.size, self._seed), *self.rough.values()])
 
     def target(self, moved: Sequence[str], inverse_ratio: Floats) -> None:
         """Shift the law along the `moved` inputs, so that no error in the others' part passes for an effect.
@@ -115,7 +135,7 @@ class Regression(Law):
         One discrete input gets a shift at each level, under inverse propensities, which makes the average of the
         means doubly robust. Otherwise the shift is linear, and is fitted on what the other inputs leave unexplained.
         """
-        data, others = self._data, [name for name in self._inputs if name not in moved]
+        data, others = self.data, [name for name in self._inputs if name not in moved]
         if not (moved and others and self._column.ordered):
             return
         self._moved = moved
@@ -130,7 +150,7 @@ class Regression(Law):
         self._slopes = np.linalg.lstsq(weighted * self._response @ terms, weighted @ self._errors, rcond=1e-9)[0]
 
     def _terms(self, given: Values, n: int) -> Floats:
-        columns = [self._data.columns[name] for name in self._moved]
+        columns = [self.data.columns[name] for name in self._moved]
         return np.hstack([np.ones((n, 1)), *(column.terms(given[column.name], column.discrete) for column in columns)])
 
     def _shift(self, given: Values, n: int) -> Floats:
@@ -145,15 +165,15 @@ class Levels(Regression):
         column, features = self._column, data.features(inputs)
         level = column.index(data.values[variable])
         self._net = classify(features, column.rank[level], len(column.levels), data.halves, data.size, seed)
-        shares = softmax(self._net.held_out(features, data.halves)[:, column.rank], axis=1)
+        self.held_out = shares = softmax(self._net.held_out(features, data.halves)[:, column.rank], axis=1)
         mean = shares @ column.points
         self._errors = data.values[variable] - mean
         self._response = (shares * (column.points - mean[:, None]) ** 2).sum(1)
         residuals = 2 * ((level[:, None] == np.arange(len(column.levels))) - shares)
-        self.misfit = unexplained(features, residuals, data.weight, data.size, seed)
+        self._audit(features, residuals)
 
     def shares(self, given: Values, n: int) -> Floats:
-        logits = self._net(self._data.features(self._inputs, given))[:, self._column.rank]
+        logits = self._net(self.data.features(self._inputs, given))[:, self._column.rank]
         return softmax(logits + self._shift(given, n)[:, None] * (self._column.points - self._column.centre), axis=1)
 
     def mean(self, given: Values, n: int) -> Floats:
@@ -174,7 +194,7 @@ class MeanAndResidual(Regression):
         self._net = regress(features, standard[:, None], data.halves, data.size, seed)
         fit = self._net.held_out(features, data.halves)[:, 0]
         errors = standard - fit
-        self.misfit = unexplained(features, errors[:, None], data.weight, data.size, seed)
+        self._audit(features, errors[:, None])
         self._errors, self._response = errors * column.spread, np.ones(len(data))
 
         pools = max(int(data.size / ROWS_PER_POOL), 1)
@@ -207,10 +227,10 @@ class MeanAndResidual(Regression):
         return np.clip(column.centre + column.spread * fit + self._shift(given, len(fit)), column.low, column.high)
 
     def mean(self, given: Values, n: int) -> Floats:
-        return self._centre(self._net(self._data.features(self._inputs, given))[:, 0], given)
+        return self._centre(self._net(self.data.features(self._inputs, given))[:, 0], given)
 
     def draw(self, given: Values, chance: Floats) -> Floats:
-        column, features = self._column, self._data.features(self._inputs, given)
+        column, features = self._column, self.data.features(self._inputs, given)
         fit = self._net(features)[:, 0]
         coarse = np.searchsorted(self._spread_edges, self._spread_net(features)[:, 0]) if self._spread_net else 0
         pool = np.minimum(np.searchsorted(self._edges, 2 * coarse + _squash(fit)), self._last_pool[coarse])

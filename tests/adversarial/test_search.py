@@ -6,6 +6,7 @@ import math
 import numpy as np
 import pandas as pd
 import pytest
+from discrete_models import Network
 from scipy.special import expit
 from truth import BOW, INSTRUMENT, balke_pearl, coin, ends, instrument_counts, manski, table, trial
 
@@ -42,6 +43,15 @@ def test_a_variable_that_only_shares_a_cause_with_the_treatment_is_an_instrument
     counts = instrument_counts(np.random.default_rng(0), (2, 2, 2))
     result = bound(f"{BOW}; z <-> x", table(counts), ACE, counts="n")
     assert ends(result) == pytest.approx(balke_pearl(counts), abs=1e-5)
+
+
+def test_a_parent_of_the_outcome_can_be_an_instrument_for_the_mediator():
+    parents = {"u": [], "c": [], "x": ["c", "u"], "m": ["x", "u"], "y": ["c", "x", "m"]}
+    model = Network(np.random.default_rng(1), parents)
+    searched, exact = (
+        bound(model.graph, model.frame(), ACE, counts="n", engine=name) for name in ("adversarial", "exact")
+    )
+    assert ends(searched) == pytest.approx(ends(exact), abs=1e-6)
 
 
 def test_discrete_controls_give_the_average_of_their_strata():
