@@ -2,34 +2,35 @@
 
 from __future__ import annotations
 
-import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, overload
 
-import pandas as pd
-
-from pyrobound.assumptions import Assumption
+from pyrobound.assumptions import Linear, Range, restrictions_of
 from pyrobound.compiler.model import CausalModel
 from pyrobound.compiler.neural import compile_neural
 from pyrobound.data import Kind
 from pyrobound.engines import Engine
 from pyrobound.graph.mixed import Graph
-from pyrobound.infer import AdversarialBound
 from pyrobound.isolation import isolated
-from pyrobound.model import read
-from pyrobound.problem import Sharing, load, project, restrict
+from pyrobound.posing import Claims, Frames, Inputs, Sharing, Source, claims_in
 from pyrobound.query import Query
 from pyrobound.report.bounds import Bounds
+from pyrobound.report.table import BoundsTable
+from pyrobound.tables import Session
 
-Inputs = Mapping[str, Hashable | Sequence[Hashable]]
+Queries = Sequence[Query] | Mapping[Any, Query]
 
 
-def bound(
+@overload
+def bound(model: Any, data: Frames, query: Query, **options: Any) -> Bounds: ...
+@overload
+def bound(model: Any, data: Frames, query: Queries, **options: Any) -> BoundsTable: ...
+def bound(  # type: ignore[misc]
     model: Any,
-    data: pd.DataFrame,
-    query: Query,
+    data: Frames,
+    query: Query | Queries,
     *,
-    assume: Iterable[Assumption] | Assumption = (),
+    assume: Claims = (),
     counts: str | None = None,
     weights: str | None = None,
     cluster: str | None = None,
@@ -43,14 +44,14 @@ def bound(
     seed: int = 0,
     time_limit: float | None = None,
     progress: bool | None = None,
-) -> Bounds:
+) -> Bounds | BoundsTable:
     """The range of values of `query` that the data allow under `model`.
 
     Args:
         model: A Pyro model, a `Graph`, a networkx graph, or text in dagitty's syntax.
-        data: One column for each measured variable. Other columns are ignored.
-        query: An average causal effect, from `ace`; or, on discrete data, any mean from `E` or `P`.
-        assume: `Range` and `Linear` assumptions.
+        data: A DataFrame with a column for each measured variable, or a list of `Study`. Other columns are ignored.
+        query: From `E`, `P` or a shorthand such as `ace`. A list or a dict of them gives a `BoundsTable`.
+        assume: Assumptions such as `Range` and `Monotone`, and comparisons of queries.
         counts: A column of whole-number frequencies.
         weights: A column of survey weights.
         cluster: A column of cluster labels.
@@ -59,7 +60,7 @@ def bound(
         hidden: Nodes to treat as hidden though a column has that name, or nearly.
         inputs: The Pyro model's per-row arguments, from columns, as `{"X": ["age", "bmi"], "t": "statin"}`.
         model_kwargs: Its other arguments.
-        engine: "auto" chooses between "exact" and "adversarial". "paper", that of Hu et al., carries no guarantee.
+        engine: "auto" uses all that suit. "exact" and "adversarial" force one. "paper" carries no guarantee.
         sharing: "cause" gives each hidden cause one latent site, and "component" each c-component.
         seed: The same seed gives the same answer.
         time_limit: Seconds after which no further step starts. As after Ctrl-C, `stopped` then says so.
@@ -73,32 +74,17 @@ def bound(
     >>> pb.bound("x -> y; x <-> y", data, pb.ace("x", "y"), counts="n")
     Bounds(E[y | do(x=1)] - E[y | do(x=0)] in [-0.3, 0.7], sharp)
     """
-    start = time.monotonic()
-    search = AdversarialBound(
-        model,
-        data,
-        query,
-        assume=assume,
-        counts=counts,
-        weights=weights,
-        cluster=cluster,
-        kinds=kinds,
-        confounded=confounded,
-        hidden=hidden,
-        inputs=inputs,
-        model_kwargs=model_kwargs,
-        engine=engine,
-        sharing=sharing,
-        seed=seed,
-    )
-    if time_limit is not None and time_limit > 0:
-        time_limit = max(time_limit - (time.monotonic() - start), 0)
-    return search.run(time_limit, progress)
+    rows = {"counts": counts, "weights": weights, "cluster": cluster, "kinds": kinds}
+    reading = {"confounded": confounded, "hidden": hidden, "inputs": inputs, "model_kwargs": model_kwargs}
+    session = Session.open(model, data, engine, time_limit, progress, sharing=sharing, seed=seed, **rows, **reading)
+    if isinstance(query, list | tuple | Mapping):
+        return session.table(query, assume)
+    return session.bound(session.pose(query, assume))  # type: ignore[arg-type]
 
 
 def graph(
     model: Any,
-    data: pd.DataFrame,
+    data: Frames,
     *,
     confounded: Iterable[Iterable[str]] | None = None,
     hidden: Iterable[str] = (),
@@ -107,18 +93,20 @@ def graph(
 ) -> Graph:
     """The causal graph that `bound` reads from `model`. A node with no column in `data` is hidden.
 
+    >>> import pandas as pd
     >>> graph("u -> {x y}; x -> y", pd.DataFrame({"x": [0, 1], "y": [1, 1]}))
     Graph('u [latent]; u -> x; u -> y; x -> y')
     """
+    source = Source(model, data, confounded=confounded, hidden=hidden, inputs=inputs, model_kwargs=model_kwargs)
     with isolated():
-        return read(model, data, inputs=inputs, model_kwargs=model_kwargs, confounded=confounded, hidden=hidden).graph
+        return source.reading(source.studies).graph
 
 
 def compile(
     model: Any,
-    data: pd.DataFrame,
+    data: Frames,
     *,
-    assume: Iterable[Assumption] | Assumption = (),
+    assume: Claims = (),
     counts: str | None = None,
     weights: str | None = None,
     kinds: Mapping[str, Kind] | None = None,
@@ -131,11 +119,17 @@ def compile(
 ) -> CausalModel:
     """The untrained neural causal model of `model`'s graph, in the data's units. The arguments are those of `bound`.
 
+    >>> import pandas as pd
     >>> model = compile("x -> y; x <-> y", pd.DataFrame({"x": [0, 1, 1], "y": [0.5, 1.5, 2.0]}))
     >>> model.sample(2, do={"x": 1})["x"].tolist()
     [1.0, 1.0]
     """
+    claims = claims_in(assume)
+    for each in (each for each in claims if not isinstance(each, Range | Linear)):
+        raise ValueError(
+            f"compile builds in Range and Linear, and not {each!r}. For a model that obeys it, take a witness."
+        )
+    source = Source(model, data, counts, weights, None, kinds, confounded, hidden, inputs, model_kwargs, sharing, seed)
     with isolated():
-        reading = read(model, data, inputs=inputs, model_kwargs=model_kwargs, confounded=confounded, hidden=hidden)
-        table = load(reading, data, kinds, counts=counts, weights=weights, may_be_missing=reading.graph.observed)
-        return compile_neural(project(reading.graph, sharing), table, restrict(reading, assume)[1], seed=seed)
+        found, stated, _ = source.restricted(claims)
+        return compile_neural(found.graph, found.data, restrictions_of(stated), seed=seed)

@@ -5,19 +5,15 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import pandas as pd
 from tqdm.auto import tqdm
 
-from pyrobound.assumptions import Assumption
-from pyrobound.data import Kind
-from pyrobound.engines import ENGINES, Engine
+from pyrobound.engines import Engine, check_engine, start
 from pyrobound.isolation import isolated
-from pyrobound.model import read
-from pyrobound.problem import Problem, Sharing, pose
+from pyrobound.posing import Claims, Frames, Sharing, Source
+from pyrobound.problem import Problem
 from pyrobound.query import Query
 from pyrobound.report.bounds import Bounds, Refuted
 from pyrobound.solution import Progress
@@ -26,58 +22,27 @@ from pyrobound.solution import Progress
 QUIET_SECONDS = 1.0
 
 
-class AdversarialBound:
-    """The loop inside `pyrobound.bound`, which documents the arguments. `engine=` lets it drive the others too.
+def check_time_limit(time_limit: float | None) -> float:
+    if time_limit is not None and not time_limit >= 0:
+        raise ValueError(f"time_limit={time_limit!r} is not a number of seconds. Give zero or more, or leave it out.")
+    return math.inf if time_limit is None else time_limit
 
-    >>> import pandas as pd, pyrobound as pb
-    >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
-    >>> search = AdversarialBound("x -> y; x <-> y", data, pb.ace("x", "y"), counts="n")
-    >>> while not search.step().done:
-    ...     pass
-    >>> search.result()
-    Bounds(E[y | do(x=1)] - E[y | do(x=0)] in [-0.3, 0.7], sharp)
-    """
 
-    def __init__(
-        self,
-        model: Any,
-        data: pd.DataFrame,
-        query: Query,
-        *,
-        assume: Iterable[Assumption] | Assumption = (),
-        counts: str | None = None,
-        weights: str | None = None,
-        cluster: str | None = None,
-        kinds: Mapping[str, Kind] | None = None,
-        confounded: Iterable[Iterable[str]] | None = None,
-        hidden: Iterable[str] = (),
-        inputs: Mapping[str, Hashable | Sequence[Hashable]] | None = None,
-        model_kwargs: Mapping[str, Any] | None = None,
-        engine: Engine = "adversarial",
-        sharing: Sharing | None = None,
-        seed: int = 0,
-    ) -> None:
-        if engine not in ENGINES:
-            raise ValueError(f"engine={engine!r} is not available. Choose from {', '.join(map(repr, ENGINES))}.")
+class Loop:
+    """One problem's search."""
+
+    def __init__(self, problem: Problem, engine: Engine) -> None:
+        if problem.refuted:
+            raise Refuted(problem.refuted, functools.partial(_solve_clipped, problem, engine))
+        with isolated():
+            self.problem, self._search = problem, start(problem, engine)
+
+    @staticmethod
+    def source(model: Any, data: Frames, engine: Engine, sharing: Sharing | None = None, **options: Any) -> Source:
+        check_engine(engine)
         if engine == "paper" and sharing == "cause":
             raise ValueError("engine='paper' has one latent site for each c-component. Leave out sharing='cause'.")
-        with isolated():
-            reading = read(model, data, inputs=inputs, model_kwargs=model_kwargs, confounded=confounded, hidden=hidden)
-            self.problem = pose(
-                reading,
-                data,
-                query,
-                assume,
-                sharing=sharing or ("component" if engine == "paper" else "cause"),
-                kinds=kinds,
-                seed=seed,
-                counts=counts,
-                weights=weights,
-                cluster=cluster,
-            )
-            if self.problem.refuted:
-                raise Refuted(self.problem.refuted, functools.partial(_solve_clipped, self.problem, engine))
-            self._search = ENGINES[engine](self.problem)
+        return Source(model, data, sharing=sharing or ("component" if engine == "paper" else "cause"), **options)
 
     def step(self) -> Progress:
         """Do one short piece of the work."""
@@ -90,11 +55,7 @@ class AdversarialBound:
 
     def run(self, time_limit: float | None = None, progress: bool | None = None) -> Bounds:
         """Step until the end, the time limit or Ctrl-C, and give the result."""
-        if time_limit is not None and not time_limit >= 0:
-            raise ValueError(
-                f"time_limit={time_limit!r} is not a number of seconds. Give zero or more, or leave it out."
-            )
-        deadline, stopped = time.monotonic() + (math.inf if time_limit is None else time_limit), "time limit"
+        deadline, stopped = time.monotonic() + check_time_limit(time_limit), "time limit"
         hidden, delay = (None, QUIET_SECONDS) if progress is None else (not progress, 0)
         layout = "pyrobound: step {n} [{elapsed}] {desc}"
         try:
@@ -118,9 +79,35 @@ class AdversarialBound:
         return Bounds.of(self.problem, solution)
 
 
+class AdversarialBound(Loop):
+    """The loop inside `pyrobound.bound`, which documents the arguments. `engine=` lets it drive the others too.
+
+    >>> import pandas as pd, pyrobound as pb
+    >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
+    >>> search = AdversarialBound("x -> y; x <-> y", data, pb.ace("x", "y"), counts="n")
+    >>> while not search.step().done:
+    ...     pass
+    >>> search.result()
+    Bounds(E[y | do(x=1)] - E[y | do(x=0)] in [-0.3, 0.7], sharp)
+    """
+
+    def __init__(
+        self,
+        model: Any,
+        data: Frames,
+        query: Query,
+        *,
+        assume: Claims = (),
+        engine: Engine = "adversarial",
+        **options: Any,
+    ) -> None:
+        with isolated():
+            super().__init__(self.source(model, data, engine, **options).pose(query, assume), engine)
+
+
 def _solve_clipped(problem: Problem, engine: Engine) -> Bounds:
     with isolated():
-        search = ENGINES[engine](problem)
+        search = start(problem, engine)
         while not search.step().done:
             pass
         solution = search.solution("converged")

@@ -1,65 +1,121 @@
-"""A graph, data, a query and assumptions, checked against one another."""
+"""What every engine takes: a graph, data, a query and assumptions."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal
 
 import numpy as np
-import pandas as pd
 
-from pyrobound.assumptions import Assumption, Restrictions
-from pyrobound.data import Data, Kind, read_data
+from pyrobound.assumptions import ANY, Assumption, Mismeasured, Restrictions, restrictions_of
+from pyrobound.data import Data, Sample
 from pyrobound.graph.mixed import Graph
 from pyrobound.model import Reading
-from pyrobound.query import Expression, Query, Var, summands, variables
-from pyrobound.resolving import Encoder, rename, require_order, resolve, same_value
+from pyrobound.query import Expression, Mean, Query, Var, summands
 from pyrobound.solution import Interval
-
-Sharing = Literal["cause", "component"]
 
 
 @dataclass(frozen=True)
 class Contrast:
-    """An average causal effect: one outcome's mean under one dose, less its mean under another."""
+    """A weighted sum of one outcome's means under two doses of one treatment. A weight may be zero."""
 
     treatment: str
     outcome: str
-    doses: tuple[float, float]  # treated, then control
+    doses: tuple[float, float]
+    weights: tuple[float, float]
+    constant: float
 
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """What every engine takes. `graph` is the latent projection of `stated`, the graph as the user gave it."""
+    """`graph` is the latent projection of the graph that was read. `data` holds the rows of all the `samples`."""
 
-    stated: Graph
+    reading: Reading
     graph: Graph
     data: Data
+    samples: tuple[Sample, ...]
     query: Query  # in the user's labels, for showing
-    expression: Expression  # in numbers and codes; its mean is sought
+    encoded: Query  # in numbers and codes
     assumptions: tuple[Assumption, ...]
-    restrictions: Restrictions
+    rangeless: frozenset[str]  # the variables that have no default range
     seed: int
-    refuted: str = ""  # a declared range that the data leave; `data` has then been clipped to it
+    refuted: str = ""  # a declared range that the data leave; they have then been clipped to it
+
+    @cached_property
+    def restrictions(self) -> Restrictions:
+        return restrictions_of(self.assumptions)
+
+    @property
+    def expression(self) -> Expression:
+        """What an engine bounds the mean of. Conditions and ratios have been taken apart before it is asked."""
+        assert isinstance(self.encoded, Mean)
+        assert self.encoded.given is None
+        return self.encoded.expression
+
+    @property
+    def limits(self) -> list[Expression]:
+        """Expressions whose means are at most zero. Comparisons, too, have been taken apart before an engine is asked."""
+        return [mean.expression for excess in self.restrictions.excesses for mean in excess.means()]
+
+    @property
+    def proxies(self) -> frozenset[str]:
+        """The records of mismeasured variables that are nodes of the stated graph. Their edges are not used."""
+        named = (each.proxy for each in self.assumptions if isinstance(each, Mismeasured))
+        return frozenset(self.reading.graph.nodes).intersection(named)
+
+    def asking(self, expression: Expression) -> Problem:
+        return replace(self, encoded=Mean(expression))
+
+    def assuming(self, wanted: Callable[[Assumption], bool]) -> Problem:
+        """The problem with only some of its assumptions."""
+        kept = tuple(filter(wanted, self.assumptions))
+        return self if len(kept) == len(self.assumptions) else replace(self, assumptions=kept)
+
+    def on(self, data: Data, graph: Graph | None = None) -> Problem:
+        """The problem on one table that was only observed."""
+        return replace(self, data=data, samples=(Sample(data),), graph=graph or self.graph)
+
+    @property
+    def plain(self) -> bool:
+        """Whether the data are one observed sample of the population, in which only an outcome can be missing."""
+        first, restrictions = self.samples[0], self.restrictions
+        imperfect = len(self.samples) > 1 or first.randomized or restrictions.selected or restrictions.error_rates
+        gaps = first.data.incomplete.intersection(self.graph.observed)
+        return not imperfect and (not gaps or (self.contrast is not None and gaps == {self.outcome}))
 
     @cached_property
     def contrast(self) -> Contrast | None:
-        """The query as an average causal effect, if it is one, however it was spelled."""
-        parts = sorted(summands(self.expression), key=lambda part: -part[0])
-        if [weight for weight, _ in parts] != [1, -1]:
+        """The query as a contrast, if it is one, however it was spelled."""
+        if not isinstance(self.encoded, Mean) or self.encoded.given is not None:
             return None
-        if not all(isinstance(part, Var) and len(part.settings) == 1 for _, part in parts):
+        weights, names, constant = dict[float, float](), set(), 0.0
+        for weight, part in summands(self.expression):
+            if not isinstance(part, Expression):
+                constant += weight
+            elif isinstance(part, Var) and len(part.settings) == 1 and not isinstance(part.settings[0][1], Expression):
+                ((treatment, dose),) = part.settings
+                weights[dose] = weights.get(dose, 0.0) + weight
+                names.add((treatment, part.name))
+            else:
+                return None
+        if len(names) != 1 or len(weights) > 2:
             return None
-        (outcome, treatment, treated), (*names, control) = ((part.name, *part.settings[0]) for _, part in parts)
-        if names != [outcome, treatment] or isinstance(treated, Var) or isinstance(control, Var):
+        ((treatment, outcome),) = names
+        if len(weights) == 1:
+            values = self.data.values[treatment]
+            others = np.flatnonzero(~np.isin(values, list(weights)) & ~np.isnan(values))
+            if not len(others):
+                return None
+            weights[float(values[others[self.data.weight[others].argmax()]])] = 0.0
+        if sum(weights.values()) and outcome not in self.graph.descendants(treatment):
             return None
-        return Contrast(treatment, outcome, (treated, control))
+        first, second = sorted(weights, key=lambda dose: -weights[dose])
+        return Contrast(treatment, outcome, (first, second), (weights[first], weights[second]), constant)
 
     @property
-    def _effect(self) -> Contrast:
+    def effect(self) -> Contrast:
         if self.contrast is None:
             raise ValueError(
                 f"This engine bounds average causal effects, and {self.query} is not one. Use engine='auto'."
@@ -68,129 +124,60 @@ class Problem:
 
     @property
     def treatment(self) -> str:
-        return self._effect.treatment
+        return self.effect.treatment
 
     @property
     def outcome(self) -> str:
-        return self._effect.outcome
+        return self.effect.outcome
 
     @property
     def doses(self) -> tuple[float, float]:
-        return self._effect.doses
+        return self.effect.doses
 
-    @property
+    @cached_property
     def outcomes(self) -> tuple[str, ...]:
         """The variables whose values the query looks at."""
-        return tuple(dict.fromkeys(each.name for each in variables(self.expression)))
+        return tuple(dict.fromkeys(each.name for each in self.encoded.variables()))
 
-    @property
+    @cached_property
     def treatments(self) -> frozenset[str]:
         """The variables that the query sets."""
-        return frozenset(name for each in variables(self.expression, nested=True) for name, _ in each.settings)
+        return frozenset(name for each in self.encoded.variables(nested=True) for name, _ in each.settings)
+
+    @property
+    def settings(self) -> dict[str, list[float]]:
+        """The levels that the query sets each treatment to."""
+        found = [setting for each in self.encoded.variables(nested=True) for setting in each.settings]
+        return {name: [at for key, at in found if key == name and not isinstance(at, Expression)] for name, _ in found}
+
+    @cached_property
+    def named(self) -> frozenset[str]:
+        return self.treatments | {each.name for each in self.encoded.variables(nested=True)}
+
+    @cached_property
+    def relevant(self) -> frozenset[str]:
+        """The query's variables and their causes."""
+        return self.graph.ancestors(*self.named)
 
     def range(self, name: str) -> Interval:
         """The declared range, or else the default one."""
         column = self.data.columns[name]
-        default = (-math.inf, math.inf) if name in self.restrictions.linear else (column.low, column.high)
+        default = ANY if name in self.rangeless else (column.low, column.high)
         return Interval(*self.restrictions.ranges.get(name, default))
 
+    def finite_range(self, name: str) -> Interval:
+        """The range, with a stand-in beyond the data for an end that is infinite."""
+        column, (low, high) = self.data.columns[name], self.range(name)
+        reach = column.high - column.low or 1.0
+        return Interval(
+            low if math.isfinite(low) else column.low - reach, high if math.isfinite(high) else column.high + reach
+        )
+
     def no_assumptions(self) -> Interval:
-        """Manski's interval: each outcome that was not seen may lie anywhere in its range."""
-        outcome, weight = self.data.values[self.outcome], self.data.weight
-
-        def mean(dose: float, fill: float) -> float:
+        """Manski's interval for a contrast: each outcome that was not seen may lie anywhere in its range."""
+        outcome, total = self.data.values[self.outcome], np.full(2, self.effect.constant)
+        for dose, weight in zip(self.doses, self.effect.weights, strict=True):
             seen = (self.data.values[self.treatment] == dose) & ~np.isnan(outcome)
-            return float(weight @ np.where(seen, outcome, fill))
-
-        (treated, control), (low, high) = self.doses, self.range(self.outcome)
-        return Interval(mean(treated, low) - mean(control, high), mean(treated, high) - mean(control, low))
-
-
-def project(graph: Graph, sharing: Sharing) -> Graph:
-    """The latent projection, with one hidden cause for each that was stated, or for each c-component."""
-    if sharing not in ("cause", "component"):
-        raise ValueError(f"sharing={sharing!r} is unknown. Choose 'cause' or 'component'.")
-    return graph.project() if sharing == "cause" else graph.with_merged_causes()
-
-
-def load(reading: Reading, frame: pd.DataFrame, kinds: Mapping[str, Kind] | None, **options: Any) -> Data:
-    """The columns of a model's observed variables."""
-    kinds = {resolve(reading, name, "kinds="): kind for name, kind in (kinds or {}).items()}
-    return read_data(
-        frame.rename(columns=str), reading.graph.observed, kinds=kinds, supports=reading.supports, **options
-    )
-
-
-def pose(
-    reading: Reading,
-    frame: pd.DataFrame,
-    query: Query,
-    assume: Iterable[Assumption] | Assumption = (),
-    *,
-    sharing: Sharing = "cause",
-    kinds: Mapping[str, Kind] | None = None,
-    seed: int = 0,
-    **row_options: str | None,
-) -> Problem:
-    """Check the inputs against one another. `row_options` are `counts`, `weights` and `cluster`."""
-    if not isinstance(query, Query):
-        raise TypeError(f"The query is a {type(query).__name__}. Pass one query, such as ace('x', 'y') or E(Var('y')).")
-    named = Query(rename(reading, query.expression))
-    outcomes = [each.name for each in variables(named.expression)]
-    assumptions, restrictions = restrict(reading, assume)
-    graph = project(reading.graph, sharing)
-
-    def read(source: pd.DataFrame) -> Data:
-        return load(reading, source, kinds, may_be_missing=outcomes, seed=seed, **row_options)
-
-    data = read(frame)
-    for name in (*restrictions.ranges, *restrictions.linear):
-        require_order(data.columns[name])
-    outside, refuted = _outside_ranges(data, restrictions)
-    if outside:
-        frame = frame.rename(columns=str)
-        data = read(frame.assign(**{name: frame[name].astype(float).clip(*ends) for name, ends in outside.items()}))
-    expression = Encoder(reading, graph, data, restrictions)(query)
-    problem = Problem(reading.graph, graph, data, named, expression, assumptions, restrictions, seed, refuted)
-    if problem.contrast and problem.doses[0] == problem.doses[1]:
-        raise ValueError(f"The treated and control levels are the same in {named}. Give two different levels.")
-    for outcome in outcomes:
-        low, high = problem.range(outcome)
-        if low == high:
-            raise ValueError(
-                f"The outcome {outcome!r} is {low:g} in every row, so the data do not show what else it can be. "
-                f"Declare that, as in assume=[Range({outcome!r}, 0, 1)]."
-            )
-    return problem
-
-
-def restrict(
-    reading: Reading, assume: Iterable[Assumption] | Assumption
-) -> tuple[tuple[Assumption, ...], Restrictions]:
-    """The assumptions under their columns' names, and what they amount to together."""
-    assumptions, restrictions = [], Restrictions()
-    for entry in [assume] if isinstance(assume, Assumption | str) else assume:
-        if not isinstance(entry, Assumption):
-            raise TypeError(f"assume= holds {entry!r}. It takes assumptions, such as Range('y', 0, 1) or Linear('y').")
-        assumptions.append(replace(entry, variable=resolve(reading, entry.variable, repr(entry))))
-        restrictions = assumptions[-1].restrict(restrictions)
-    return tuple(assumptions), restrictions
-
-
-def _outside_ranges(data: Data, restrictions: Restrictions) -> tuple[dict[str, tuple[float, float]], str]:
-    """The declared ranges that the data leave, and what to say if that is by more than rounding."""
-    outside, refuted = {}, ""
-    for name, (low, high) in restrictions.ranges.items():
-        values = data.values[name]
-        beyond = (values < low) | (values > high)
-        if beyond.any():
-            outside[name] = (low, high)
-        for end in filter(math.isfinite, (low, high)):
-            beyond &= ~same_value(values, end)
-        if beyond.any():
-            refuted = (
-                f"Range({name!r}, {low:g}, {high:g}): {data.weight[beyond].sum():.2%} of the data lie outside it, "
-                f"as {name} runs from {np.nanmin(values):.6g} to {np.nanmax(values):.6g}. Widen the range or check "
-                "the units"
-            )
-    return outside, refuted
+            means = [self.data.weight @ np.where(seen, outcome, fill) for fill in self.range(self.outcome)]
+            total += np.sort(weight * np.array(means)) if weight else 0
+        return Interval(*total.tolist())

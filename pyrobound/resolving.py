@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import itertools
 import math
 from dataclasses import dataclass
 from numbers import Real
@@ -14,7 +15,8 @@ from pyrobound.assumptions import Restrictions
 from pyrobound.data import Column, Data, Floats
 from pyrobound.graph.mixed import Graph
 from pyrobound.model import Reading
-from pyrobound.query import ARITHMETIC, COMPARISONS, LOGIC, Apply, Expression, Query, Var
+from pyrobound.query import Along, Apply, Expression, Mean, Query, Var
+from pyrobound.query.expressions import ARITHMETIC, COMPARISONS, LOGIC
 
 # Single precision's relative error. Data and interventions pass through float32 tensors, so closer values are equal.
 ROUNDING = 2.0**-23
@@ -32,29 +34,69 @@ def resolve(reading: Reading, name: str, where: str) -> str:
         return name
     if name in reading.aliases:
         return reading.aliases[name]
+    if name in reading.columns:
+        raise ValueError(f"{where} names the vector {name!r}. Name one of its columns, {list(reading.columns[name])}.")
     if name in graph.hidden or name in graph.parameters:
         role = "hidden: no column of the data is read for it" if name in graph.hidden else "a parameter"
-        raise ValueError(f"{where} names {name!r}, which is {role}. Name one of {list(graph.observed)}.")
+        proxy = f", or give its proxy in Mismeasured({name!r}, rate, proxy=...)" * (name in graph.hidden)
+        raise ValueError(f"{where} names {name!r}, which is {role}. Name one of {list(graph.observed)}{proxy}.")
     close = difflib.get_close_matches(str(name), [*graph.observed, *reading.aliases], n=1)
     hint = f"Did you mean {close[0]!r}?" if close else f"Its observed variables are {list(graph.observed)}."
     raise ValueError(f"{where} names {name!r}, which is not in the model. {hint}")
 
 
 def rename(reading: Reading, part: Any) -> Any:
-    """An expression under its columns' names."""
+    """An expression under its columns' names, with vectors and paths written out."""
     if isinstance(part, Apply):
         return Apply(part.symbol, rename(reading, part.left), rename(reading, part.right))
+    if isinstance(part, Along):
+        return _nest(reading, part)
     if not isinstance(part, Var):
         return part
     renamed = Var(resolve(reading, part.name, "The query"))
-    for given, level in part.settings:
-        name, level = resolve(reading, given, "The query"), rename(reading, level)
+    for given, level in (each for setting in part.settings for each in _components(reading, *setting)):
+        name = resolve(reading, given, "The query")
         if name == renamed.name:
             raise ValueError(f"{name!r} is both the treatment and the outcome. Name two different variables.")
-        if isinstance(level, Expression) and not (isinstance(level, Var) and level.name == name):
-            raise ValueError(f"{name!r} is set to {level}. Set it to a level, or to one of its own potential outcomes.")
-        renamed = renamed.do({name: level})
+        renamed = renamed.do({name: rename(reading, level)})
     return renamed
+
+
+def rename_mean(reading: Reading, mean: Mean) -> Mean:
+    events = tuple(rename(reading, event) for event in mean.events)
+    return Mean(rename(reading, mean.expression), rename(reading, mean.given), events, mean.binary)
+
+
+def _components(reading: Reading, name: str, level: Any) -> list[tuple[str, Any]]:
+    """A vector's setting, as one for each of its columns."""
+    columns = reading.columns.get(name, ())
+    if len(columns) < 2:
+        return [(name, level)]
+    if isinstance(level, Var) and level.name == name:
+        return [(column, Var(column, level.settings)) for column in columns]
+    if isinstance(level, Expression) or np.shape(level) not in ((), (len(columns),)):
+        raise ValueError(f"{name!r} is the vector {list(columns)}. Set it to one value, or to one for each column.")
+    return list(zip(columns, np.broadcast_to(np.array(level, object), len(columns)).tolist(), strict=True))
+
+
+def _nest(reading: Reading, along: Along) -> Var:
+    graph = reading.graph.project()
+    steps = ([reading.columns.get(name) or [resolve(reading, name, "paths=")] for name in path] for path in along.paths)
+    paths = {path for choices in steps for path in itertools.product(*choices)}
+    for tail, head in {edge for path in paths for edge in itertools.pairwise(path)} - set(graph.edges):
+        raise ValueError(f"paths= has the step {tail} -> {head}, which is not an edge of the graph. Correct the path.")
+    treatment, *_, outcome = min(paths)
+
+    def value(route: tuple[str, ...]) -> Any:
+        """The value of the route's first variable, as the rest of the route sees it."""
+        if route[0] == treatment:
+            return along.treated if route in paths else along.control
+        if not any(path[-len(route) :] == route for path in paths):
+            return Var(route[0]).do({treatment: along.control})
+        moved = sorted(graph.parents(route[0]) & graph.descendants(treatment))
+        return Var(route[0]).do({parent: value((parent, *route)) for parent in moved})
+
+    return value((outcome,))
 
 
 def require_order(column: Column) -> None:
@@ -75,17 +117,20 @@ class Encoder:
     data: Data
     restrictions: Restrictions
 
-    def __call__(self, query: Query) -> Expression:
-        if query.binary:
-            column = self.data.columns[resolve(self.reading, query.binary, "The query")]
+    def __call__(self, query: Query) -> Query:
+        return query.with_means(lambda mean: self._mean(rename_mean(self.reading, mean)))
+
+    def _mean(self, mean: Mean) -> Mean:
+        for name in (each for given in mean.binary for each, _ in _components(self.reading, given, 0)):
+            column = self.data.columns[resolve(self.reading, name, "The query")]
             if not (column.discrete and set(column.levels) <= {0, 1}):
                 raise ValueError(
-                    f"The treatment {column.name!r} is {column.describe()}. Say which two levels to compare: "
-                    "ace(treatment, outcome, treated, control)."
+                    f"{column.name!r} is {column.describe()}. Say which two levels to compare, as in "
+                    "ace(treatment, outcome, treated, control), or make it a boolean column."
                 )
-        for event in query.events:
-            self._event(rename(self.reading, event))
-        return self._number(rename(self.reading, query.expression))
+        for event in mean.events:
+            self._event(event)
+        return Mean(self._number(mean.expression), None if mean.given is None else self._event(mean.given))
 
     def _number(self, part: Any) -> Any:
         if isinstance(part, Var):
@@ -136,11 +181,20 @@ class Encoder:
         return Apply(part.symbol, *map(encode, sides))
 
     def _outcome(self, outcome: Var) -> Var:
-        settings = [
-            (name, self._outcome(level) if isinstance(level, Var) else self._level(name, level, "treatment level"))
-            for name, level in outcome.settings
-        ]
+        settings = [(name, self._setting(name, level)) for name, level in outcome.settings]
         return Var(outcome.name, tuple(sorted(settings, key=lambda setting: setting[0])))
+
+    def _setting(self, name: str, level: Any) -> Any:
+        if not isinstance(level, Expression):
+            return self._level(name, level, "treatment level")
+        if isinstance(level, Var) and level.name == name:
+            return self._outcome(level)
+        column = self.data.columns[name]
+        if column.levels == (0, 1):
+            return self._event(level)
+        if column.labelled or not column.ordered:
+            raise ValueError(f"{name!r} is set to {level}. Set it to a level, or to one of its own potential outcomes.")
+        return self._number(level)
 
     def _level(self, name: str, level: Any, role: str) -> float:
         column, ranges = self.data.columns[name], self.restrictions.ranges

@@ -2,14 +2,27 @@
 
 from __future__ import annotations
 
+import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
+
+from pyrobound.data import Data
+from pyrobound.query import Query
 
 End = Literal["lower", "upper"]
 Status = Literal["sharp", "certified", "estimated", "searched", "unconverged", "unchecked"]
 ENDS: tuple[End, End] = ("lower", "upper")
+SIGNS: dict[End, float] = {"lower": -1.0, "upper": 1.0}
+
+
+class Unsuitable(ValueError):
+    """An engine cannot take this problem."""
+
+
+class Contradiction(ValueError):
+    """No model meets all the assumptions, whatever the data."""
 
 
 class Interval(NamedTuple):
@@ -28,6 +41,9 @@ class Interval(NamedTuple):
 
     def __str__(self) -> str:
         return f"[{self.lower:.4g}, {self.upper:.4g}]"
+
+
+EVERYTHING = Interval(-math.inf, math.inf)
 
 
 @dataclass(frozen=True)
@@ -56,11 +72,22 @@ class Solution:
     ranges_used: tuple[str, ...] = ()  # variables whose range an end rests on
     notes: tuple[str, ...] = ()
     refuted: str = ""  # the constraint that the data contradict; the answer is then for the nearest data that fit
+    # Where the witnesses speak for less than was asked: the rows that they reproduce, and the query as it was restated.
+    rows: Mapping[End, Data] = field(default_factory=dict)
+    restated: Query | None = None
+    claimed: Mapping[End, float] = field(default_factory=dict)  # its values in them, if those are not `inner`
+
+    def proves(self) -> Interval:
+        return self.recheck() if self.recheck else self.outer
 
 
-def projection_note(moved: float, refuted: bool) -> str:
+Work = Generator[str, None, Solution]  # it yields the name of each stage
+
+
+def projection_note(moved: float, refuted: bool, claims: Sequence[str] = ()) -> str:
+    model = f"No model with {' and '.join(claims)}" if claims else "No model"
     return (
-        f"No model fits these rows exactly. The bounds are for the nearest data that do, with {moved:.2%} of the "
+        f"{model} fits these rows exactly. The bounds are for the nearest data that do, with {moved:.2%} of the "
         f"weight moved, which is {'more than' if refuted else 'within'} what noise explains."
     )
 

@@ -7,6 +7,8 @@ import pandas as pd
 from scipy.optimize import linprog
 from scipy.special import expit
 
+from pyrobound.data import Study, read_studies
+
 BOW = "x -> y; x <-> y"
 INSTRUMENT = "z -> x -> y; x <-> y"
 
@@ -19,6 +21,10 @@ def table(counts, names="zxy"):
     """A frequency table from an array with one axis for each name."""
     counts = np.asarray(counts)
     return pd.DataFrame([(*cell, counts[cell]) for cell in np.ndindex(counts.shape)], columns=[*names, "n"])
+
+
+def read_data(frame, names, kinds=None, **options):
+    return read_studies([Study(frame, **options)], names, kinds or {}, {}, 0)[0]
 
 
 def manski(x, y, low, high):

@@ -15,7 +15,7 @@ from pyrobound.data import Floats, Ints, distinct, stream
 from pyrobound.fitting.kernels import MOST_ROWS
 from pyrobound.fitting.lottery import Lottery
 from pyrobound.fitting.partition import partition
-from pyrobound.problem import Problem
+from pyrobound.problem import Contrast, Problem
 from pyrobound.solution import End
 
 # The rows of `Board.weight`: all the data, then each half.
@@ -52,6 +52,7 @@ class Board:
     piece_cell: Ints
     piece_weight: Floats
     thinned: bool  # some contexts stand for others
+    contrast: Contrast
     rounded: bool  # groups agree on the grid, which falls short of agreeing
 
     @property
@@ -61,15 +62,15 @@ class Board:
     @cached_property
     def scale(self) -> float:
         """The spread of the payoffs, in which the game measures gains."""
-        return float(np.ptp(self.payoffs.ends)) or 1.0
+        return float(np.ptp(self.payoffs.ends) * np.abs(self.contrast.weights).max()) or 1.0
 
     def _pay(self, end: End | None) -> Floats:
         """What each point adds to the gain, by context and dose. The lower end's gain is minus the effect."""
         least, most = (self.payoffs.ends - self.payoffs.ends.min()) / self.scale
         if end is None:
             return np.zeros_like(least)
-        treated, control = (most[:, 0], -least[:, 1]) if end == "upper" else (-least[:, 0], most[:, 1])
-        return np.stack([treated, control], axis=1)
+        weights = np.array(self.contrast.weights)[:, None] * (1 if end == "upper" else -1)
+        return np.maximum(weights * least, weights * most)
 
     def _gain(self, pay: Floats, group: Ints, sighting: Ints) -> Floats:
         types, pay = self.design.types, pay * self.share[group, None, None]
@@ -115,7 +116,8 @@ class Board:
 
     def effect(self, end: End, gain: float) -> float:
         # Rounding clears the solver's dust, and adding zero clears a negative zero.
-        return self.scale * round(gain if end == "upper" else -gain, 14) + 0.0
+        origin = self.contrast.constant + sum(self.contrast.weights) * float(self.payoffs.ends.min())
+        return origin + self.scale * round(gain if end == "upper" else -gain, 14) + 0.0
 
     def always_seen(self, arm: int) -> bool:
         """Whether, in every stratum, some group shows every unit's frontier in this arm."""
@@ -176,6 +178,7 @@ def make_board(problem: Problem, plan: Plan, design: Design) -> Board:
         piece_cell,
         weight[WHOLE],
         thinned,
+        problem.effect,
         len(group_stratum) > 1 and not design.grid.holds(data.values),
     )
 

@@ -60,8 +60,10 @@ def restore_infinities(problem: Problem, plan: Plan, board: Board, found: Interv
                 slope = (means.take(-1, axis) - means.take(0, axis)).mean()
                 falls[arm] |= (slope > 0 and below) or (slope < 0 and above)
                 rises[arm] |= (slope > 0 and above) or (slope < 0 and below)
+    adds, takes = np.greater(problem.effect.weights, 0), np.less(problem.effect.weights, 0)
     return Interval(
-        -math.inf if falls[0] or rises[1] else found.lower, math.inf if rises[0] or falls[1] else found.upper
+        -math.inf if (falls & adds | rises & takes).any() else found.lower,
+        math.inf if (rises & adds | falls & takes).any() else found.upper,
     )
 
 

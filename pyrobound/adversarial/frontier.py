@@ -76,8 +76,7 @@ def make_grid(
         if column.labelled:
             knots[name] = column.points[(low <= column.points) & (column.points <= high)]
             continue
-        reach = column.high - column.low or 1.0
-        ends = [column.low - reach if endless[name][0] else low, column.high + reach if endless[name][1] else high]
+        ends = problem.finite_range(name)
         if column.discrete and (name in kept or len(column.levels) <= count):
             inside = column.points
         else:

@@ -38,11 +38,10 @@ class PaperSearch:
     """Trains one model for each end, in turns. An end is the mean of its feasible iterates, widened by their deviation.
 
     >>> import pandas as pd
-    >>> from pyrobound.model import read
-    >>> from pyrobound.problem import pose
-    >>> from pyrobound.query import ace
+    >>> from pyrobound.posing import Source
+    >>> from pyrobound.query.shorthands import ace
     >>> frame = pd.DataFrame({"x": [0, 0, 1, 1, 1], "y": [0, 1, 0, 1, 1]})
-    >>> problem = pose(read("x -> y; x <-> y", frame), frame, ace("x", "y"), sharing="component")
+    >>> problem = Source("x -> y; x <-> y", frame, sharing="component").pose(ace("x", "y"))
     >>> search = PaperSearch(problem, Schedule(settling=0, rounds=2, updates=2))
     >>> while not search.step().done:
     ...     pass

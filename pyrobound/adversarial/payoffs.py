@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,19 +33,16 @@ class Payoffs:
 
 def tabulate(problem: Problem, plan: Plan, grid: Grid, rows: Ints, weight: Floats) -> Payoffs:
     """Evaluate the tail in the contexts of these rows, which stand for these shares of the data."""
-    shape, column = (len(rows), 2, len(grid)), problem.data.columns[problem.outcome]
-    low, high = problem.range(problem.outcome)
-    reach = column.high - column.low or 1.0
-    fill = Interval(
-        low if math.isfinite(low) else column.low - reach, high if math.isfinite(high) else column.high + reach
-    )
+    shape, fill = (len(rows), 2, len(grid)), problem.finite_range(problem.outcome)
     if not (plan.frontier or plan.tail):
         return Payoffs(np.zeros(shape), np.zeros(shape), fill, SCARCE, True)
 
     context, dose, point = np.indices(shape).reshape(3, -1)
-    # In a linear outcome the remainders cancel between the doses, so any one row's will do.
-    keys = plan.context(problem.treatment) | {equation.remainder: equation.remainder for equation in plan.equations}
-    values = {key: plan.data.values[name][rows][context] for key, name in keys.items()}
+    values = {key: plan.data.values[name][rows][context] for key, name in plan.context(problem.treatment).items()}
+    for name in (equation.remainder for equation in plan.equations):
+        # In a linear outcome, only the remainders' means matter.
+        column = plan.data.values[name]
+        values[name] = np.full(len(context), plan.data.weight @ column) if plan.affine else column[rows][context]
     values |= {name: points[point] for name, points in grid.points.items()}
     values[problem.treatment] = np.array(problem.doses)[dose]
     branches = expand(plan.tail, values, context, problem.seed, mean_last=True)

@@ -23,9 +23,6 @@ from pyrobound.graph.instruments import find_instruments
 from pyrobound.graph.mixed import Graph, unused_name
 from pyrobound.problem import Problem
 
-# Staiger and Stock's rule of thumb for a weak first stage.
-WEAK_INSTRUMENT = 10
-
 
 @dataclass(frozen=True, eq=False)
 class Plan:
@@ -116,12 +113,7 @@ def make_plan(problem: Problem, use_linear: bool = True) -> Generator[str, None,
                 f"The graph identifies the law of {', '.join(frontier)} under the intervention, but the data lack "
                 "combinations of values that the formula needs. The bounds do without it."
             )
-    notes += [
-        f"The instruments for the equation of {kernel.variable} are weak (F = {kernel.law.strength:.1f}), so its "
-        "slopes have a large sampling error, which the bounds leave out."
-        for kernel in tail
-        if isinstance(kernel.law, Equation) and kernel.law.strength < WEAK_INSTRUMENT
-    ]
+    notes += [equation.weakness for equation in plan.equations if equation.weakness]
     return replace(plan, notes=tuple(notes))
 
 

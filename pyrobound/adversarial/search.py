@@ -13,9 +13,7 @@ from pyrobound.adversarial.plan import Plan, make_plan, plain_plan
 from pyrobound.adversarial.verdict import Outcome, judge
 from pyrobound.graph.instruments import Instruments
 from pyrobound.problem import Problem
-from pyrobound.solution import Interval, Solution, Staged
-
-Stages = Generator[str, None, Solution]
+from pyrobound.solution import Interval, Solution, Staged, Work
 
 
 class Search(Staged):
@@ -47,7 +45,7 @@ class Search(Staged):
     def _run(self) -> Generator[str]:
         self._solution = yield from self._search()
 
-    def _search(self) -> Stages:
+    def _search(self) -> Work:
         yield "reducing the graph"
         plan = yield from make_plan(self.problem)
         solution = yield from self._solve(plan, usable_instruments(self.problem, plan))
@@ -60,7 +58,7 @@ class Search(Staged):
             return solution
         return replace(without, notes=(*without.notes, "Linear was not used, because it did not narrow both ends."))
 
-    def _solve(self, plan: Plan, instruments: Instruments) -> Stages:
+    def _solve(self, plan: Plan, instruments: Instruments) -> Work:
         yield "grouping the rows"
         design = make_design(self.problem, plan, instruments)
         yield "tabulating the outcome"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -15,18 +14,16 @@ from pyrobound.adversarial.ends import Ends
 from pyrobound.adversarial.plan import Plan
 from pyrobound.adversarial.witness import build_witness
 from pyrobound.compiler.fitted import fit_bystanders
-from pyrobound.compiler.model import CausalModel, replay, unit_values
-from pyrobound.fitting.critic import MOST_MISFIT, distance
+from pyrobound.compiler.model import CausalModel, measure, replay
+from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import broken_independences
 from pyrobound.fitting.kernels import Kernel
 from pyrobound.fitting.laws import MeanAndResidual
-from pyrobound.fitting.linear import Equation
+from pyrobound.fitting.overlap import NOT_EXTRAPOLATED
 from pyrobound.graph.identify import hedge
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, End, Interval, Solution, Status, projection_note
 
-# Evenly spread units on which a witness's effect, and then its fit, are measured.
-EFFECT_UNITS, FIT_UNITS = 2**16, 2**14
 # A witness that is the game's mixture by construction keeps the game's value, unless its replay is this many standard
 # errors away. Any other must come within one.
 FAITHFUL_ERRORS = 4
@@ -129,12 +126,10 @@ def _replay(outcome: Outcome) -> tuple[Interval, float]:
     values, misfits = [], []
     for end, claimed in list(zip(ENDS, ends.attained, strict=True))[: 1 if alike else 2]:
         model = build_witness(problem, plan, board, ends.mixtures[end], end)
-        latents = model.draw_latents(EFFECT_UNITS, problem.seed)
+        found, error = measure(model, problem.encoded, problem.seed)
         with torch.no_grad():
-            effects = unit_values(model, latents, problem.expression)
-            drawn = replay(model, {name: value[:FIT_UNITS] for name, value in latents.items()})
-        error = (FAITHFUL_ERRORS if faithful else 1) * effects.std().item() / math.sqrt(EFFECT_UNITS)
-        found = effects.mean().item()
+            drawn = replay(model, model.draw_latents(FIT_UNITS, problem.seed))
+        error *= FAITHFUL_ERRORS if faithful else 1
         values.append(claimed if abs(found - claimed) <= error + 1e-9 * board.scale else found)
         misfits.append(distance(problem.data, {name: value.numpy() for name, value in drawn.items()}, problem.seed))
     return Interval(min(values), max(values)), max(misfits)
@@ -167,23 +162,14 @@ def _notes(outcome: Outcome) -> list[str]:
             f"{problem.outcome} is missing in {missing:.1%} of the data, and may be anywhere in its range there."
         )
     elif outcome.gaps:
-        notes.append(
-            "The intervention can lead to combinations of values that the data hardly ever show. Nothing is "
-            f"extrapolated: there, {problem.outcome} may be anywhere in its range."
-        )
+        notes.append(NOT_EXTRAPOLATED)
     if ends.unmatched:
         notes.append(projection_note(ends.unmatched, ends.contradicted))
     return notes
 
 
 def _relied_on(outcome: Outcome) -> tuple[str, ...]:
-    smooth = [
-        f"the law of {kernel.variable} is continuous in {', '.join(sorted(numbers))}"
-        for kernel in outcome.plan.kernels
-        if not isinstance(kernel.law, Equation)
-        and (numbers := [name for name in kernel.reads if not outcome.plan.data.columns[name].discrete])
-    ]
-    return tuple(dict.fromkeys(smooth))
+    return tuple(dict.fromkeys(filter(None, (each.smoothness(outcome.plan.data) for each in outcome.plan.kernels))))
 
 
 def _ranges_used(outcome: Outcome) -> tuple[str, ...]:

@@ -44,7 +44,7 @@ def build_witness(
             response = LevelResponse(np.nan_to_num(column, nan=np.nanmin(column)), data, dealer)
         mechanisms.append(Mechanism(name, dealer, response))
 
-    extremes = board.payoffs.fill if end == "lower" else board.payoffs.fill[::-1]
+    extremes = [board.payoffs.fill[(weight > 0) == (end == "upper")] for weight in problem.effect.weights]
     open_ended = dict(zip(problem.doses, extremes, strict=True)) if board.payoffs.unknown.any() else {}
     for kernel in (*plan.tail, *bystanders):
         name = kernel.variable

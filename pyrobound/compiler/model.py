@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -16,10 +16,14 @@ from pyro.poutine.messenger import Messenger
 
 from pyrobound.data import Column
 from pyrobound.graph.mixed import Graph, unused_name
-from pyrobound.query import Expression, Var, evaluate
+from pyrobound.query import Combined, Expression, Mean, Query, Var, evaluate
+from pyrobound.query.means import OPERATIONS
 from pyrobound.resolving import ROUNDING
 
 Tensors = Mapping[str, torch.Tensor]
+
+# Evenly spread units on which a query is measured.
+MEASURED_UNITS = 2**16
 
 
 def natural(name: str) -> str:
@@ -158,6 +162,33 @@ def unit_values(model: CausalModel, latents: Tensors, expression: Expression) ->
         return replay(model, latents, do)[outcome.name]
 
     return evaluate(expression, value_of)
+
+
+class Measured(NamedTuple):
+    value: float
+    error: float  # the standard error if the units were independent; evenly spread ones err less
+
+
+def measure(model: CausalModel, query: Query, seed: int, units: int = MEASURED_UNITS) -> Measured:
+    """A query's value in a model."""
+    latents, shares = model.draw_latents(units, seed), torch.ones(units, dtype=torch.float64, requires_grad=True)
+
+    def total(expression: Any) -> torch.Tensor:
+        with torch.no_grad():
+            values = unit_values(model, latents, expression)
+        return (shares * values).sum()
+
+    def value(part: Any) -> Any:
+        if isinstance(part, Combined):
+            return OPERATIONS[part.symbol](value(part.left), value(part.right))
+        if not isinstance(part, Mean):
+            return part
+        return total(part.expression * (given := 1.0 if part.given is None else part.given)) / total(given)
+
+    with torch.enable_grad():
+        found = value(query)
+        # The slope in each unit's share is its influence on the value.
+        return Measured(found.item(), torch.autograd.grad(found, shares)[0].norm().item())
 
 
 def _held(do: Mapping[str, Any]) -> dict[str, Any]:

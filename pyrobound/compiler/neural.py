@@ -109,16 +109,6 @@ def compile_neural(
 
     Each hidden cause is one latent site, shared by its children. A variable with no hidden cause gets a site of its
     own. The data give only each column's kind, levels and scale.
-
-    >>> import pandas as pd
-    >>> from pyrobound.data import read_data
-    >>> frame = pd.DataFrame({"z": [0, 1, 1], "x": ["no", "no", "yes"], "y": [0.5, 2.5, 1.0]})
-    >>> graph = Graph(edges=[("z", "x"), ("x", "y")], bidirected=[("x", "y")]).project()
-    >>> model = compile_neural(graph, read_data(frame, graph.observed))
-    >>> [latent.name for latent in model.latents]
-    ['x<->y', 'z_noise']
-    >>> model.sample(2, do={"x": "yes"})["x"].tolist()
-    ['yes', 'yes']
     """
     causes = dict(graph.causes)
     for name in graph.observed:

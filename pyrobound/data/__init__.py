@@ -2,6 +2,19 @@
 
 from pyrobound.data.columns import Column, Floats, Ints, Kind
 from pyrobound.data.streams import stream
-from pyrobound.data.table import Data, Values, distinct, read_data
+from pyrobound.data.studies import Sample, Study, read_studies
+from pyrobound.data.table import Data, Values, distinct
 
-__all__ = ["Column", "Data", "Floats", "Ints", "Kind", "Values", "distinct", "read_data", "stream"]
+__all__ = [
+    "Column",
+    "Data",
+    "Floats",
+    "Ints",
+    "Kind",
+    "Sample",
+    "Study",
+    "Values",
+    "distinct",
+    "read_studies",
+    "stream",
+]

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
 
 import numpy as np
 import pandas as pd
@@ -15,6 +15,7 @@ from pyrobound.data.columns import Column, Floats, Ints, Kind, read_column
 from pyrobound.data.streams import stream
 
 Values = Mapping[str, Floats]
+T = TypeVar("T")
 
 # Frequency tables often leave out their empty cells, so a frame need not hold quite every cell to be one.
 TABLE_FILL = 0.75
@@ -32,6 +33,8 @@ class Data:
     weight: Floats
     first_half: Floats
     size: float
+    # What has been fitted to these rows, so that a list of queries fits nothing twice.
+    fits: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     def __len__(self) -> int:
         return len(self.weight)
@@ -40,6 +43,22 @@ class Data:
     def halves(self) -> Floats:
         """The weights of the two halves, one row each."""
         return self.weight * np.stack([self.first_half, 1 - self.first_half])
+
+    @property
+    def incomplete(self) -> frozenset[str]:
+        """The columns that have missing values."""
+        return self.once("incomplete", lambda: frozenset(k for k, at in self.values.items() if np.isnan(at).any()))
+
+    def once(self, key: Hashable, work: Callable[[], T]) -> T:
+        if key not in self.fits:
+            self.fits[key] = work()
+        return self.fits[key]
+
+    def filled(self) -> Data:
+        """The data with each missing value at its column's least, for where its value does not matter."""
+        if not self.incomplete:
+            return self
+        return replace(self, values={k: np.nan_to_num(at, nan=self.columns[k].low) for k, at in self.values.items()})
 
     def ordered(self, names: Iterable[str]) -> tuple[str, ...]:
         """`names` in the canonical order of the columns."""
@@ -60,9 +79,12 @@ class Data:
         return distinct([_sort_key(self.columns[name], self.values[name]) for name in self.ordered(names)], len(self))
 
     def where(self, kept: NDArray[np.bool_]) -> Data:
-        share = self.weight[kept].sum()
-        values = {name: column[kept] for name, column in self.values.items()}
-        return Data(self.columns, values, self.weight[kept] / share, self.first_half[kept], self.size * share)
+        return self.taken(np.flatnonzero(kept), self.weight[kept], self.size * self.weight[kept].sum())
+
+    def taken(self, rows: Ints, weight: Floats, size: float) -> Data:
+        """These rows, with weights in this proportion."""
+        values = {name: column[rows] for name, column in self.values.items()}
+        return Data(self.columns, values, weight / weight.sum(), self.first_half[rows], size)
 
     def with_column(self, name: str, values: Floats, kind: Kind | None = None) -> Data:
         """The data and one more numeric column."""
@@ -83,25 +105,24 @@ def distinct(columns: Sequence[NDArray[Any]], length: int) -> tuple[Ints, Ints]:
     return first, group
 
 
-def read_data(
-    frame: pd.DataFrame,
-    names: Sequence[str],
-    *,
-    counts: str | None = None,
-    weights: str | None = None,
-    cluster: str | None = None,
-    kinds: Mapping[str, Kind] | None = None,
-    supports: Mapping[str, Sequence[float]] | None = None,
-    may_be_missing: Iterable[str] = (),
-    seed: int = 0,
-) -> Data:
-    """Read these columns of `frame`.
+@dataclass(frozen=True, eq=False)
+class Rows:
+    """What each row of a frame stands for. `weight` sums to one."""
 
-    >>> frame = pd.DataFrame({"sex": ["f", "m", "f"], "wage": [9.5, 8.0, 9.5]})
-    >>> data = read_data(frame, ["sex", "wage"])
-    >>> len(data), data.columns["sex"].describe()
-    (2, "binary, with levels 'f', 'm'")
-    """
+    weight: Floats
+    count: Floats
+    size: float
+
+    @classmethod
+    def joined(cls, parts: Sequence[Rows]) -> Rows:
+        size = sum(part.size for part in parts)
+        weight = np.concatenate([part.weight * (part.size / size) for part in parts])
+        return cls(weight, np.concatenate([part.count for part in parts]), size)
+
+
+def read_rows(
+    frame: pd.DataFrame, names: Sequence[str], counts: str | None, weights: str | None, cluster: str | None
+) -> Rows:
     if not len(frame):
         raise ValueError("The frame is empty: it has no rows. Check the file, or the filter that made it.")
     for option, name in {"counts": counts, "weights": weights, "cluster": cluster}.items():
@@ -117,31 +138,38 @@ def read_data(
     weight = count * survey
     if not weight.any():
         raise ValueError("Every row has a count or weight of zero, so there are no data. Check counts= and weights=.")
+    if counts is None and weights is None:
+        _refuse_frequency_table(frame, [name for name in names if name in frame], cluster)
     weight = weight / weight.sum()
+    return Rows(weight, count, _effective_size(frame, weight, count, cluster))
+
+
+def read_columns(
+    frame: pd.DataFrame,
+    names: Sequence[str],
+    rows: Rows,
+    kinds: Mapping[str, Kind],
+    supports: Mapping[str, Sequence[float]],
+) -> list[tuple[Column, Floats]]:
+    """Each column and its values, in their canonical order."""
+    weight, kept = rows.weight, rows.weight > 0
     read = [
-        read_column(name, frame[name], weight, count.sum(), (kinds or {}).get(name), (supports or {}).get(name, ()))
+        read_column(name, frame[name], weight, rows.count.sum(), kinds.get(name), supports.get(name, ()))
         for name in names
     ]
-    for column, values in read:
-        if column.name not in may_be_missing and (gaps := np.isnan(values) & (weight > 0)).any():
-            raise ValueError(
-                f"Column {column.name!r} is missing in {gaps.sum()} rows, and only the outcome may be. Fill these in, "
-                f"give them a label of their own, or pass hidden=[{column.name!r}]. If you drop the rows yourself, "
-                "the bounds describe the rows that are left."
-            )
-    if counts is None and weights is None:
-        _refuse_frequency_table(frame, [values for _, values in read], [*names, cluster])
+    return sorted(read, key=lambda pair: (_signature(pair[0], pair[1][kept], weight[kept]), pair[0].name))
 
-    kept = weight > 0
-    read.sort(key=lambda pair: (_signature(pair[0], pair[1][kept], weight[kept]), pair[0].name))
+
+def tabulate(read: Sequence[tuple[Column, Floats]], rows: Rows, seed: int) -> Data:
+    kept = rows.weight > 0
     first, group = distinct([_sort_key(column, values[kept]) for column, values in read], int(kept.sum()))
-    repeats = np.bincount(group, count[kept]).astype(np.int64)
+    repeats = np.bincount(group, rows.count[kept]).astype(np.int64)
     return Data(
         {column.name: column for column, _ in read},
         {column.name: values[kept][first] for column, values in read},
-        np.bincount(group, weight[kept]),
+        np.bincount(group, rows.weight[kept]),
         stream(seed, "halves").binomial(repeats, 0.5) / repeats,
-        _effective_size(frame, weight, count, cluster),
+        rows.size,
     )
 
 
@@ -160,15 +188,15 @@ def _amounts(frame: pd.DataFrame, option: str, name: str | None) -> Floats:
     return amounts
 
 
-def _refuse_frequency_table(frame: pd.DataFrame, columns: Sequence[Floats], used: Sequence[str | None]) -> None:
-    sides = [len(pd.unique(values)) for values in columns]
+def _refuse_frequency_table(frame: pd.DataFrame, names: Sequence[str], cluster: str | None) -> None:
+    sides = [frame[name].nunique(dropna=False) for name in names]
     cells = math.prod(sides)
-    if cells == max(sides) or not len(frame) <= cells <= len(frame) / TABLE_FILL:
+    if cells == max(sides, default=1) or not len(frame) <= cells <= len(frame) / TABLE_FILL:
         return
-    if len(distinct(columns, len(frame))[0]) < len(frame):
+    if frame.duplicated(names).any():
         return
     for name, spare in frame.select_dtypes("number").items():
-        if name not in used and ((spare >= 0) & (spare % 1 == 0)).all():
+        if name not in (*names, cluster) and ((spare >= 0) & (spare % 1 == 0)).all():
             raise ValueError(
                 f"The frame has each cell once and the unused column {name!r}, so it looks like a frequency table. "
                 f"Pass counts={name!r}, or drop that column if each row really is one unit."

@@ -7,11 +7,13 @@ polytope into *strata*, each with its own law of types.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy import sparse
 
 from pyrobound.data import Floats, Ints
@@ -34,6 +36,15 @@ class View:
     @property
     def axes(self) -> dict[Hashable, str]:
         return self.given | {copy.axis: copy.variable for copy in self.copies}
+
+
+@dataclass(frozen=True, eq=False)
+class Step:
+    """The pairs of levels that a unit's variable may have at each level of a parent and at the next."""
+
+    variable: str
+    parent: str
+    allowed: NDArray[np.bool_]
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,9 +74,16 @@ class Shape:
     free: str | None
 
     @classmethod
-    def choose(cls, parents: Mapping[str, Sequence[str]], sizes: Mapping[str, int], views: Sequence[View]) -> Shape:
-        """A view that holds two values of a variable needs their joint law, so that variable cannot be split on."""
+    def choose(
+        cls,
+        parents: Mapping[str, Sequence[str]],
+        sizes: Mapping[str, int],
+        views: Sequence[View],
+        steps: Sequence[Step],
+    ) -> Shape:
+        """A view or a step that holds two values of a variable needs their joint law, so that is not split on."""
         torn = {name for view in views for name, found in sources_of(view.copies).items() if len(found) > 1}
+        torn |= {step.parent for step in steps}
         shared = tuple(
             name
             for name in next(iter(parents.values()))
@@ -77,7 +95,7 @@ class Shape:
             for view in views
             for copy in view.copies
             if sum(other.variable == copy.variable for other in view.copies) > 1
-        }
+        } | {step.variable for step in steps}
         shapes = [cls(sizes, inputs, shared, free) for free in [*(name for name in parents if name not in twice), None]]
         best = min(shapes, key=lambda shape: shape.log_types)
         contexts = sum(shape_size(sizes, view.given.values()) for view in views)
@@ -118,6 +136,18 @@ class Shape:
         unit = math.prod(self.sizes[other] ** shape_size(self.sizes, self.inputs[other]) for other in before)
         return kind // (unit * self.sizes[name] ** self.number(self.inputs[name], levels)) % self.sizes[name]
 
+    def obeying(self, steps: Sequence[Step]) -> NDArray[np.bool_]:
+        """Which types take only the steps that are allowed. The first is constant, so it always does."""
+        kind = np.arange(self.types)
+        for step in steps:
+            others = [name for name in self.inputs[step.variable] if name != step.parent]
+            for rest in np.ndindex(*(self.sizes[name] for name in others)):
+                held = dict(zip(others, rest, strict=True))
+                for pair in itertools.pairwise(range(self.sizes[step.parent])):
+                    first, second = (self.respond(step.variable, kind, {**held, step.parent: at}) for at in pair)
+                    kind = kind[step.allowed[pair[0], first, second]]
+        return np.bincount(kind, minlength=self.types) > 0
+
 
 def shape_size(sizes: Mapping[str, int], names: Iterable[str]) -> int:
     return math.prod(sizes[name] for name in names)
@@ -126,8 +156,15 @@ def shape_size(sizes: Mapping[str, int], names: Iterable[str]) -> int:
 class Block:
     """The entries of all the views, as linear functions of the columns."""
 
-    def __init__(self, parents: Mapping[str, Sequence[str]], sizes: Mapping[str, int], views: Sequence[View]) -> None:
-        self.shape = shape = Shape.choose(parents, sizes, views)
+    def __init__(
+        self,
+        parents: Mapping[str, Sequence[str]],
+        sizes: Mapping[str, int],
+        views: Sequence[View],
+        steps: Sequence[Step],
+    ) -> None:
+        self.shape = shape = Shape.choose(parents, sizes, views, steps)
+        self.allowed = shape.obeying(steps)
         lengths = [shape_size(sizes, view.axes.values()) for view in views]
         self.offsets, self.size = dict(zip(views, np.cumsum([0, *lengths]).tolist(), strict=False)), sum(lengths)
         traced = [self._trace(view) for view in views]
@@ -169,7 +206,8 @@ class Block:
         earned = [
             np.bincount(links, prices[self._entry[..., value]].ravel(), count) for value in range(shape.free_values)
         ]
-        return np.max(earned, axis=0).reshape(shape.types, shape.strata, -1).sum(2)
+        gains = np.max(earned, axis=0).reshape(shape.types, shape.strata, -1).sum(2)
+        return np.where(self.allowed[:, None], gains, -np.inf)
 
     def columns(self, kind: Ints, stratum: Ints) -> Columns:
         values, atoms = self.shape.free_values, np.arange(len(kind))
@@ -197,10 +235,10 @@ class Block:
         )
 
     def all_columns(self) -> Columns:
-        return self.columns(*np.indices((self.shape.types, self.shape.strata)).reshape(2, -1))
+        return self.columns(*np.nonzero(np.outer(self.allowed, np.ones(self.shape.strata))))
 
     @property
     def width(self) -> int:
         """About how many columns there are in all."""
         shape = self.shape
-        return shape.types * min(shape.strata * shape.free_inputs, len(self._stratum)) * shape.free_values
+        return int(self.allowed.sum()) * min(shape.strata * shape.free_inputs, len(self._stratum)) * shape.free_values

@@ -10,9 +10,10 @@ import numpy as np
 import pyscipopt
 from scipy import sparse
 
+from pyrobound.data import Floats
 from pyrobound.exact.linear import Point, point_of
-from pyrobound.exact.polynomial import Points, Polynomials, System
-from pyrobound.exact.reduction import District
+from pyrobound.exact.polynomial import Fit, Points, Polynomials, System
+from pyrobound.exact.samples import District
 
 # A gap this small, in spreads of the query, is closed. It is ten times SCIP's tolerance for a constraint.
 GAP = 1e-5
@@ -43,11 +44,18 @@ QUICK, THOROUGH = Effort(20_000, 600, 300, 100), Effort(1_000_000, 5000, 3000, 5
 class Branching:
     """Maximises `scale` times the query, up to `ceiling`, with each district's misfit within its allowance.
 
-    With no allowances it maximises minus the misfit instead. `start` must meet the constraints.
+    With no allowances it maximises minus the misfit instead. `start` must meet the constraints, and
+    `boxes` holds limits that they imply on some blocks' entries.
     """
 
     def __init__(
-        self, system: System, start: Points, allowances: Mapping[District, float] | None, scale: float, ceiling: float
+        self,
+        system: System,
+        start: Points,
+        allowances: Mapping[District, float] | None,
+        scale: float,
+        ceiling: float,
+        boxes: Mapping[str, Floats],
     ) -> None:
         self._model = model = pyscipopt.Model()
         model.hideOutput()
@@ -58,7 +66,8 @@ class Branching:
         for name, columns in self._columns.items():
             used = dict(zip(map(tuple, start[name].labels), start[name].mass, strict=True))
             masses = self._masses[name] = [self._variable(used.get(tuple(label), 0.0)) for label in columns.labels]
-            self._entries[name] = [self._variable(value) for value in start[name].entries]
+            limits = np.broadcast_to(boxes.get(name, [[0.0], [1.0]]), (2, len(start[name].entries)))
+            self._entries[name] = list(map(self._variable, start[name].entries, *limits))
             for matrix, totals in (
                 (columns.totals, [1] * columns.totals.shape[0]),
                 (columns.links, [0] * columns.links.shape[0]),
@@ -66,9 +75,12 @@ class Branching:
             ):
                 for row, total in zip(_sums(matrix, masses), totals, strict=True):
                     model.addCons(row == total)
-        misfits = []
+        misfits, self._spares = [], dict[Fit, list[pyscipopt.Variable]]()
         for district, fit in system.fits.items():
-            rows, gaps = self._rows(fit.polynomials), fit.polynomials.at(start) - fit.target
+            rows, gaps = self._rows(fit.polynomials), fit.gaps(start)
+            if fit.spare is not None:
+                self._spares[fit] = [self._variable(value) for value in start[fit.ledger].entries]
+                rows = [row + free for row, free in zip(rows, _sums(fit.spare, self._spares[fit]), strict=True)]
             loose = allowances is None or allowances[district] > GAP / 10
             slacks = [[self._variable(max(gap, 0)), self._variable(max(-gap, 0))] if loose else [0, 0] for gap in gaps]
             for row, target, (over, under) in zip(rows, fit.target, slacks, strict=True):
@@ -104,10 +116,13 @@ class Branching:
         best = self._model.getBestSol() if self._model.getNSols() else None
         if best is None:
             return None
-        return {
+        found = {
             name: point_of([self._columns[name]], [np.maximum([best[mass] for mass in masses], 0)])
             for name, masses in self._masses.items()
         }
+        for fit, spares in self._spares.items():
+            found |= fit.noted(np.array([best[each] for each in spares]))
+        return found
 
     def _variable(self, start: float, low: float | None = 0.0, high: float = 1.0) -> pyscipopt.Variable:
         variable = self._model.addVar(lb=low, ub=high if math.isfinite(high) else None)

@@ -32,29 +32,37 @@ class Point:
 
 @dataclass(frozen=True, eq=False)
 class Constraints:
-    """`matrix` times a block's entries should equal `target`. The misfit is the gaps' sum under `weight`."""
+    """`matrix` times a block's entries, plus `spare` times free numbers in [0, 1], should equal `target`.
+
+    The misfit is the gaps' sum under `weight`.
+    """
 
     matrix: sparse.csr_array
     target: Floats
     weight: Floats
+    spare: sparse.csr_array | None
 
     @cached_property
     def transposed(self) -> sparse.csc_array:
         return self.matrix.T
 
-    def misfit(self, point: Point) -> float:
-        return float(self.weight @ np.abs(self.matrix @ point.entries - self.target))
+    def among(self, rows: Ints) -> Constraints:
+        spare = None if self.spare is None else self.spare[rows]
+        return Constraints(self.matrix[rows], self.target[rows], self.weight[rows], spare)
 
     def bound(self, block: Block, gain: Floats, prices: Floats, allowance: float) -> float:
         """No law with at most this misfit gains more. That holds for any prices, so it needs no trust in a solver."""
         best = block.gains(gain - self.transposed @ prices).max(0).sum()
+        if self.spare is not None:
+            best += np.maximum(-prices @ self.spare, 0).sum()
         return float(best + prices @ self.target + allowance * np.abs(prices / self.weight).max(initial=0))
 
 
 class Programme:
-    """`point` and `prices` are those of the last solve. The first must be `fit`, unless `start` already fits."""
+    """`point`, `spare` and `prices` are those of the last solve. The first must be `fit`, unless `start` already fits."""
 
     point: Point
+    spare: Floats
     prices: Floats
 
     def __init__(self, block: Block, constraints: Constraints, start: Point | None = None) -> None:
@@ -72,13 +80,18 @@ class Programme:
             (values, rows, 2 * np.arange(len(slacks) + 1)), shape=(self._misfit_row + 1, len(slacks))
         )
         self._simplex.add_columns(np.zeros(len(slacks)), matrix)
+        self._spares = 0
+        if constraints.spare is not None:
+            self._spares = constraints.spare.shape[1]
+            self._simplex.add_columns(np.zeros(self._spares), constraints.spare.tocsc(), 1.0)
         self._columns: list[Columns] = []
-        self._in_play = np.zeros((shape.types, shape.strata), bool)
+        # Types that are not allowed count as in play, so that they are never brought in.
+        self._in_play = np.repeat(~block.allowed[:, None], shape.strata, axis=1)
         wanted = np.full_like(self._in_play, tall or block.width <= SMALL_BLOCK)
         wanted[0] = True
         if start is not None:
             wanted[start.labels[:, 0], start.labels[:, 1]] = True
-        self._add(wanted)
+        self._add(wanted & ~self._in_play)
 
     def fit(self, gain: Floats | None = None) -> Generator[None]:
         """Find the least misfit. If that is none, `gain` may be maximised in the same solve."""
@@ -95,9 +108,10 @@ class Programme:
         self._simplex.set_ceiling(self._misfit_row, allowance)
         while True:
             gains = [columns.entries.T @ gain for columns in self._columns]
-            self._simplex.set_gains(np.concatenate([-penalty * self._slack_weight, *gains]))
+            self._simplex.set_gains(np.concatenate([-penalty * self._slack_weight, np.zeros(self._spares), *gains]))
             mass, prices = self._simplex.solve()
-            masses = np.split(mass[2 * self._rows :], np.cumsum([len(each) for each in gains])[:-1])
+            lengths = [2 * self._rows, self._spares, *map(len, gains)]
+            slack, self.spare, *masses = np.split(mass, np.cumsum(lengths)[:-1])
             self.point, self.prices = point_of(self._columns, masses), prices[: self._rows]
             yield
             if self._in_play.all():
@@ -110,7 +124,7 @@ class Programme:
             wanted = np.zeros_like(self._in_play)
             np.put_along_axis(wanted, np.argsort(-regret, axis=0, kind="stable")[:NEW_TYPES], True, axis=0)
             wanted &= regret > 10 * TOLERANCE
-            if not wanted.any() or (penalty and self.constraints.misfit(self.point) < TOLERANCE):
+            if not wanted.any() or (penalty and slack @ self._slack_weight < TOLERANCE):
                 return
             self._add(wanted)
 

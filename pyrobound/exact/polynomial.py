@@ -2,25 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 from scipy import sparse
 
 from pyrobound.data import Floats, Ints
-from pyrobound.exact.block import Block, Shape, View, mixed_radix
+from pyrobound.exact.block import Block
+from pyrobound.exact.demands import FIRM, Demand
 from pyrobound.exact.gears import Gearing
 from pyrobound.exact.linear import Constraints, Point
-from pyrobound.exact.reduction import District, Reduction
-from pyrobound.exact.tables import Array, contract, product
-from pyrobound.exact.worlds import Copy, observed_copies, place
-from pyrobound.graph.factors import Factor
+from pyrobound.exact.samples import District
 
 Points = Mapping[str, Point]
 
 # A row's weight is the root of its context's share of the data, as its precision is, plus this much.
 LEAST_WEIGHT = 1e-3
+# A firm row costs so much more than any other that the data give way first.
+FIRM_WEIGHT = 100.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,39 +55,53 @@ class Polynomials:
 
 
 @dataclass(frozen=True, eq=False)
-class Match:
-    """The law that these copies must have. Its NaN entries are unknown, and constrain nothing."""
-
-    copies: tuple[Copy, ...]
-    target: Array
-    share: Array  # of the data, in each context
-
-
-@dataclass(frozen=True, eq=False)
 class Fit:
-    """What the data ask of one district's blocks."""
+    """What is asked of the blocks of one group of districts. Its free numbers are kept as a point, under `ledger`."""
 
-    gearing: Gearing
+    gearings: Sequence[Gearing]
+    demands: Sequence[Demand]
     polynomials: Polynomials
-    target: Floats
-    share: Floats
     laws: Mapping[str, Floats]  # each gear's, or a first guess at it
 
     @property
     def blocks(self) -> list[str]:
-        return [self.gearing.hub, *self.gearing.unseen]
+        return [name for gearing in self.gearings for name in (gearing.hub, *gearing.unseen)]
 
     @property
+    def ledger(self) -> str:
+        return f"{self.gearings[0].hub}\0spare"
+
+    @cached_property
+    def target(self) -> Floats:
+        return np.concatenate([np.zeros(0), *(demand.target for demand in self.demands)])
+
+    @cached_property
+    def share(self) -> Floats:
+        return np.concatenate([np.zeros(0), *(demand.share for demand in self.demands)])
+
+    @cached_property
     def weight(self) -> Floats:
-        return np.sqrt(self.share) + LEAST_WEIGHT
+        return np.where(self.share == FIRM, FIRM_WEIGHT, np.sqrt(np.abs(self.share)) + LEAST_WEIGHT)
+
+    @cached_property
+    def spare(self) -> sparse.csr_array | None:
+        if all(demand.spare is None for demand in self.demands):
+            return None
+        parts = [sparse.csr_array((len(each.target), 0)) if each.spare is None else each.spare for each in self.demands]
+        return sparse.block_diag(parts, format="csr")
+
+    def noted(self, spare: Floats) -> dict[str, Point]:
+        return {self.ledger: Point(np.zeros((0, 4), int), np.zeros(0), spare)}
 
     def gaps(self, points: Points) -> Floats:
-        return np.abs(self.polynomials.at(points) - self.target)
+        """How far each row is above its target."""
+        free = 0 if self.spare is None else self.spare @ points[self.ledger].entries
+        return self.polynomials.at(points) + free - self.target
 
     def constraints(self, name: str, block: Block, points: Points) -> Constraints:
         (values, *places), constant = self.polynomials.linear_in(name, points)
         matrix = sparse.csr_array((values, places), shape=(len(self.target), block.size))
-        return Constraints(matrix, self.target - constant, self.weight)
+        return Constraints(matrix, self.target - constant, self.weight, self.spare)
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,147 +111,8 @@ class System:
     blocks: Mapping[str, Block]
     fits: Mapping[District, Fit]
     query: Polynomials
+    guesses: Sequence[Fit] = ()  # easier fits, whose laws are a start for those of several districts
 
     @property
     def width(self) -> int:
         return sum(block.width for block in self.blocks.values())
-
-
-def observed_matches(reduction: Reduction, district: District, joint: Array | None = None) -> list[Match]:
-    """The district's c-factor. Where it has gaps, also those of its first members, which may be known there.
-
-    `joint` stands in for the data's shares. An axis of it that is no variable runs over several such data sets.
-    """
-    tables, members = reduction.tables, reduction.members(district)
-    names = district | tables.graph.parents(*district)
-    joint = joint or tables.shares(names)
-    laws = [joint.conditional(factor, set(joint.axes) - names) for factor in tables.factors(district)]
-    matches = []
-    for count in range(len(members), 0, -1):
-        # Members that no hidden cause joins yet are conditioned on fewer inputs, but the product spans them all.
-        target = product(laws[:count])
-        matches.append(
-            Match(observed_copies(tables.graph, members[:count]), target, joint.margin(set(target.axes) - district))
-        )
-        if not np.isnan(target.values).any():
-            break
-    return matches
-
-
-class Builder:
-    """Collects what each block must show, then builds the blocks and the polynomials over them."""
-
-    def __init__(self, reduction: Reduction, gearings: Mapping[District, Gearing]) -> None:
-        self.reduction, self.gearings = reduction, gearings
-        self.sizes = reduction.sizes
-        self.parents: dict[str, Mapping[str, tuple[str, ...]]] = {}
-        self.laws: dict[str, Floats] = {}
-        for gearing in gearings.values():
-            self.sizes |= {name: shape.types for name, shape in gearing.gears.items()}
-            self.parents |= {gearing.hub: gearing.hub_parents} | {name: {name: ()} for name in gearing.unseen}
-            self.laws |= {name: self._guess(shape) for name, shape in gearing.gears.items()}
-        self.views: dict[str, list[View]] = {name: [] for name in self.parents}
-
-    def build(self, matches: Mapping[District, Sequence[Match]], with_query: bool = True) -> System:
-        reduction = self.reduction
-        asked = [
-            self._sketch(
-                term.copies, [term.payoff, context, *(array for arrays in known.values() for array in arrays)], ()
-            )
-            for term, context, known in zip(reduction.terms, reduction.contexts, reduction.known, strict=True)
-            if with_query
-        ]
-        sketches = {
-            key: [self._sketch(each.copies, [], each.target.axes) for each in found] for key, found in matches.items()
-        }
-        blocks = {name: Block(parents, self.sizes, self.views[name]) for name, parents in self.parents.items()}
-        fits = {}
-        for district, found in matches.items():
-            parts, targets, shares = [], list[Floats](), []
-            for match, sketch in zip(found, sketches[district], strict=True):
-                known = ~np.isnan(match.target.values.ravel())
-                parts.append(_expand(sketch, blocks, np.where(known, sum(map(len, targets)) + known.cumsum() - 1, -1)))
-                targets.append(match.target.values.ravel()[known])
-                shares.append(
-                    np.broadcast_to(match.share.along(match.target.axes), match.target.values.shape).ravel()[known]
-                )
-            target = np.concatenate(targets)
-            fits[district] = Fit(
-                self.gearings[district], Polynomials(parts, len(target)), target, np.concatenate(shares), self.laws
-            )
-        return System(blocks, fits, Polynomials([_expand(sketch, blocks, np.zeros(1, int)) for sketch in asked], 1))
-
-    def _guess(self, shape: Shape) -> Floats:
-        """The data's law of roots; else one where each variable follows the data at each input independently."""
-        tables, law = self.reduction.tables, np.ones(shape.types)
-        if not any(shape.inputs.values()):
-            return tables.shares(shape.listed).along(shape.listed[::-1]).ravel()
-        for name, inputs in shape.inputs.items():
-            observed = frozenset(inputs) & set(tables.domains)
-            chances = tables.shares(observed | {name}).conditional(Factor(name, observed, frozenset()))
-            table = _owned_table("", shape, name)
-            chosen = (table.values * np.nan_to_num(chances.along(table.axes), nan=1.0)).sum(-1)
-            law = law * chosen.reshape(shape.types, -1).prod(1)
-        return law / law.sum()
-
-    def _sketch(self, copies: tuple[Copy, ...], arrays: list[Array], output: tuple[Hashable, ...]) -> Sketch:
-        sizes: dict[Hashable, int] = {
-            axis: self.sizes[name]
-            for copy in copies
-            for name, axis in {**copy.inputs, copy.variable: copy.axis}.items()
-        }
-        arrays, views = [Array(array.axes, np.nan_to_num(array.values)) for array in arrays], dict[str, View]()
-        for gearing in self.gearings.values():
-            hub, turning = [], set()
-            for copy in (copy for copy in copies if copy.variable in gearing.parents):
-                inputs = {name: copy.inputs.get(name, name) for name in gearing.parents[copy.variable]}
-                owner = next((name for name, shape in gearing.gears.items() if copy.variable in shape.inputs), None)
-                if owner is None:
-                    hub.append(Copy(copy.axis, copy.variable, inputs))
-                else:
-                    table = _owned_table(owner, gearing.gears[owner], copy.variable)
-                    arrays.append(place(table, {**inputs, owner: owner, copy.variable: copy.axis}))
-                turning |= {name for name in gearing.gears if name in inputs or name == owner}
-            views |= {gearing.hub: View(tuple(hub))} if hub else {}
-            views |= {name: View((Copy(name, name, {}),)) for name in gearing.unseen if name in turning}
-            arrays += [Array((name,), self.laws[name]) for name in sorted(turning.difference(gearing.unseen))]
-            sizes |= {name: self.sizes[name] for name in gearing.gears}
-        for name, view in views.items():
-            self.views[name].append(view)
-        axes = tuple(dict.fromkeys([*output, *(axis for view in views.values() for axis in view.axes)]))
-        return Sketch(Array(axes, contract(arrays, axes, sizes)), output, views)
-
-
-@dataclass(frozen=True, eq=False)
-class Sketch:
-    """A polynomial's coefficients, over the axes of its rows and of its views."""
-
-    coefficients: Array
-    output: tuple[Hashable, ...]
-    views: Mapping[str, View]
-
-
-def _expand(sketch: Sketch, blocks: Mapping[str, Block], rows: Ints) -> Monomials:
-    """`rows` gives the row of each combination of the output's axes, or -1 to leave it out."""
-    axes, values = sketch.coefficients.axes, sketch.coefficients.values
-    found = np.argwhere(values)
-
-    def number(among: Sequence[Hashable]) -> Ints:
-        places = [axes.index(axis) for axis in among]
-        return np.zeros(len(found), int) + mixed_radix(
-            [found[:, at] for at in places], [values.shape[at] for at in places]
-        )
-
-    row = rows[number(sketch.output)]
-    entries = {
-        name: (blocks[name].offsets[view] + number(list(view.axes)))[row >= 0] for name, view in sketch.views.items()
-    }
-    return Monomials(row[row >= 0], values[values != 0][row >= 0], entries)
-
-
-def _owned_table(gear: str, shape: Shape, variable: str) -> Array:
-    """One where the variable takes the level that the gear's value gives it at these inputs."""
-    names = (gear, *shape.inputs[variable], variable)
-    kind, *levels, level = np.indices([shape.types, *(shape.sizes[name] for name in names[1:])], sparse=True)
-    response = shape.respond(variable, kind, dict(zip(shape.inputs[variable], levels, strict=True)))
-    return Array(names, 1.0 * (response == level))

@@ -7,29 +7,43 @@ from collections.abc import Generator, Mapping
 
 import numpy as np
 
+from pyrobound.assumptions import About, Range
 from pyrobound.compiler.model import CausalModel
 from pyrobound.exact.branching import GAP, QUICK, THOROUGH, Effort
+from pyrobound.exact.building import Demands
+from pyrobound.exact.demands import FIRM, limit_demand
 from pyrobound.exact.noise import contradicts, redrawn_errors, within_noise
-from pyrobound.exact.polynomial import Match, Points, System
-from pyrobound.exact.reduction import District, Reduction
-from pyrobound.exact.solving import ROUNDED, SIGNS, Solver
-from pyrobound.exact.systems import geared_system, listed, merged_system, tied_matches, widest_reduction
+from pyrobound.exact.polynomial import Points, System
+from pyrobound.exact.reduction import Reduction
+from pyrobound.exact.samples import District
+from pyrobound.exact.solving import ROUNDED, Solver
+from pyrobound.exact.systems import fitting_system, geared_system, limits_on, listed, tied_demands, widest_reduction
+from pyrobound.exact.tables import Array, contract
 from pyrobound.exact.witness import Solved, build_witness
+from pyrobound.exact.worlds import Bins
 from pyrobound.problem import Problem
-from pyrobound.solution import ENDS, End, Interval, Solution, Staged, projection_note
+from pyrobound.solution import ENDS, SIGNS, Contradiction, End, Interval, Solution, Staged, projection_note
+
+_NO_BINS = Bins()
 
 
 class ExactSearch(Staged):
     """Raises `Unsuitable` at once if the problem is not discrete, or is too large."""
 
-    def __init__(self, problem: Problem, effort: Effort = THOROUGH) -> None:
+    def __init__(self, problem: Problem, effort: Effort = THOROUGH, bins: Bins = _NO_BINS) -> None:
         super().__init__()
-        self.problem, self._effort, self._refuted = problem, effort, ""
-        self.reduction, system = widest_reduction(problem)
-        self._tied, self._notes = tied_matches(self.reduction, problem.treatments), list(self.reduction.notes)
+        self.problem, self._effort, self._refuted, forced = problem, effort, "", frozenset[str]()
+        while True:
+            self.reduction, system = widest_reduction(problem, bins, forced)
+            self._tied = tied_demands(self.reduction, problem.treatments)
+            if not (broken := _broken(self.reduction, self._tied)):
+                break
+            forced |= broken
+        self._notes = list(self.reduction.notes)
         # The solver sees each payoff less its least value, so that the outcome's origin costs it no digits.
-        spread = float(sum(term.payoff.values.max() for term in self.reduction.terms))
-        self._start = Interval(0.0, spread) if system.blocks else Interval(*system.query.at({}).repeat(2))
+        spread = float(sum(term.payoff.values.max() for term in self.reduction.asked))
+        fixed = not any(part.entries for part in system.query.parts)
+        self._start = Interval(*system.query.at({}).repeat(2)) if fixed else Interval(0.0, spread)
         self._merged = self._solver = Solver(system, self._start, spread or 1.0, effort)
 
     @property
@@ -39,22 +53,23 @@ class ExactSearch(Staged):
     @property
     def faithful(self) -> bool:
         """Whether the unknown districts have the hidden causes that the graph gives them, and not merged ones."""
-        return all(
-            len(fit.gearing.gears) + 1 >= len(self.reduction.causes(key))
-            for key, fit in self._solver.system.fits.items()
-        )
+        gearings = (gearing for fit in self._solver.system.fits.values() for gearing in fit.gearings)
+        return all(len(each.gears) + 1 >= len(self.reduction.causes(frozenset(each.parents))) for each in gearings)
+
+    @property
+    def width(self) -> int:
+        return self._merged.system.width
 
     @property
     def has_witnesses(self) -> bool:
         return bool(self._solver.points)
 
     def _run(self) -> Generator[str]:
-        merged, noise = self._merged, functools.partial(redrawn_errors, self.reduction, seed=self.problem.seed)
+        merged = self._merged
         yield from merged.fit()
-        for district, misfit in merged.allowances.items():
-            tests = len(merged.allowances)
-            if misfit > ROUNDED and contradicts(misfit, merged.fit_prices[district], noise(district), tests):
-                self._refuted = self._constraint(district)
+        for group in merged.system.fits:
+            if merged.allowances[group] > ROUNDED and self._contradicted(group):
+                self._refuted = self._constraint(group)
         yield from merged.improve()
         yield from merged.branch()
         if self.faithful or self._refuted or not (system := geared_system(self.reduction, self._effort.apart)):
@@ -63,7 +78,8 @@ class ExactSearch(Staged):
         geared = Solver(system, merged.outer, merged.scale, self._effort)
         yield from geared.fit()
         for district, misfit in geared.allowances.items():
-            if misfit > GAP and not within_noise(misfit, system.fits[district], noise(district)):
+            fit = system.fits[district]
+            if misfit > GAP and not within_noise(misfit, fit, redrawn_errors(fit, self.problem.seed)):
                 self._notes.append(
                     f"No model was found that fits the data with the causes of {listed(district)} apart."
                 )
@@ -71,6 +87,18 @@ class ExactSearch(Staged):
         yield from geared.improve()
         self._solver = geared
         yield from geared.branch()
+
+    def _contradicted(self, group: District) -> bool:
+        """Whether a group's misfit is more than noise. If the comparisons alone cause it, that is an error."""
+        merged, reduction = self._merged, self.reduction
+        fit, misfit = merged.system.fits[group], merged.allowances[group]
+        errors = redrawn_errors(fit, self.problem.seed)
+        if len(fit.blocks) > 1:
+            return merged.nearest and misfit > GAP * fit.weight.max() and not within_noise(misfit, fit, errors)
+        limits = limits_on(reduction, group)
+        if limits and _fitted(reduction, {(group,): limits}).allowances[group] > ROUNDED * fit.weight.max():
+            raise Contradiction
+        return contradicts(misfit, merged.fit_prices[group], errors, len(merged.allowances))
 
     def solution(self, stopped: str) -> Solution:
         # Witnesses need laws that fit, so that much is done whatever the time.
@@ -104,15 +132,26 @@ class ExactSearch(Staged):
             yield "Each c-component was given one hidden cause, in the witnesses too. The sharp bounds may be narrower."
         if not (sharp or reduction.whole):
             yield "Some variables that share a hidden cause with the query's were not used. They might narrow this."
-        if reduction.identified and reduction.unknown:
+        if reduction.identified and solver.outer.upper - solver.outer.lower > 2 * GAP * solver.scale:
             yield "The intervention leads to cells that hold no data. Nothing is extrapolated to them."
         misfits = [fit for key, fit in solver.system.fits.items() if solver.allowances[key] > GAP]
-        if misfits:
-            moved = sum(fit.share @ fit.gaps(solver.points["lower"]) / 2 for fit in misfits)
-            yield projection_note(moved, bool(self._refuted))
+        moved = sum((fit.share * (fit.share != FIRM)) @ np.abs(fit.gaps(solver.points["lower"])) / 2 for fit in misfits)
+        if moved > GAP / 10:
+            yield projection_note(moved, bool(self._refuted), self._claims(frozenset().union(*solver.system.fits)))
+
+    def _claims(self, members: District) -> list[str]:
+        """What is asked of these variables beyond the graph."""
+        found = [
+            repr(each)
+            for each in self.problem.assumptions
+            if not isinstance(each, Range) and (not isinstance(each, About) or each.variable in members)
+        ]
+        return found + ["one population for all the studies"] * (len(self.problem.samples) > 1)
 
     def _constraint(self, district: District) -> str:
         inputs = self.reduction.tables.graph.parents(*district) - district
+        if claims := self._claims(district):
+            return f"{' and '.join(claims)}, with the graph's edges into {listed(district)}. Relax one of these"
         if not inputs:
             return f"the graph's constraints on {listed(district)}. Add the missing edge"
         return (
@@ -121,9 +160,34 @@ class ExactSearch(Staged):
         )
 
 
+def _fitted(reduction: Reduction, demands: Demands) -> Solver:
+    solver = Solver(fitting_system(reduction, demands), Interval(0, 0), 1.0, QUICK)
+    for _ in solver.fit():
+        pass
+    return solver
+
+
+def _broken(reduction: Reduction, tied: Demands) -> frozenset[str]:
+    """The variables whose identified factors break an assumption, and so need a programme that can move them."""
+    sloped, found = {variable for variable, _ in reduction.restrictions.slopes}, frozenset[str]()
+    if shaped := {group: demands for group, demands in tied.items() if group[0] & sloped}:
+        found = found.union(*(key for key, gap in _fitted(reduction, shaped).allowances.items() if gap > ROUNDED))
+    for row in set(reduction.rows) - {0}:
+        if not any(key & reduction.touched(row) for key in reduction.unknown):
+            limit, value = limit_demand(reduction, row), 0.0
+            for copies, arrays in limit.products:
+                sizes = {copy.axis: reduction.sizes[copy.variable] for copy in copies}
+                value += float(contract([Array(at.axes, np.nan_to_num(at.values)) for at in arrays], (), sizes))
+            if value > limit.target[0] + ROUNDED:
+                if not reduction.touched(row):
+                    raise Contradiction
+                found |= reduction.touched(row)
+    return found
+
+
 def _reported(reduction: Reduction, found: Interval, scale: float, margin: float = 0.0) -> Interval:
     """The solver's interval in the query's own units, clear of rounding dust and of a negative zero."""
-    origin = sum(term.origin for term in reduction.terms)
+    origin = sum(term.origin for term in reduction.asked)
     ends = (found.lower + origin, found.upper + origin + margin)
     return Interval(*(scale * round(float(end) / scale, 13) + 0.0 for end in ends))
 
@@ -133,20 +197,17 @@ def _witness(
     reduction: Reduction,
     system: System,
     points: Mapping[End, Points],
-    tied: Mapping[District, list[Match]],
+    tied: Demands,
     end: End,
 ) -> CausalModel:
     """Only when a witness is asked for are identified districts given response types."""
-    rest = Solver(merged_system(reduction, tied), Interval(0, 0), 1.0, QUICK)
-    for _ in rest.fit():
-        pass
-    solved = []
+    rest, solved = _fitted(reduction, tied), []
     for each, found in ((system, points[end]), (rest.system, rest.points[end])):
         for fit in each.fits.values():
-            hub, laws = fit.gearing.hub, dict(fit.laws)
-            # Each view of a gear shows its whole law.
-            laws |= {name: found[name].entries[: len(laws[name])] for name in fit.gearing.unseen}
-            solved.append(Solved(fit.gearing, each.blocks[hub].shape, found[hub], laws))
+            for gearing in fit.gearings:
+                # Each view of a gear shows its whole law.
+                laws = {**fit.laws, **{name: found[name].entries[: len(fit.laws[name])] for name in gearing.unseen}}
+                solved.append(Solved(gearing, each.blocks[gearing.hub].shape, found[gearing.hub], laws))
     return build_witness(problem, reduction, solved)
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Iterator, Mapping
 
 import numpy as np
 
@@ -11,10 +11,9 @@ from pyrobound.data import Floats
 from pyrobound.exact.branching import GAP, Branching, Effort
 from pyrobound.exact.linear import Point, Programme, point_of
 from pyrobound.exact.polynomial import Fit, Points, System
-from pyrobound.exact.reduction import District
-from pyrobound.solution import ENDS, End, Interval
+from pyrobound.exact.samples import District
+from pyrobound.solution import ENDS, SIGNS, End, Interval
 
-SIGNS: dict[End, float] = {"lower": -1.0, "upper": 1.0}
 # A misfit below this is the solvers' rounding.
 ROUNDED = 1e-7
 # Passes over the blocks, each improving one at a time. They stall after a few.
@@ -48,33 +47,40 @@ class Solver:
     def fit(self) -> Generator[str]:
         """Find laws as near to the data as can be. Their misfit is what the ends are then allowed."""
         points: dict[str, Point] = {}
+        for fit in self.system.guesses:
+            yield from self._approach(fit, points)
         for district, fit in self.system.fits.items():
-            for gear in fit.gearing.unseen:
-                columns = self.system.blocks[gear].all_columns()
-                points[gear] = point_of([columns], [np.append(1.0, fit.laws[gear])])
-            least = np.inf
-            for _ in range(MOST_PASSES if fit.gearing.unseen else 1):
-                for name in fit.blocks:
-                    self._programme = programme = self._programme_of(name, fit, points)
-                    for _ in programme.fit(self._gain(ENDS[0], name, {})[0] if self._linear else None):
-                        yield "matching the data"
-                    points[name], self.fit_prices[district] = programme.point, programme.prices
-                before, least = least, _misfit(fit, points)
-                if least < ROUNDED or least > 0.99 * before:
-                    break
+            self._programme = programme = yield from self._approach(fit, points)
+            self.fit_prices[district] = programme.prices
         self._settle(points)
         if self._linear:
             self._certify(ENDS[0], programme.prices)
-        if any(fit.gearing.unseen and self.allowances[key] > ROUNDED for key, fit in self.system.fits.items()):
+        if any(len(fit.blocks) > 1 and self.allowances[key] > ROUNDED for key, fit in self.system.fits.items()):
             self.nearest = False
             if self._effort.allows(self.system):
-                search = Branching(self.system, points, None, 1.0, 0.0)
+                search = Branching(self.system, points, None, 1.0, 0.0, {})
                 for _ in range(0, self._effort.nodes, NODES_PER_STEP):
                     yield "matching the data"
                     self.nearest = search.advance(NODES_PER_STEP)
                     if self.nearest:
                         break
                 self._settle(search.points or points)
+
+    def _approach(self, fit: Fit, points: dict[str, Point]) -> Generator[str, None, Programme]:
+        """Move each of a fit's blocks in turn as near to its rows as it can go."""
+        for gear in {name for gearing in fit.gearings for name in gearing.unseen} - set(points):
+            points[gear] = point_of([self.system.blocks[gear].all_columns()], [np.append(1.0, fit.laws[gear])])
+        least = np.inf
+        for _ in range(MOST_PASSES if len(fit.blocks) > 1 else 1):
+            for name in fit.blocks:
+                programme = self._programme_of(name, fit, points)
+                for _ in programme.fit(self._gain(ENDS[0], name, {})[0] if self._linear else None):
+                    yield "matching the data"
+                points |= {name: programme.point, **fit.noted(programme.spare)}
+            before, least = least, _misfit(fit, points)
+            if least < ROUNDED or least > 0.99 * before:
+                break
+        return programme
 
     def improve(self) -> Generator[str]:
         """Push each block in turn towards each end."""
@@ -95,10 +101,13 @@ class Solver:
         """Close what gap is left, by turns, until the budget of nodes is spent."""
         if len(self.system.blocks) < 2 or not self._effort.allows(self.system):
             return
+        ends = [end for end in ENDS if not self._closed(end)]
+        boxes = dict(self._boxes()) if ends else {}
         searches = {
-            end: Branching(self.system, self.points[end], self.allowances, SIGNS[end] / self.scale, self._ceilings[end])
-            for end in ENDS
-            if not self._closed(end)
+            end: Branching(
+                self.system, self.points[end], self.allowances, SIGNS[end] / self.scale, self._ceilings[end], boxes
+            )
+            for end in ends
         }
         for _ in range(0, self._effort.nodes, NODES_PER_STEP):
             for end, search in list(searches.items()):
@@ -109,6 +118,25 @@ class Solver:
                 if found and self._value(end, found) > self._value(end):
                     self.points[end] = found
                 self._ceilings[end] = max(search.ceiling, self._value(end))
+
+    def _boxes(self) -> Iterator[tuple[str, Floats]]:
+        """The least and the most of each block's entries, under the rows that speak of that block alone."""
+        for group, fit in self.system.fits.items():
+            for name in (gearing.hub for gearing in fit.gearings if not gearing.unseen):
+                block, shared = (
+                    self.system.blocks[name],
+                    [each for each in fit.polynomials.parts if {*each.entries} - {name}],
+                )
+                own = np.setdiff1d(np.arange(len(fit.target)), np.concatenate([[], *(each.row for each in shared)]))
+                rows, box = fit.constraints(name, block, self.points[ENDS[0]]).among(own), np.zeros((2, block.size))
+                programme = Programme(block, rows, self.points[ENDS[0]][name])
+                with contextlib.suppress(ArithmeticError):
+                    for side, entry in np.ndindex(box.shape):
+                        list(
+                            programme.maximise((2 * side - 1) * np.eye(1, block.size, entry)[0], self.allowances[group])
+                        )
+                        box[side, entry] = programme.point.entries[entry] + (2 * side - 1) * ROUNDED
+                    yield name, box.clip(0, 1)
 
     def bound_from(self, end: End, prices: Floats) -> float:
         """What these prices prove of one end of a linear programme."""
@@ -122,7 +150,7 @@ class Solver:
             self._programme if self._linear and self._programme else self._programme_of(name, fit, self.points[end])
         )
         for _ in programme.maximise(self._gain(end, name, self.points[end])[0], allowance):
-            self.points[end] = {**self.points[end], name: programme.point}
+            self.points[end] = {**self.points[end], name: programme.point, **fit.noted(programme.spare)}
             if self._linear:
                 self._certify(end, programme.prices)
             yield f"searching for the {end} end"
@@ -155,4 +183,4 @@ class Solver:
 
 
 def _misfit(fit: Fit, points: Points) -> float:
-    return float(fit.weight @ fit.gaps(points))
+    return float(fit.weight @ np.abs(fit.gaps(points)))

@@ -4,80 +4,115 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 
 from pyrobound.exact.block import Shape, View
+from pyrobound.exact.building import Builder, Demands, steps_of
+from pyrobound.exact.demands import Demand, box_demand, factor_demands, joint_demand, limit_demand, match
 from pyrobound.exact.gears import Gearing, gearings
-from pyrobound.exact.polynomial import Builder, Match, System, observed_matches
-from pyrobound.exact.reduction import District, Reduction, copies_in, reduce
-from pyrobound.exact.tables import Array, Unsuitable, product
+from pyrobound.exact.polynomial import System
+from pyrobound.exact.reduction import Reduction, copies_in, reduce
+from pyrobound.exact.samples import District
+from pyrobound.exact.tables import Array, product
+from pyrobound.exact.worlds import Bins
 from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
+from pyrobound.solution import Unsuitable
 
 
 def listed(names: Iterable[str]) -> str:
     return ", ".join(sorted(names))
 
 
-def widest_reduction(problem: Problem) -> tuple[Reduction, System]:
+def widest_reduction(problem: Problem, bins: Bins, forced: frozenset[str]) -> tuple[Reduction, System]:
     """Variables that cause nothing in the query can still tell of its hidden causes. They are kept if there is room."""
-    reduction = reduce(problem)
-    if not reduction.whole:
+    reduction = reduce(problem, bins, forced=forced)
+    beside = frozenset().union(*(problem.graph.component(min(key)) for key in reduction.unknown))
+    if not beside <= set(reduction.tables.order):
         with contextlib.suppress(Unsuitable):
-            wider = reduce(
-                problem, frozenset().union(*(problem.graph.component(min(key)) for key in reduction.unknown))
-            )
+            wider = reduce(problem, bins, beside, forced)
             return wider, merged_system(wider)
     return reduction, merged_system(reduction)
 
 
-def merged_system(reduction: Reduction, matches: Mapping[District, list[Match]] | None = None) -> System:
-    """With `matches`, the system only fits those, and has no query."""
-    wanted = _observed(reduction) if matches is None else matches
-    return Builder(reduction, {key: _merged(reduction, key) for key in wanted}).build(
-        wanted, with_query=matches is None
-    )
+def merged_system(reduction: Reduction) -> System:
+    return Builder(reduction, {key: _merged(reduction, key) for key in reduction.unknown}).build(*_asked(reduction))
+
+
+def fitting_system(reduction: Reduction, demands: Demands) -> System:
+    """A system that only meets these demands, and has no query."""
+    builder = Builder(reduction, {key: _merged(reduction, key) for group in demands for key in group})
+    return builder.build(demands, {}, with_query=False)
 
 
 def geared_system(reduction: Reduction, most_columns: int) -> System | None:
     """The graph's own programme, if it has one of this size."""
-    options = []
+    options, sloped = [], {variable for variable, _ in reduction.restrictions.slopes}
     for district in reduction.unknown:
         merged, causes = _merged(reduction, district), reduction.causes(district)
-        options.append([*gearings(merged.parents, causes, reduction.sizes)] if causes else [merged])
+        found = gearings(merged.parents, causes, reduction.sizes) if causes else [merged]
+        # Only the hub's types can be held to a shape.
+        options.append([each for each in found if sloped & district <= set(each.hub_parents)])
     for chosen in itertools.islice(itertools.product(*options), len(reduction.tables.graph.causes)):
         with contextlib.suppress(Unsuitable):
-            system = Builder(reduction, dict(zip(reduction.unknown, chosen, strict=True))).build(_observed(reduction))
+            system = Builder(reduction, dict(zip(reduction.unknown, chosen, strict=True))).build(*_asked(reduction))
             if system.width <= most_columns:
                 return system
     return None
 
 
-def tied_matches(reduction: Reduction, treatments: frozenset[str]) -> dict[District, list[Match]]:
+def tied_demands(reduction: Reduction, treatments: frozenset[str]) -> Demands:
     """What a witness must match in each identified district whose conditional tables would not do as equations.
 
     That is the data, and also the identified arrays, which one merged cause would not ensure.
     """
-    graph, terms, found = reduction.tables.graph, reduction.terms, {}
+    graph, terms, found = reduction.tables.graph, reduction.terms, Demands()
     for district in reduction.known[0]:
         inside = graph.children(*(treatments & district)) & district
-        if len(district) > 1 and (inside or not all(term.one_world for term in terms)):
-            found[district] = observed_matches(reduction, district) + [
-                Match(copies_in(term, district), product(known[district]), Array((), np.ones(())))
+        tangled = len(district) > 1 and (inside or not all(term.one_world for term in terms))
+        sloped = any(variable in district for variable, _ in reduction.restrictions.slopes)
+        if (tangled or sloped) and district in reduction.showings[0].clean:
+            found[district,] = factor_demands(reduction.tables, district) + [
+                match(copies_in(term, district), product(known[district]), Array((), np.ones(())))
                 for term, known in zip(terms, reduction.known, strict=True)
                 if known[district]
             ]
             # Refuses now what would be too large when the witness is asked for.
-            Shape.choose(
-                _merged(reduction, district).parents, reduction.sizes, [View(each.copies) for each in found[district]]
-            )
+            parents, views = _merged(reduction, district).parents, [View(at.products[0][0]) for at in found[district,]]
+            Shape.choose(parents, reduction.sizes, views, steps_of(reduction, parents))
     return found
 
 
-def _observed(reduction: Reduction) -> dict[District, list[Match]]:
-    return {district: observed_matches(reduction, district) for district in reduction.unknown}
+def limits_on(reduction: Reduction, members: District) -> list[Demand]:
+    return [
+        limit_demand(reduction, row) for row in sorted(set(reduction.rows) - {0}) if reduction.touched(row) & members
+    ]
+
+
+def _asked(reduction: Reduction) -> tuple[Demands, Demands]:
+    """The demands on each group of districts, and easier ones that give a start where a group has several."""
+    demands, guesses, selected = Demands(), Demands(), reduction.restrictions.selected
+    for group in reduction.groups:
+        members, found = frozenset().union(*group), list[Demand]()
+        for place, showing in enumerate(reduction.showings):
+            for key in filter(members.issuperset, showing.clean):
+                origin = f"{place} {reduction.tables.order.index(min(key, key=reduction.tables.order.index))}"
+                found += [replace(each, origin=origin) for each in factor_demands(showing.tables, key)]
+            if showing.tainted & members:
+                found.append(replace(joint_demand(reduction, showing), origin=str(place)))
+                inside = [key for key in showing.tables.graph.components() if key <= showing.tainted & members]
+                found += [box_demand(reduction, showing, key) for key in inside if len(group) > 1]
+        # The start has every row selected, so selection is the first thing to move.
+        group = tuple(sorted(group, key=lambda key: not (selected and selected.variable in key)))
+        demands[group] = found + limits_on(reduction, members)
+        for key in group if len(group) > 1 else ():
+            needed = key | reduction.tables.graph.parents(*key)
+            fullest = max(reduction.showings, key=lambda showing: len(needed & showing.sample.present))
+            guesses[key,] = factor_demands(replace(reduction.tables, data=fullest.tables.data), key)
+    return demands, guesses
 
 
 def _merged(reduction: Reduction, district: District) -> Gearing:

@@ -13,13 +13,10 @@ from pyrobound.data import Data, Floats
 from pyrobound.graph.factors import Factor, factorise
 from pyrobound.graph.identify import descent
 from pyrobound.graph.mixed import Graph
+from pyrobound.solution import Unsuitable
 
 # No array may have more entries than this. It takes 32 MB, and a pass over it some tens of milliseconds.
 MOST_ENTRIES = 2**22
-
-
-class Unsuitable(ValueError):
-    """The exact engine cannot take this problem."""
 
 
 def require_room(entries: float, what: str) -> None:

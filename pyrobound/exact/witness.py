@@ -125,8 +125,8 @@ def build_witness(problem: Problem, reduction: Reduction, solved: Sequence[Solve
     tables, latents, mechanisms = reduction.tables, list[Latent](), dict[str, Mechanism]()
     if reduction.before:
         latents.append(uniform(unused_name("context", problem.data.columns), 1))
-        draw = Draw(latents[0].name, problem.data)
-        mechanisms = {name: Mechanism(name, draw, Lookup(problem.data.values[name])) for name in reduction.before}
+        draw = Draw(latents[0].name, tables.data)
+        mechanisms = {name: Mechanism(name, draw, Lookup(tables.data.values[name])) for name in reduction.before}
     for district in solved:
         latents += [uniform(district.gearing.hub, 2), *(uniform(name, 1) for name in district.gearing.gears)]
         for name in district.gearing.parents:

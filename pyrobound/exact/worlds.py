@@ -1,10 +1,10 @@
-"""A part of a query as a network of copies: one for each value that a variable takes in the worlds it speaks of."""
+"""A part of a query as copies with an axis each, and a table of payoffs."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,10 @@ import numpy as np
 from pyrobound.data import Floats
 from pyrobound.exact.tables import Array, require_room
 from pyrobound.graph.mixed import Graph
-from pyrobound.query import Var, evaluate, variables
+from pyrobound.query import Expression, Var, evaluate, variables
+from pyrobound.query.spans import Span, span
+from pyrobound.query.worlds import Worlds
+from pyrobound.solution import Unsuitable
 
 
 @dataclass(frozen=True)
@@ -41,33 +44,50 @@ class Term:
     one_world: bool
 
 
-def unfold(weight: float, part: Any, graph: Graph, domains: Mapping[str, Floats]) -> Term:
-    """Worlds share a copy wherever they give its equation the same inputs."""
-    copies: dict[Hashable, Copy] = {}
-    sources: dict[tuple[str, str], Hashable] = {}
+@dataclass(frozen=True, eq=False)
+class Bins:
+    """The least and the most value that each level of some variables stands for.
 
-    def source(name: str, world: Var) -> Hashable:
-        key, settings = (name, world.shown_settings), dict(world.settings)
-        if key not in sources and name in settings:
-            level = settings[name]
-            sources[key] = (
-                source(name, level) if isinstance(level, Var) else Fixed(int(np.searchsorted(domains[name], level)))
-            )
-        elif key not in sources:
-            inputs = {parent: source(parent, world) for parent in sorted(graph.parents(name))}
-            sources[key] = copies.setdefault((name, *inputs.values()), Copy(len(copies), name, inputs)).axis
-        return sources[key]
+    A payoff is the least in its bins on `side` 0, and the most on side 1. With no side it is that of the levels.
+    """
 
-    names = {source(outcome.name, outcome): outcome.name for outcome in variables(part)}
+    edges: Mapping[str, Span] = field(default_factory=dict)
+    side: int | None = None
+
+
+def unfold(weight: float, part: Any, graph: Graph, domains: Mapping[str, Floats], bins: Bins) -> Term:
+    worlds = Worlds(graph)
+    asked = {worlds.of(outcome): outcome.name for outcome in variables(part)}
+    sources: dict[object, Hashable] = {}
+    copies: list[Copy] = []
+    for copy in worlds.copies:
+        if isinstance(copy.level, Expression):
+            raise Unsuitable(f"{copy.variable!r} is set to {copy.level}, and not to a level or a potential outcome")
+        if copy.level is None:
+            sources[copy] = len(copies)
+            copies.append(Copy(len(copies), copy.variable, {name: sources[at] for name, at in copy.inputs.items()}))
+        else:
+            sources[copy] = Fixed(int(np.searchsorted(domains[copy.variable], copy.level)))
+    names = {sources[copy]: name for copy, name in asked.items()}
     shape = [len(domains[name]) for name in names.values()]
     require_room(math.prod(shape), "The query")
-    grids = {axis: Array((axis,), domains[name]).along(tuple(names)) for axis, name in names.items()}
-    payoff = np.broadcast_to(weight * evaluate(part, lambda outcome: grids[source(outcome.name, outcome)]), shape)
+
+    def grid(outcome: Var, values: Floats) -> Floats:
+        return Array((sources[worlds.of(outcome)],), values).along(tuple(names))
+
+    def edges(outcome: Var) -> Span:
+        low, high = bins.edges.get(outcome.name, (domains[outcome.name],) * 2)
+        return grid(outcome, low), grid(outcome, high)
+
+    if bins.edges and bins.side is not None:
+        payoff = np.broadcast_to(span(weight * part, edges)[bins.side], shape)
+    else:
+        payoff = np.broadcast_to(weight * evaluate(part, lambda outcome: grid(outcome, domains[outcome.name])), shape)
     return Term(
-        tuple(copies.values()),
+        tuple(copies),
         float(payoff.min()),
         Array(tuple(names), payoff - payoff.min()),
-        len({world for _, world in sources}) <= 1,
+        len({each.shown_settings for each in variables(part, nested=True)}) <= 1,
     )
 
 

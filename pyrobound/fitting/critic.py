@@ -15,6 +15,8 @@ MOST_ROWS = 20_000
 FALSE_ALARMS = 1e-3
 # A fit fails if a critic finds an error of this many standard deviations, beyond noise.
 MOST_MISFIT = 0.15
+# The units of a witness that a critic compares with the data.
+FIT_UNITS = 2**14
 
 
 def _waves(features: Floats, seed: int) -> Floats:
@@ -44,6 +46,8 @@ def distance(data: Data, drawn: Values, seed: int) -> float:
     What sampling noise explains is taken off. Columns with missing values are left out.
     """
     names = [name for name in data.ordered(drawn) if not np.isnan(data.values[name]).any()]
+    if not names:
+        return 0.0
     kept = stream(seed, "audit").permutation(len(data))[:MOST_ROWS]
     real = _waves(data.features(names, {name: data.values[name][kept] for name in names}), seed)
     fake, share = _waves(data.features(names, drawn), seed), data.weight[kept] / data.weight[kept].sum()

@@ -5,10 +5,12 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
+from scipy import special
 
 from pyrobound.data import Data
-from pyrobound.fitting.critic import MOST_ROWS
+from pyrobound.fitting.critic import FALSE_ALARMS, MOST_ROWS
 from pyrobound.fitting.linear import smooth_terms, span
+from pyrobound.fitting.partition import bins, renumber
 from pyrobound.graph.factors import causal_order, factorise
 from pyrobound.graph.mixed import Graph
 
@@ -16,6 +18,8 @@ from pyrobound.graph.mixed import Graph
 # and many standard errors from zero is reported.
 LEAST_CORRELATION = 0.1
 LEAST_ERRORS = 5.0
+# A continuous column enters a table in this many bins.
+BINS = 6
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,24 @@ class Broken:
     def __str__(self) -> str:
         given = f" given {', '.join(self.given)}" if self.given else ""
         return f"{self.first} and {self.second}{given} (correlation {self.correlation:.2f})"
+
+
+def dependent(data: Data, first: str, second: str) -> bool:
+    """Whether a chi-squared test finds two columns dependent, in the rows that have both."""
+    rows = data.where(both) if (both := ~np.isnan(data.values[first] + data.values[second])).any() else None
+    if rows is None:
+        return True
+    codes = [
+        renumber(data.columns[name].index(rows.values[name]))
+        if data.discrete([name])
+        else bins(rows.values[name], rows.weight, BINS)
+        for name in (first, second)
+    ]
+    shares = np.zeros([code.max() + 1 for code in codes])
+    np.add.at(shares, tuple(codes), rows.weight)
+    expected = np.outer(shares.sum(1), shares.sum(0))
+    statistic = rows.size * (np.square(shares - expected) / expected).sum()
+    return bool(statistic > special.chdtri(max(np.prod(np.subtract(shares.shape, 1)), 1), FALSE_ALARMS))
 
 
 def broken_independences(graph: Graph, data: Data) -> list[Broken]:

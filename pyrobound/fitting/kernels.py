@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -41,6 +41,11 @@ class Kernel:
     def given(self, values: Values) -> Values:
         return {name: values[key] for name, key in self.reads.items()}
 
+    def smoothness(self, data: Data) -> str:
+        """What the fit takes for granted, if anything."""
+        numbers = sorted(name for name in self.reads if not data.columns[name].discrete)
+        return f"the law of {self.variable} is continuous in {', '.join(numbers)}" if numbers and self.overlap else ""
+
     def doubt(self, given: Values, n: int) -> Ints:
         graded = self.overlap.doubt(given, n) if self.overlap else np.full(n, KNOWN)
         return np.where(self.law.empty(given, n), UNKNOWN, graded)
@@ -58,7 +63,15 @@ def fit_kernel(
 ) -> Kernel:
     """Fit `variable` given `inputs`. An intervention changes those in `moved`; `keys` renames any that are read."""
     names = data.ordered(inputs)
-    changed, present, recorded = [name for name in names if name in set(moved)], ~np.isnan(data.values[variable]), None
+    options = (variable, names, tuple(name for name in names if name in set(moved)), seed, mean_matters)
+    kernel = data.once(options, lambda: _fit(data, *options))
+    return replace(kernel, reads={name: (keys or {}).get(name, name) for name in names})
+
+
+def _fit(
+    data: Data, variable: str, names: Sequence[str], changed: Sequence[str], seed: int, mean_matters: bool
+) -> Kernel:
+    present, recorded = ~np.isnan(data.values[variable]), None
     if not present.all():
         flag = unused_name("recorded", data.columns)
         recorded = fit_law(data.with_column(flag, present.astype(float)), flag, names, seed)
@@ -67,8 +80,7 @@ def fit_kernel(
     overlap = Overlap(law.data if isinstance(law, Regression) else data, names, changed, law.fitted, seed)
     if isinstance(law, Regression):
         law.target(changed, overlap.inverse_ratio)
-    reads = {name: (keys or {}).get(name, name) for name in names}
-    return Kernel(variable, reads, law, data.columns[variable].points, overlap, recorded)
+    return Kernel(variable, {}, law, data.columns[variable].points, overlap, recorded)
 
 
 @dataclass(frozen=True, eq=False)

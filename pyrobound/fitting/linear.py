@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 import numpy as np
 from scipy import linalg, special
@@ -18,6 +18,8 @@ from pyrobound.graph.mixed import Graph
 CONTROL_KNOTS = 8
 # Standardised terms count as collinear below this singular value.
 COLLINEAR = 1e-7
+# Staiger and Stock's rule of thumb for the first stage's F statistic, here in its weakest direction.
+WEAK_INSTRUMENT = 10
 
 
 def smooth_terms(data: Data, name: str) -> Floats:
@@ -40,7 +42,7 @@ class Equation(Law):
 
     slopes: Sequence[tuple[Column, Floats]]
     remainder: str  # the input that holds the other parents' terms and the residual
-    strength: float  # the first stage's F statistic, in its weakest direction
+    weakness: str  # what to say if the instruments are weak
     contradiction: str  # what the spare instruments reject, if anything
 
     def moved_part(self, given: Values) -> Floats:
@@ -57,8 +59,28 @@ class NotIdentified(Exception):
     """The graph, or the data, leave the slopes open."""
 
 
-def fit_equation(graph: Graph, data: Data, variable: str, moved: frozenset[str], remainder: str) -> Equation:
+@dataclass(frozen=True)
+class Roles:
+    """Given `controls`, the residual is independent of `valid`. The other two split the parents that are no controls."""
+
+    slopes: tuple[str, ...]  # those that an intervention moves
+    others: tuple[str, ...]
+    valid: tuple[str, ...]
+    controls: tuple[str, ...]
+
+
+def fit_equation(graph: Graph, data: Data, variable: str, moved: frozenset[str], remainder: str = "") -> Equation:
     """The slopes of `variable` on its parents in `moved`."""
+    return _two_stage(data, variable, find_roles(graph, data, variable, moved), remainder)
+
+
+def hansen(tested: Floats, residual: Floats, data: Data) -> float:
+    """Hansen's J for these moments. Both arguments are scaled by the root of each row's weight."""
+    scores, gap = tested * (residual / np.sqrt(data.weight))[:, None], tested.T @ residual
+    return float(data.size * gap @ linalg.pinvh(scores.T @ scores) @ gap)
+
+
+def find_roles(graph: Graph, data: Data, variable: str, moved: frozenset[str]) -> Roles:
     if np.isnan(data.values[variable]).any():
         raise NotIdentified("some of its values are missing")
     parents, earlier = graph.parents(variable), frozenset(graph.observed) - graph.descendants(variable)
@@ -69,7 +91,7 @@ def fit_equation(graph: Graph, data: Data, variable: str, moved: frozenset[str],
         valid = frozenset(node for node in earlier - controls if cut.separated([node], [variable], controls))
         slopes, others = data.ordered(parents & moved), data.ordered(parents - moved - controls)
         if _identified_in_general(graph, valid, slopes, others, controls):
-            return _two_stage(data, variable, slopes, others, data.ordered(valid), data.ordered(controls), remainder)
+            return Roles(slopes, others, data.ordered(valid), data.ordered(controls))
     raise NotIdentified("the graph has too few instruments for its slopes")
 
 
@@ -90,15 +112,9 @@ def _identified_in_general(
     return bool(ranks[0] - ranks[1] == len(slopes))
 
 
-def _two_stage(
-    data: Data,
-    variable: str,
-    slopes: Sequence[str],
-    others: Sequence[str],
-    valid: Sequence[str],
-    controls: Sequence[str],
-    remainder: str,
-) -> Equation:
+def _two_stage(data: Data, variable: str, roles: Roles, remainder: str) -> Equation:
+    slopes, others, valid, controls = astuple(roles)
+
     def terms(names: Sequence[str]) -> list[Floats]:
         return [data.columns[name].terms(data.values[name]) for name in names]
 
@@ -120,11 +136,8 @@ def _two_stage(
 
     contradiction, residual = "", outcome - regressors @ solution
     if spare and np.linalg.norm(residual) > COLLINEAR * data.columns[variable].spread:
-        # Hansen's J, on the moments that the fit was not free to match.
-        tested = instruments @ linalg.null_space((instruments.T @ regressors).T, COLLINEAR)
-        scores = tested * (residual / root)[:, None]
-        gap = tested.T @ residual
-        statistic = data.size * gap @ linalg.pinvh(scores.T @ scores) @ gap
+        # Only the moments that the fit was not free to match are tested.
+        statistic = hansen(instruments @ linalg.null_space((instruments.T @ regressors).T, COLLINEAR), residual, data)
         if statistic > special.chdtri(spare, FALSE_ALARMS):
             contradiction = (
                 f"Linear({variable!r}): no slopes leave a residual that is uncorrelated with all of {list(valid)} "
@@ -132,4 +145,8 @@ def _two_stage(
             )
     parts = np.split(solution, np.cumsum([block.shape[1] for block in terms(slopes)]))
     found = [(data.columns[name], part) for name, part in zip(slopes, parts[:-1], strict=True)]
-    return Equation(found, remainder, float(strength), contradiction)
+    weakness = (
+        f"The instruments for the equation of {variable} are weak (F = {strength:.1f}), so its slopes have a large "
+        "sampling error, which the bounds leave out."
+    )
+    return Equation(found, remainder, weakness if strength < WEAK_INSTRUMENT else "", contradiction)

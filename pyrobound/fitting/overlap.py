@@ -18,6 +18,11 @@ FEWEST_EXPECTED, BARREN_RATIO = 20, 0.002
 # or if one of its values is this many standard deviations from any that was seen.
 WIDEST_GAP = 0.25
 
+NOT_EXTRAPOLATED = (
+    "The intervention can lead to combinations of values that the data hardly ever show. Nothing is extrapolated: "
+    "there, the outcome may be anywhere in its range."
+)
+
 
 class Overlap:
     """Grades the points at which an intervention asks for a law. It can change only the inputs in `moved`."""

@@ -129,6 +129,13 @@ class Graph:
         edges = [edge for edge in self.edges if kept.issuperset(edge) and edge not in cut]
         return Graph.from_causes(kept, edges, {name: children & kept for name, children in self.causes.items()})
 
+    def intervened(self, nodes: frozenset[str]) -> Graph:
+        """A projected graph in which nothing causes these nodes."""
+        if nodes.isdisjoint(self.observed):
+            return self
+        edges = [edge for edge in self.edges if edge[1] not in nodes and edge[0] not in self.hidden]
+        return Graph.from_causes(self.observed, edges, {name: each - nodes for name, each in self.causes.items()})
+
     def with_inputs(self, members: frozenset[str]) -> Graph:
         """These nodes of a projected graph, with their other parents as unconfounded roots."""
         edges = [edge for edge in self.edges if edge[1] in members and edge[0] not in self.hidden]

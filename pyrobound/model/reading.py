@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 import pandas as pd
@@ -13,18 +15,36 @@ from pyrobound.graph.mixed import Graph, unused_name
 from pyrobound.graph.text import parse
 from pyrobound.model.names import listed, refuse_near_misses, unknown
 
+if TYPE_CHECKING:
+    from pyrobound.model.running import Run
+
+
+@dataclass(frozen=True, eq=False)
+class Program:
+    """A Pyro model with its fixed arguments, and a run of it that shows what its sites read."""
+
+    model: Callable[..., Any]
+    kwargs: Mapping[str, Any]
+    run: Run
+
 
 @dataclass(frozen=True)
 class Reading:
     """What a model says about the data.
 
-    The observed nodes of `graph` are named by their columns. `aliases` gives the column of each site or input that has
-    another name. `supports` gives the values that a column's site can take, where they are finite.
+    The observed nodes of `graph` are named by their columns. `columns` gives those of each site, input or vector that
+    has another name. `supports` gives the values that a column's site can take, where they are finite.
     """
 
     graph: Graph
-    aliases: Mapping[str, str]
+    columns: Mapping[str, tuple[str, ...]]
     supports: Mapping[str, tuple]
+    program: Program | None = None
+
+    @property
+    def aliases(self) -> dict[str, str]:
+        """The names that stand for one column."""
+        return {name: group[0] for name, group in self.columns.items() if len(group) == 1}
 
 
 def read(
@@ -61,19 +81,22 @@ def read(
         # Imported here so that reading a graph does not wait for torch.
         from pyrobound.model.structure import read_structure
 
-        reading = Reading(*read_structure(model, frame, inputs or {}, model_kwargs or {}, hiding))
+        graph, columns, supports, run = read_structure(model, frame, inputs or {}, model_kwargs or {}, hiding)
+        reading = Reading(graph, columns, supports, Program(model, model_kwargs or {}, run))
     else:
         raise TypeError(
             "The model must be a Pyro model, a Graph, a networkx DiGraph or text such as 'z -> x -> y; x <-> y', "
             f"not {type(model).__name__}."
         )
-    graph = _match_columns(reading, [str(label) for label in frame.columns], hiding)
+    labels = [str(label) for label in frame.columns]
+    reading = _split_vectors(reading, labels, hiding)
+    graph = _match_columns(reading, labels, hiding)
     if confounded is not None:
-        graph = _confound(graph, reading.aliases, confounded)
+        graph = _confound(graph, reading, confounded)
     elif not is_graph:
         _require_hidden_cause(graph)
     supports = {column: values for column, values in reading.supports.items() if column not in graph.hidden}
-    return Reading(graph, reading.aliases, supports)
+    return replace(reading, graph=graph, supports=supports)
 
 
 def _as_graph(model: Graph | nx.Graph | str) -> Graph:
@@ -103,19 +126,43 @@ def _as_graph(model: Graph | nx.Graph | str) -> Graph:
     )
 
 
-def _node(argument: str, name: object, graph: Graph, aliases: Mapping[str, str]) -> str:
-    node = aliases.get(str(name), str(name))
-    if node in graph.nodes:
-        return node
-    if node in graph.parameters:
+def _split_vectors(reading: Reading, labels: list[str], hiding: list[str]) -> Reading:
+    """A node `m` with the columns `m[0]`, `m[1]` and so on becomes those columns, which may depend on one another."""
+    graph, parts = reading.graph, dict[str, list[str]]()
+    for label in labels:
+        found = re.fullmatch(r"(.*)\[(\d+)\]", label)
+        if found and found[1] in graph.nodes and found[1] not in (*labels, *hiding, *graph.hidden):
+            parts.setdefault(found[1], []).append(label)
+    if not parts:
+        return reading
+    vectors = {name: tuple(sorted(group, key=lambda label: (len(label), label))) for name, group in parts.items()}
+
+    def spread(edges: Iterable[tuple[str, str]]) -> list[Any]:
+        return [pair for edge in edges for pair in itertools.product(*(vectors.get(end, [end]) for end in edge))]
+
+    split = Graph(
+        [column for node in graph.nodes for column in vectors.get(node, [node])],
+        spread(graph.edges),
+        spread(graph.bidirected) + [pair for group in vectors.values() for pair in itertools.combinations(group, 2)],
+        graph.hidden,
+        graph.parameters,
+    )
+    return replace(reading, graph=split, columns={**reading.columns, **vectors})
+
+
+def _nodes(argument: str, name: object, reading: Reading) -> tuple[str, ...]:
+    graph, nodes = reading.graph, reading.columns.get(str(name), (str(name),))
+    if nodes[0] in graph.nodes:
+        return nodes
+    if nodes[0] in graph.parameters:
         raise ValueError(f"{argument}= names {name!r}, a parameter that all rows share. Name a per-row variable.")
-    raise unknown(argument, name, "a variable of the model", [*graph.nodes, *aliases])
+    raise unknown(argument, name, "a variable of the model", [*graph.nodes, *reading.columns])
 
 
 def _match_columns(reading: Reading, columns: list[str], hiding: list[str]) -> Graph:
     """The graph, with the nodes that have no column hidden."""
     graph = reading.graph
-    declared = {*graph.hidden, *(_node("hidden", name, graph, reading.aliases) for name in hiding)}
+    declared = {*graph.hidden, *(node for name in hiding for node in _nodes("hidden", name, reading))}
     missing = [node for node in graph.nodes if node not in declared and node not in columns]
     refuse_near_misses(missing, [column for column in columns if column not in graph.nodes])
     matched = Graph(graph.nodes, graph.edges, graph.bidirected, [*declared, *missing], graph.parameters)
@@ -130,7 +177,7 @@ def _match_columns(reading: Reading, columns: list[str], hiding: list[str]) -> G
     return matched
 
 
-def _confound(graph: Graph, aliases: Mapping[str, str], groups: Iterable[Iterable[str]]) -> Graph:
+def _confound(graph: Graph, reading: Reading, groups: Iterable[Iterable[str]]) -> Graph:
     """The graph, with a further hidden cause for each group."""
     form = "confounded= takes a list of groups of two or more variables, as [('x', 'y')], or [] for none"
     if isinstance(groups, str | Mapping) or not isinstance(groups, Iterable):
@@ -139,7 +186,7 @@ def _confound(graph: Graph, aliases: Mapping[str, str], groups: Iterable[Iterabl
     for group in groups:
         if isinstance(group, str) or not isinstance(group, Iterable):
             raise TypeError(f"{form}; got the group {group!r}.")
-        children = sorted({_node("confounded", name, graph, aliases) for name in group})
+        children = sorted({node for name in group for node in _nodes("confounded", name, reading)})
         if len(children) < 2:
             raise ValueError(f"{form}; got the group {group!r}.")
         causes[unused_name("<->".join(children), graph.nodes)] = children

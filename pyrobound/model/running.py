@@ -90,7 +90,7 @@ def run(
         cells = torch.tensor([columns.index(column) for column in each.columns]).expand(tensor.shape).contiguous()
         steps[tape.add(Step("input", tensor, hash(each.name), cells=cells))] = each
     recorder = _Recorder(tape, most_sites, evenly=seed != 0)
-    with _isolated(seed), pyro.poutine.block(), recorder, tape:
+    with undisturbed(seed), pyro.poutine.block(), recorder, tape:
         before = _other_generators()
         model(**{each.name: step.tensor for step, each in steps.items()}, **model_kwargs)
         for library, state in _other_generators().items():
@@ -111,7 +111,7 @@ def _other_generators() -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _isolated(seed: int) -> Iterator[None]:
+def undisturbed(seed: int) -> Iterator[None]:
     states = random.getstate(), np.random.get_state(legacy=False)
     store = pyro.get_param_store()
     # Values drawn from a vague prior need not be valid ones, and only their path matters.
@@ -250,7 +250,7 @@ def _any_value(law: Any, args: tuple, kwargs: Mapping[str, Any]) -> Any:
 
 def _is_deterministic(law: Any, value: Any, tape: Tape) -> bool:
     """Whether the site observes its own point mass, as `pyro.deterministic` and reparameterised sites do."""
-    law = _unwrapped(law)
+    law = unwrapped(law)
     if not isinstance(law, dist.Delta) or not isinstance(value, torch.Tensor):
         return False
     point, given = tape.step_of(law.v), tape.step_of(value)
@@ -270,7 +270,7 @@ def _as_written() -> tuple[Any, bool]:
 
 
 def _is_built_in(law: Any) -> bool:
-    return _is_law(law) and type(_unwrapped(law)).__module__.partition(".")[0] in ("pyro", "torch")
+    return _is_law(law) and type(unwrapped(law)).__module__.partition(".")[0] in ("pyro", "torch")
 
 
 def _is_law(value: Any) -> bool:
@@ -300,7 +300,7 @@ def _forgetting(laws: list[Any]) -> Iterator[None]:
         vars(law).update(state)
 
 
-def _unwrapped(law: Any) -> Any:
+def unwrapped(law: Any) -> Any:
     while isinstance(law, dist.MaskedDistribution | torch.distributions.Independent):
         law = law.base_dist
     return law
@@ -308,7 +308,7 @@ def _unwrapped(law: Any) -> Any:
 
 def _support(law: Any, tape: Tape) -> tuple:
     """The values that the law allows, if they are few and the same for every row."""
-    law = _unwrapped(law)
+    law = unwrapped(law)
     if not getattr(law, "has_enumerate_support", False) or law.event_shape:
         return ()
     count = getattr(law, "total_count", None)

@@ -31,8 +31,8 @@ def read_structure(
     inputs: Mapping[str, Hashable | Sequence[Hashable]],
     model_kwargs: Mapping[str, Any],
     hiding: Collection[str],
-) -> tuple[Graph, dict[str, str], dict[str, tuple]]:
-    """The graph, the column of each site or input that has another name, and the finite supports.
+) -> tuple[Graph, dict[str, tuple[str, ...]], dict[str, tuple], Run]:
+    """The graph, the columns of each site or input that has another name, the finite supports, and one run.
 
     The model is run on a few rows while every torch call is recorded. An edge is a path of calls, whatever the values
     were, so a coefficient that happens to be zero loses none.
@@ -56,7 +56,7 @@ def read_structure(
     refusals.check_loops(follow(first))
     refusals.check_repeatable(first, again)
     refusals.check_sizes(follow(first), again)
-    return _united(wirings)
+    return *_united(wirings), first
 
 
 def _blamed(flow: Flow) -> Flow:
@@ -110,7 +110,7 @@ def _first_run(
     ) from failure
 
 
-def _united(wirings: Sequence[Wiring]) -> tuple[Graph, dict[str, str], dict[str, tuple]]:
+def _united(wirings: Sequence[Wiring]) -> tuple[Graph, dict[str, tuple[str, ...]], dict[str, tuple]]:
     nodes = {node for each in wirings for node in each.nodes}
     arrows = nx.DiGraph([edge for each in wirings for edge in each.edges])
     arrows.add_nodes_from(nodes)
@@ -124,10 +124,10 @@ def _united(wirings: Sequence[Wiring]) -> tuple[Graph, dict[str, str], dict[str,
         bidirected=[edge for each in wirings for edge in each.bidirected],
         parameters=[name for each in wirings for name in each.parameters],
     )
-    aliases = {name: column for each in wirings for name, column in each.aliases.items() if name not in nodes}
+    columns = {name: group for each in wirings for name, group in each.columns.items() if name not in nodes}
     supports = {
         node: tuple(sorted({level for each in wirings for level in each.supports[node]}))
         for node in sorted(nodes)
         if all(node in each.supports for each in wirings)
     }
-    return graph, aliases, supports
+    return graph, columns, supports

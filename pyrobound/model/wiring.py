@@ -27,7 +27,7 @@ class Wiring:
     gap_edges: frozenset[Edge]
     bidirected: frozenset[Edge]
     parameters: frozenset[str]
-    aliases: Mapping[str, str]
+    columns: Mapping[str, tuple[str, ...]]  # of each site or input that is not itself a node
     supports: Mapping[str, tuple]
 
 
@@ -70,7 +70,7 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
         frozenset(gap_edges),
         frozenset(pair for group in observed.values() for pair in itertools.combinations(group, 2)),
         frozenset(site.name for site in run.sites if site.step not in flows.variables),
-        {name: group[0] for name, group in pairs if len(group) == 1 and name not in nodes},
+        {name: group for name, group in pairs if name not in nodes},
         supports,
     )
 

@@ -46,7 +46,7 @@ class Bounds:
             solution.answer == solution.outer and solution.status != "unchecked",
             solution.stopped,
             solution.identified,
-            problem.stated,
+            problem.reading.graph,
             list_assumptions(problem, solution),
             {name: problem.data.columns[name].describe() for name in problem.graph.observed},
             solution.notes,

@@ -33,13 +33,18 @@ def list_assumptions(problem: Problem, solution: Solution) -> tuple[str, ...]:
 
 
 def summarise(problem: Problem, solution: Solution) -> str:
-    graph, data, answer = problem.stated, problem.data, solution.answer
+    graph, data, answer = problem.reading.graph, problem.data, solution.answer
     point = f"{answer.lower:.4g}" == f"{answer.upper:.4g}"
     first = f"{problem.query} " + (f"is {answer.lower:.4g}" if point else f"lies in {answer}")
     sampled = [name for name in _default_ranges(problem, solution.ranges_used) if not _closed(problem, name)]
     if sampled:
         first += f"; the ends rest on the sample's minimum and maximum of {', '.join(sampled)} (declare a Range)"
-    broken = broken_independences(problem.graph, data)
+    sample = problem.samples[0]
+    broken = (
+        []
+        if problem.restrictions.selected
+        else broken_independences(problem.graph.intervened(sample.randomized), sample.data)
+    )
     more = [f"and {len(broken) - MOST_BROKEN_SHOWN} more"] if len(broken) > MOST_BROKEN_SHOWN else []
     sections = {
         "Status": [f"{solution.status}: {MEANINGS[solution.status]}"],
@@ -67,7 +72,7 @@ def summarise(problem: Problem, solution: Solution) -> str:
 
 
 def _default_ranges(problem: Problem, names: Iterable[str]) -> list[str]:
-    declared = {*problem.restrictions.ranges, *problem.restrictions.linear}
+    declared = {*problem.restrictions.ranges, *problem.rangeless}
     return [name for name in dict.fromkeys(names) if name not in declared]
 
 
@@ -84,7 +89,7 @@ def _identification(problem: Problem, solution: Solution) -> str:
         return "not known to be"
     blocking = hedge(problem.graph, problem.treatment, [problem.outcome])
     if blocking is None:
-        return f"no: the graph would give a point, but some values of {problem.outcome} are missing"
+        return "no: the graph would give a point, but some values are missing or in doubt"
     causes = problem.graph.causes
     names = [next(name for name in causes if children <= causes[name]) for children in blocking.causes]
     shown = [

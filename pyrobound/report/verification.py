@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
-from pyrobound.compiler.model import replay, unit_values
+from pyrobound.compiler.model import measure, replay
 from pyrobound.fitting.critic import MOST_MISFIT, distance
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, Interval, Solution
@@ -35,21 +35,27 @@ class Verification:
 
 
 def verify(problem: Problem, solution: Solution) -> Verification:
-    faults, attained, misfit = [], [], 0.0
-    confirmed = solution.recheck() if solution.recheck else solution.outer
+    faults, attained, misfit, seed, restrictions = [], [], 0.0, problem.seed + 1, problem.restrictions
+    confirmed = solution.proves()
     finite = [abs(end) for end in (*solution.inner, *solution.outer, *confirmed) if math.isfinite(end)]
-    slack = TOLERANCE * max(finite)
-    for end, claimed in zip(ENDS, solution.inner, strict=True):
-        model = solution.witness(end)
-        latents = model.draw_latents(UNITS, problem.seed + 1)
+    slack = TOLERANCE * max(finite, default=0)
+    for end in ENDS:
+        model, claimed = solution.witness(end), solution.claimed.get(end, getattr(solution.inner, end))
+        value, error = measure(model, problem.encoded if solution.restated is None else solution.restated, seed, UNITS)
+        attained.append(value)
+        if value != claimed and not abs(value - claimed) <= ERRORS * error + slack:
+            faults.append(f"the {end} witness gives {value:.5g}, not {claimed:.5g}")
         with torch.no_grad():
-            values = unit_values(model, latents, problem.expression).double()
-            drawn = replay(model, {name: value[:FIT_UNITS] for name, value in latents.items()})
-        attained.append(values.mean().item())
-        error = ERRORS * values.std().item() / math.sqrt(UNITS) + slack
-        if abs(attained[-1] - claimed) > error:
-            faults.append(f"the {end} witness gives {attained[-1]:.5g}, not {claimed:.5g}")
-        gap = distance(problem.data, {name: value.double().numpy() for name, value in drawn.items()}, problem.seed + 1)
+            drawn = replay(model, model.draw_latents(FIT_UNITS, seed))
+        shown = {
+            name: values.double().numpy() for name, values in drawn.items() if name not in restrictions.error_rates
+        }
+        tables = (
+            [solution.rows[end]]
+            if solution.rows.get(end)
+            else [each.data for each in problem.samples if not each.randomized]
+        )
+        gap = max((distance(rows, shown, seed) for rows in tables if not restrictions.selected), default=0.0)
         misfit = max(misfit, gap)
         if gap > MOST_MISFIT:
             faults.append(f"the {end} witness misses the data by {gap:.2f} standard deviations")

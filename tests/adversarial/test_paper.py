@@ -10,9 +10,8 @@ from pyrobound.adversarial import paper_game
 from pyrobound.adversarial.paper import PaperSearch, Schedule
 from pyrobound.assumptions import Linear
 from pyrobound.compiler.neural import compile_neural
-from pyrobound.model import read
-from pyrobound.problem import pose
-from pyrobound.query import ace
+from pyrobound.posing import Source
+from pyrobound.query.shorthands import ace
 
 BOW = "x -> y; x <-> y"
 CELLS = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [400, 100, 150, 350]})
@@ -22,7 +21,7 @@ TINY = Schedule(settling=1, iterates=3, rounds=6, updates=2, batch=64, units=256
 
 
 def bow(text=BOW, frame=CELLS, seed=0):
-    return pose(read(text, frame), frame, ace("x", "y"), sharing="component", counts="n", seed=seed)
+    return Source(text, frame, sharing="component", counts="n", seed=seed).pose(ace("x", "y"))
 
 
 def finish(search):
@@ -76,7 +75,7 @@ def test_a_linear_model_with_an_instrument_gives_about_the_ratio_of_covariances(
     z, hidden, noise = np.random.default_rng(0).normal(size=(3, 5000))
     frame = pd.DataFrame({"z": z, "x": z + hidden, "y": z + 3 * hidden + 0.3 * noise})
     ratio, regression = frame.cov().y / frame.cov().x, frame.cov().x.y / frame.x.var()
-    problem = pose(read("z -> x -> y; x <-> y", frame), frame, ace("x", "y", 1, 0), Linear("y"), sharing="component")
+    problem = Source("z -> x -> y; x <-> y", frame, sharing="component").pose(ace("x", "y", 1, 0), Linear("y"))
     solution = finish(PaperSearch(problem, Schedule(settling=60, iterates=20, rounds=150, batch=256, units=2048)))
     assert abs(regression - ratio.z) > 0.9
     assert solution.answer == pytest.approx((ratio.z, ratio.z), abs=0.3)

@@ -9,15 +9,14 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import Predictive
+from truth import read_data
 
 from pyrobound.assumptions import Restrictions
 from pyrobound.compiler.model import replay, unit_values
 from pyrobound.compiler.neural import compile_neural
 from pyrobound.compiler.neural_columns import decoder, encode
-from pyrobound.data import read_data
 from pyrobound.graph.text import parse
-from pyrobound.problem import project
-from pyrobound.query import ace
+from pyrobound.query.shorthands import ace
 
 GRAPH = "job -> took -> visits -> pay; {job grade} -> pay; job -> sector; took <-> grade; visits <-> grade"
 
@@ -37,7 +36,7 @@ def frame():
 
 
 def build(text=GRAPH, data=None, sharing="cause", seed=0, **restrictions):
-    graph = project(parse(text), sharing)
+    graph = parse(text).project() if sharing == "cause" else parse(text).with_merged_causes()
     table = read_data(frame() if data is None else data, graph.observed)
     return compile_neural(graph, table, Restrictions(**restrictions), seed=seed)
 

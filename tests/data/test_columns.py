@@ -3,8 +3,7 @@ import io
 import numpy as np
 import pandas as pd
 import pytest
-
-from pyrobound.data import read_data
+from truth import read_data
 
 RNG = np.random.default_rng(0)
 

@@ -1,9 +1,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from truth import table
-
-from pyrobound.data import read_data
+from truth import read_data, table
 
 TABLE = table([[30, 20], [10, 40]], "xy")
 

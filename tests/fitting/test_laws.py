@@ -2,9 +2,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import expit
-from truth import coin
+from truth import coin, read_data
 
-from pyrobound.data import read_data
 from pyrobound.fitting.critic import distance, unexplained
 from pyrobound.fitting.kernels import expand, fit_kernel
 from pyrobound.fitting.laws import fit_law

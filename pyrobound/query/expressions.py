@@ -1,9 +1,9 @@
-"""Causal questions: the mean of an expression in potential outcomes."""
+"""Numbers and events for each unit, in terms of its potential outcomes."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -72,7 +72,7 @@ class Var(Expression):
             )
 
     def do(self, settings: Mapping[str, Any] | None = None, /, **more: Any) -> Var:
-        """The value when these variables are set, each to a level or to one of its own potential outcomes."""
+        """The value when these variables are set, each to a level or to an expression."""
         merged = [*self.settings, *(settings or {}).items(), *more.items()]
         if len(dict(merged)) < len(merged):
             raise ValueError(f"A variable is set twice in {Var(self.name, tuple(merged))}. Set it once.")
@@ -99,85 +99,19 @@ class Apply(Expression):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Query:
-    """The mean of an expression over all units. Queries add, subtract, and scale by numbers."""
+class Along(Expression):
+    """The outcome with the treatment at `treated` along these paths, and at `control` along the rest.
 
-    expression: Expression
-    events: tuple[Expression, ...] = ()  # the parts that were passed to `P`, and so must be events
-    binary: str = ""  # a treatment whose levels were left out, and so must be 0 and 1
+    The graph turns it into nested potential outcomes.
+    """
 
-    def _with(self, symbol: str, other: Any) -> Query:
-        if isinstance(other, Query) and symbol != "*":
-            combined = Apply(symbol, self.expression, other.expression)
-            return Query(combined, (*self.events, *other.events), self.binary or other.binary)
-        if not isinstance(other, Real):
-            raise TypeError("Queries can be added to and subtracted from one another, and combined with numbers.")
-        return Query(Apply(symbol, self.expression, other), self.events, self.binary)
-
-    def __add__(self, other: Query | float) -> Query:
-        return self._with("+", other)
-
-    def __sub__(self, other: Query | float) -> Query:
-        return self._with("-", other)
-
-    def __mul__(self, number: float) -> Query:
-        return self._with("*", number)
-
-    def __neg__(self) -> Query:
-        return self * -1
-
-    def __rsub__(self, number: float) -> Query:
-        return -self + number
-
-    __radd__, __rmul__ = __add__, __mul__
-
-    def __bool__(self) -> bool:
-        raise TypeError("A query is neither true nor false. Pass it to pyrobound.bound.")
+    paths: tuple[tuple[str, ...], ...]
+    treated: Any
+    control: Any
 
     def __repr__(self) -> str:
-        text = ""
-        for weight, part in summands(self.expression):
-            if isinstance(part, Var):
-                shown = f"E[{part.name} | do({part.shown_settings})]" if part.settings else f"E[{part.name}]"
-            else:
-                shown = f"E[{repr(part)[1:-1]}]" if isinstance(part, Apply) else ""
-            size = "" if abs(weight) == 1 and shown else f"{abs(weight):g} "
-            text += f" {'-' if weight < 0 else '+'} {size}{shown}".rstrip()
-        return text.removeprefix(" + ").strip()
-
-
-def E(expression: Expression) -> Query:
-    """The mean of an expression.
-
-    >>> E(Var("y").do(x=1, w=1))
-    E[y | do(x=1, w=1)]
-    """
-    if not isinstance(expression, Expression):
-        raise TypeError(f"E and P take an expression, such as Var('y').do(x=1), not {expression!r}.")
-    return Query(expression)
-
-
-def P(event: Expression) -> Query:
-    """The probability of an event.
-
-    >>> P(Var("y").do(x=1) > Var("y").do(x=0))
-    E[y(x=1) > y(x=0)]
-    """
-    return Query(E(event).expression, events=(event,))
-
-
-def ace(treatment: str, outcome: str, treated: Any = None, control: Any = None) -> Query:
-    """The average causal effect. The two levels may be left out only for a 0/1 or boolean treatment.
-
-    >>> ace("educ", "wage", 16, 12)
-    E[wage | do(educ=16)] - E[wage | do(educ=12)]
-    """
-    if (treated is None) != (control is None):
-        raise ValueError("Give both the treated and the control level, or neither for a 0/1 treatment.")
-    first, second = (
-        Var(outcome).do({Var(treatment).name: level}) for level in ((1, 0) if treated is None else (treated, control))
-    )
-    return Query(first - second, binary=treatment if treated is None else "")
+        routes = ", ".join(" -> ".join(path) for path in self.paths)
+        return f"({self.paths[0][-1]} with {_show(self.treated)} along {routes}, and else {_show(self.control)})"
 
 
 def summands(expression: Any, weight: float = 1.0) -> Iterator[tuple[float, Any]]:
@@ -204,6 +138,22 @@ def variables(expression: Any, nested: bool = False) -> Iterator[Var]:
         yield expression
         for _, level in expression.settings if nested else ():
             yield from variables(level, nested)
+
+
+def bent(expression: Any, among: Set[str]) -> set[str]:
+    """Those of these variables that are compared with something, or multiplied by one another."""
+    if not isinstance(expression, Apply):
+        return set()
+    left, right = ({each.name for each in variables(side)} & among for side in (expression.left, expression.right))
+    if expression.symbol not in ARITHMETIC or (expression.symbol == "*" and left and right):
+        return left | right
+    return bent(expression.left, among) | bent(expression.right, among)
+
+
+def conjuncts(event: Expression) -> list[Expression]:
+    """The events that `&` joins."""
+    joined = isinstance(event, Apply) and event.symbol == "&"
+    return [*conjuncts(event.left), *conjuncts(event.right)] if joined else [event]  # type: ignore[attr-defined]
 
 
 def evaluate(expression: Any, value_of: Callable[[Var], Any]) -> Any:

@@ -1,58 +1,32 @@
-"""The engines by name, and the default that chooses between them."""
+"""An average causal effect under the default engine: the exact one, the adversarial one, or both."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Generator
 from dataclasses import replace
-from typing import Literal, Protocol
 
 from pyrobound.adversarial.ends import NOISY_GROUP
-from pyrobound.adversarial.paper import PaperSearch
 from pyrobound.adversarial.search import Search
-from pyrobound.exact.branching import GAP, QUICK, THOROUGH, Effort
+from pyrobound.engines.overlap import intersect
+from pyrobound.exact.branching import GAP, QUICK
 from pyrobound.exact.reduction import Reduction
 from pyrobound.exact.search import ExactSearch
-from pyrobound.exact.tables import Unsuitable
 from pyrobound.fitting.laws import ROWS_PER_CELL, SMALL_TABLE
 from pyrobound.problem import Problem
-from pyrobound.solution import Interval, Progress, Solution, Staged
-
-Engine = Literal["auto", "exact", "adversarial", "paper"]
+from pyrobound.solution import Interval, Solution, Staged, Unsuitable
 
 
-class Steps(Protocol):
-    def step(self) -> Progress: ...
-
-    def solution(self, stopped: str) -> Solution: ...
-
-
-def exact(problem: Problem, effort: Effort = THOROUGH) -> ExactSearch:
-    try:
-        return ExactSearch(problem, effort)
-    except Unsuitable as reason:
-        fix = "Use engine='auto'" if problem.contrast else "Only an average causal effect can be bounded without it"
-        raise Unsuitable(f"The exact engine cannot bound {problem.query}: {reason}. {fix}.") from None
-
-
-def auto(problem: Problem) -> Steps:
+def both(problem: Problem) -> Staged:
     """The exact engine where the data fill its tables, and the adversarial one where they do not."""
-    if problem.contrast is None:
-        return exact(problem, QUICK)
+    if problem.restrictions.linear:
+        return Search(problem)
     try:
         search = ExactSearch(problem, QUICK)
     except Unsuitable:
         return Search(problem)
-    return Both(search) if _well_filled(search.reduction) else Search(problem)
-
-
-ENGINES: dict[Engine, Callable[[Problem], Steps]] = {
-    "auto": auto,
-    "exact": exact,
-    "adversarial": Search,
-    "paper": PaperSearch,
-}
+    return Both(search) if well_filled(search.reduction) else Search(problem)
 
 
 class Both(Staged):
@@ -81,7 +55,7 @@ class Both(Staged):
         searched = self._search.solution(stopped)
         if searched.refuted or searched.answer != searched.outer:
             return exact
-        both = _overlap(exact.outer, searched.outer)
+        both = intersect([exact.outer, searched.outer])
 
         def cut_back(solution: Solution) -> Solution:
             outer, recheck = both.hull(solution.inner), functools.partial(_recheck_both, exact, searched)
@@ -98,15 +72,11 @@ class Both(Staged):
         return cut_back(exact)
 
 
-def _overlap(first: Interval, second: Interval) -> Interval:
-    return Interval(max(first.lower, second.lower), min(first.upper, second.upper))
-
-
 def _recheck_both(*solutions: Solution) -> Interval:
-    return _overlap(*(each.recheck() if each.recheck else each.outer for each in solutions))
+    return intersect([each.proves() for each in solutions])
 
 
-def _well_filled(reduction: Reduction) -> bool:
+def well_filled(reduction: Reduction) -> bool:
     """Thin tables have constraints that are mostly noise, and empty cells that regressions need not have."""
     tables, size = reduction.tables, reduction.tables.data.size
     for district in [*reduction.known[0], *reduction.unknown]:

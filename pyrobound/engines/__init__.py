@@ -1,0 +1,73 @@
+"""The engines by name, and the search that each starts for a problem."""
+
+from __future__ import annotations
+
+import functools
+from typing import Literal, Protocol, get_args
+
+from pyrobound.adversarial.paper import PaperSearch
+from pyrobound.adversarial.search import Search
+from pyrobound.assumptions import Linear, Range
+from pyrobound.engines.both import both, well_filled
+from pyrobound.engines.composite import Composite
+from pyrobound.engines.routes import Routed, exact_view
+from pyrobound.exact.branching import QUICK
+from pyrobound.exact.search import ExactSearch
+from pyrobound.problem import Problem
+from pyrobound.query import Mean
+from pyrobound.solution import Progress, Solution, Staged, Unsuitable
+
+Engine = Literal["auto", "exact", "adversarial", "paper"]
+
+
+class Steps(Protocol):
+    def step(self) -> Progress: ...
+
+    def solution(self, stopped: str) -> Solution: ...
+
+
+def check_engine(engine: Engine) -> None:
+    if engine not in get_args(Engine):
+        raise ValueError(f"engine={engine!r} is not available. Choose from {', '.join(map(repr, get_args(Engine)))}.")
+
+
+def start(problem: Problem, engine: Engine) -> Steps:
+    if engine == "paper":
+        if not _is_plain_effect(problem):
+            raise Unsuitable(
+                "engine='paper' bounds average causal effects on one complete sample, under Range and Linear alone. "
+                "Use engine='auto'."
+            )
+        return PaperSearch(problem)
+    query, for_mean = problem.encoded, functools.partial(_for_mean, engine)
+    if isinstance(query, Mean) and query.given is None and not problem.restrictions.excesses:
+        return for_mean(problem)
+    return Composite(problem, for_mean, {"auto": _not_tabular, "exact": lambda _: False}.get(engine, bool))
+
+
+def _for_mean(engine: Engine, problem: Problem) -> Staged:
+    if engine == "exact":
+        try:
+            for each in set(problem.assumptions) - set(exact_view(problem).assumptions):
+                raise Unsuitable(f"it does not use {each!r}")
+            return ExactSearch(problem)
+        except Unsuitable as reason:
+            raise Unsuitable(f"The exact engine cannot bound {problem.query}: {reason}. Use engine='auto'.") from None
+    if _is_plain_effect(problem):
+        return both(problem) if engine == "auto" else Search(problem)
+    return Routed(problem, programmes=engine == "auto")
+
+
+def _is_plain_effect(problem: Problem) -> bool:
+    simple = all(isinstance(each, Range | Linear) for each in problem.assumptions)
+    return simple and problem.plain and problem.contrast is not None and problem.contrast.weights == (1, -1)
+
+
+def _not_tabular(problem: Problem) -> bool:
+    """Whether the exact engine would leave the query to the others, or use less than they do."""
+    parts = [part for mean in problem.encoded.means() for part in mean.parts]
+    view = exact_view(problem.asking(sum(parts[1:], parts[0])))
+    try:
+        return len(view.assumptions) < len(problem.assumptions) or not well_filled(ExactSearch(view, QUICK).reduction)
+    except Unsuitable:
+        return True

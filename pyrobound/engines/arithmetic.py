@@ -1,0 +1,122 @@
+"""Arithmetic on answers, and witnesses for an answer that no one search gave."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from pyrobound.compiler.model import measure
+from pyrobound.engines.overlap import weakest
+from pyrobound.problem import Problem
+from pyrobound.query import Query
+from pyrobound.query.spans import minus, plus, times
+from pyrobound.solution import ENDS, EVERYTHING, End, Interval, Solution
+
+# An interval this narrow, relative to its size, is a point. The polynomial solver closes its gaps that far.
+POINT = 2e-5
+# A witness whose replay is within this many standard errors of the answer lies in it.
+ERRORS = 3
+
+
+def is_point(interval: Interval) -> bool:
+    return math.isfinite(sum(interval)) and interval.upper - interval.lower <= POINT * max(map(abs, interval))
+
+
+def apply(symbol: str, left: Interval, right: Interval) -> Interval:
+    if symbol == "/":
+        if right.lower < 0 < right.upper:
+            return EVERYTHING
+        ends = [1 / end if end else math.copysign(math.inf, sum(right)) for end in right]
+        right = Interval(min(ends), max(ends))
+    return Interval(*(float(end) + 0.0 for end in {"+": plus, "-": minus}.get(symbol, times)(left, right)))
+
+
+@dataclass(frozen=True, eq=False)
+class Attained:
+    """The query's value in one witness of some solution."""
+
+    value: float
+    solution: Solution
+    end: End
+
+
+def replayed(problem: Problem, answer: Interval, choices: Iterable[tuple[Solution, End]]) -> Attained:
+    """The first of these witnesses whose value lies in the answer, or else the first that has a value."""
+    found = []
+    for solution, end in choices:
+        value, error = measure(solution.witness(end), problem.encoded, problem.seed)
+        if answer.holds(Interval(value, value), ERRORS * error if math.isfinite(error) else 0):
+            return Attained(min(max(value, answer.lower), answer.upper), solution, end)
+        found.append(Attained(value, solution, end))
+    return next((each for each in found if not math.isnan(each.value)), replace(found[0], value=answer.lower))
+
+
+def assemble(
+    parts: Sequence[Solution],
+    answer: Interval,
+    outer: Interval,
+    ends: Sequence[Attained],
+    proves: Callable[[], Interval],
+) -> Solution:
+    """An answer that rests on all that these parts rest on."""
+    chosen = dict(zip(ENDS, sorted(ends, key=lambda each: each.value), strict=True))
+    inner = Interval(*(each.value for each in chosen.values()))
+    answer = answer.hull(inner)
+    status = weakest(*parts, point=is_point(answer))
+    slack = POINT * max((abs(end) for end in answer if math.isfinite(end)), default=0)
+
+    def gathered(field: str) -> tuple[Any, ...]:
+        return tuple(dict.fromkeys(entry for part in parts for entry in getattr(part, field)))
+
+    return Solution(
+        answer,
+        inner,
+        outer.hull(answer),
+        "certified" if status == "sharp" and not inner.holds(answer, slack) else status,
+        next((part.stopped for part in parts if part.stopped != "converged"), "converged"),
+        lambda end: chosen[end].solution.witness(chosen[end].end),
+        all(part.identified for part in parts),
+        proves,
+        any(part.solver_trusted for part in parts),
+        gathered("relied_on"),
+        gathered("ranges_used"),
+        gathered("notes"),
+        next(iter(filter(None, (part.refuted for part in parts))), ""),
+        {end: each.solution.rows[each.end] for end, each in chosen.items() if each.end in each.solution.rows},
+    )
+
+
+def combine(problem: Problem, symbol: str, *sides: tuple[Query, Solution] | float) -> Solution:
+    """Each side is a number, or a query and its answer. The result is sharp only if one of the two is a point."""
+    parts = [side for side in sides if isinstance(side, tuple)]
+
+    def both(get: Callable[[Solution], Interval]) -> Interval:
+        return apply(symbol, *(get(side[1]) if isinstance(side, tuple) else Interval(side, side) for side in sides))
+
+    free = [part for part in parts if not is_point(part[1].answer)]
+    (asked, leader), answer, solutions = (free or parts)[0], both(lambda each: each.answer), [each for _, each in parts]
+    split = any(each.restated is not None and each.rows for each in solutions)
+
+    def attained(end: End) -> Attained:
+        value = both(lambda each: Interval(*[getattr(each.inner, end)] * 2)).lower
+        if split or (len(free) < 2 and math.isfinite(value)):
+            return Attained(value, leader, end)
+        return replayed(problem, answer, [(leader, end), *((each, at) for _, each in free[::-1] for at in ENDS)])
+
+    ends = sorted(map(attained, ENDS), key=lambda each: each.value)
+    found = assemble(solutions, answer, both(lambda each: each.outer), ends, functools.partial(both, Solution.proves))
+    if not split:
+        return found
+    note = f"The parts of the query were bounded on different rows, and the witnesses speak only for {asked}."
+    return replace(
+        found,
+        status="certified" if found.status == "sharp" and len(free) > 1 else found.status,
+        notes=(*found.notes, *[note] * (len(parts) > 1)),
+        restated=asked if leader.restated is None else leader.restated,
+        claimed={
+            end: leader.claimed.get(at.end, getattr(leader.inner, at.end)) for end, at in zip(ENDS, ends, strict=True)
+        },
+    )

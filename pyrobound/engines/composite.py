@@ -1,0 +1,145 @@
+"""Conditions, ratios and sums of them, taken apart into the single means that an engine bounds."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator
+from dataclasses import replace
+
+from pyrobound.assumptions import Compared
+from pyrobound.engines.arithmetic import combine, is_point
+from pyrobound.engines.conditions import Restated, near_points, restate
+from pyrobound.engines.fractions import ZERO, never, payoffs, ratio
+from pyrobound.engines.overlap import STATUSES
+from pyrobound.problem import Problem
+from pyrobound.query import Combined, Expression, Mean, Query
+from pyrobound.solution import ENDS, EVERYTHING, Contradiction, Interval, Solution, Staged, Status, Work
+
+
+class Composite(Staged):
+    """`engine` starts the search for one mean. With `restating`, conditions are first restated where that helps."""
+
+    def __init__(
+        self, problem: Problem, engine: Callable[[Problem], Staged], restating: Callable[[Problem], bool]
+    ) -> None:
+        super().__init__()
+        self.problem, self._engine, self._restating = problem, engine, restating
+        self._solution: Solution | None = None
+        self._stopped = ""
+
+    @property
+    def so_far(self) -> Interval:
+        return self._solution.outer if self._solution else EVERYTHING
+
+    def _run(self) -> Generator[str]:
+        try:
+            self._solution = yield from self._whole(self.problem)
+        except Contradiction:
+            members = list(self.problem.assumptions)
+            for member in self.problem.assumptions:
+                rest = [each for each in members if each is not member]
+                if (yield from self._contradictory(self.problem.assuming(rest.__contains__))):
+                    members = rest
+            named = " and ".join(map(repr, members))
+            raise Contradiction(f"No model of the graph and these data can meet {named}. Relax or drop one.") from None
+
+    def _contradictory(self, problem: Problem) -> Generator[str, None, bool]:
+        try:
+            yield from self._whole(problem)
+        except ValueError as error:
+            return isinstance(error, Contradiction)
+        return False
+
+    def solution(self, stopped: str) -> Solution:
+        if self._solution:
+            return self._solution
+        # Each mean's engine has a valid answer before its first step.
+        self._stopped, stages = stopped, self._whole(self.problem.assuming(lambda each: not isinstance(each, Compared)))
+        try:
+            while True:
+                next(stages)
+        except StopIteration as finished:
+            return replace(finished.value, answer=finished.value.outer, status="unconverged", stopped=stopped)
+        finally:
+            self._stopped = ""
+
+    def _whole(self, problem: Problem) -> Work:
+        bare, assumptions = problem.assuming(lambda each: not isinstance(each, Compared)), []
+        for each in problem.assumptions:
+            if isinstance(each, Compared):
+                limits = []
+                for excess in each.excesses:
+                    limits.append((yield from self._limit(replace(bare, encoded=excess), each)))
+                each = replace(each, excesses=tuple(limits))
+            assumptions.append(each)
+        return (yield from self._restated(near_points(replace(problem, assumptions=tuple(assumptions))), self._query))
+
+    def _limit(self, problem: Problem, comparison: Compared) -> Generator[str, None, Mean]:
+        """A single mean with the sign of the problem's query."""
+        query = problem.encoded if isinstance(problem.encoded, Mean) else (yield from self._folded(problem))
+        if isinstance(query, Mean):
+            return Mean(query.numerator)
+        raise ValueError(
+            f"The assumption {comparison!r} has several conditions or denominators that the data do not fix. Multiply "
+            "it out, or compare under one condition."
+        )
+
+    def _mean(self, problem: Problem, expression: Expression) -> Work:
+        search = self._engine(problem.asking(expression))
+        if not self._stopped:
+            yield from search.stages()
+        return search.solution(self._stopped)
+
+    def _restated(self, restated: Restated, solve: Callable[[Problem], Work]) -> Work:
+        problem, found = restated.problem, (yield from solve(restated.problem))
+        if restated.smoothed:
+            status: Status = "estimated" if is_point(found.answer) else "searched"
+            outer = payoffs(problem).hull(found.outer)
+            found = replace(found, status=max(status, found.status, key=STATUSES.index), outer=outer, recheck=None)
+        rows = {} if problem.data is self.problem.data else dict.fromkeys(ENDS, problem.data)
+        asked = problem.encoded if found.restated is None else found.restated
+        return replace(found, notes=(*restated.notes, *found.notes), rows={**rows, **found.rows}, restated=asked)
+
+    def _query(self, problem: Problem) -> Work:
+        query = problem.encoded
+        if isinstance(query, Mean):
+            if query.given is not None and self._restating(problem):
+                return (yield from self._restated(restate(problem), self._parts))
+            return (yield from self._parts(problem))
+        if not self._restating(problem):
+            problem = replace(problem, encoded=(yield from self._folded(problem)))
+        return (yield from self._parts(problem))
+
+    def _parts(self, problem: Problem) -> Work:
+        query, bound = problem.encoded, functools.partial(self._mean, problem)
+        if isinstance(query, Mean):
+            if query.given is None:
+                return (yield from bound(query.expression))
+            return (yield from ratio(problem, bound, query.numerator, query.given, not self._stopped))
+        assert isinstance(query, Combined)
+        left, right = query.left, query.right
+        alike = isinstance(left, Mean) and isinstance(right, Mean) and repr(left.given) == repr(right.given)
+        if query.symbol == "/" and alike and (left.given is None or not self._restating(problem)):
+            return (yield from ratio(problem, bound, left.numerator, right.numerator, not self._stopped))
+        sides = []
+        for side in (left, right):
+            found = (yield from self._query(replace(problem, encoded=side))) if isinstance(side, Query) else None
+            sides.append(side if found is None else (side, found))
+        return combine(problem, query.symbol, *sides)
+
+    def _folded(self, problem: Problem) -> Generator[str, None, Query]:
+        """The query, with each condition whose probability the data fix written as a number, if it has several."""
+        events, chances = {repr(mean.given): mean.given for mean in problem.encoded.means()}, {}
+        if len(events) < 2:
+            return problem.encoded
+        for key, event in events.items():
+            if event is not None and (found := (yield from self._mean(problem, event))).outer.upper <= ZERO:
+                raise never(problem)
+            if event is not None and is_point(found.outer):
+                chances[key] = found.outer.upper
+
+        def fold(mean: Mean) -> Mean:
+            chance = chances.get(repr(mean.given))
+            return Mean(mean.numerator / chance) if chance else mean
+
+        return problem.encoded.with_means(fold)

@@ -1,0 +1,154 @@
+"""Conditional queries, restated so that the engines for continuous data can take them."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from pyrobound.assumptions import Sensitivity
+from pyrobound.engines.fractions import never
+from pyrobound.fitting.partition import quantiles
+from pyrobound.graph.mixed import Graph, unused_name
+from pyrobound.problem import Problem
+from pyrobound.query import Apply, Expression, Mean, Query, Var, evaluate, variables
+from pyrobound.query.expressions import conjuncts
+
+# A continuous value that fewer rows than this share stands for the rows near it.
+FEWEST_AT_A_POINT = 5
+# Those are this share of the rows over their fifth root, the rate at which a local mean's bias and noise balance.
+NEAR_SHARE = 0.5
+
+
+@dataclass(frozen=True, eq=False)
+class Restated:
+    """A problem with the same answer, or with `smoothed` about the same."""
+
+    problem: Problem
+    notes: tuple[str, ...] = ()
+    smoothed: bool = False
+
+
+def near_points(problem: Problem) -> Restated:
+    """No unit has exactly a given continuous value, so such a condition becomes a window round that value."""
+    data, notes = problem.data, []
+
+    def widened(event: Expression) -> Expression:
+        if not (isinstance(event, Apply) and event.symbol == "==" and isinstance(event.right, float)):
+            return event
+        if not (isinstance(event.left, Var) and data.columns[event.left.name].kind == "continuous"):
+            return event
+        gaps = np.nan_to_num(np.abs(data.values[event.left.name] - event.right), nan=np.inf)
+        if data.weight @ (gaps == 0) * data.size >= FEWEST_AT_A_POINT:
+            return event
+        reach = float(quantiles(gaps, data.weight, np.array(NEAR_SHARE * data.size**-0.2)))
+        notes.append(
+            f"The condition {event} has probability zero, so the units within {reach:.3g} of that value stand for it. "
+            "This takes the answer to change smoothly with that value."
+        )
+        return (event.left >= event.right - reach) & (event.left <= event.right + reach)
+
+    def restate(mean: Mean) -> Mean:
+        return mean if mean.given is None else Mean(mean.expression, _all([*map(widened, conjuncts(mean.given))]))
+
+    encoded = problem.encoded.with_means(restate)
+    return Restated(replace(problem, encoded=encoded), tuple(notes), True) if notes else Restated(problem)
+
+
+def restate(problem: Problem) -> Restated:
+    """Take the rows that meet a condition on covariates; then write the treated's or compliers' effect without one."""
+    restrictions, mean = problem.restrictions, problem.encoded
+    assert isinstance(mean, Mean)
+    assert mean.given is not None
+    records = len(problem.samples) > 1 or problem.samples[0].randomized or restrictions.selected
+    # Equations are alike for every unit, so the other rows tell of these too. Comparisons speak of all the rows.
+    if records or restrictions.error_rates or restrictions.excesses or problem.rangeless or restrictions.kept:
+        return Restated(problem)
+    moved = problem.graph.descendants(*problem.treatments) | problem.data.incomplete
+    events, notes = conjuncts(mean.given), []
+    early = [each for each in events if not any(part.settings or part.name in moved for part in variables(each))]
+    if early:
+        problem = _among(problem, functools.reduce(operator.and_, early))
+        events = [each for each in events if not any(each is other for other in early)]
+        notes.append("The witnesses describe only the units that meet the condition on covariates.")
+    encoded = _on_treated(problem, mean.expression, events)
+    if encoded is None and (encoded := _on_compliers(problem, mean.expression, events)) is not None:
+        notes.append("With no defiers, this is a ratio of the instrument's two effects. The witnesses show those.")
+    return Restated(
+        replace(problem, encoded=Mean(mean.expression, _all(events)) if encoded is None else encoded), tuple(notes)
+    )
+
+
+def _all(events: Sequence[Expression]) -> Expression | None:
+    return functools.reduce(operator.and_, events) if events else None
+
+
+def _among(problem: Problem, event: Expression) -> Problem:
+    """Picking rows by some variables can tie together all their causes, so those get one hidden cause."""
+    data, graph, names = problem.data, problem.graph, {each.name for each in variables(event)}
+    rows = evaluate(event, lambda each: data.values[each.name]) > 0
+    if not rows.any():
+        raise never(problem)
+    causes = graph.ancestors(*names)
+    tied = causes.union(*(children for children in graph.causes.values() if children & causes))
+    edges = [edge for edge in graph.edges if edge[0] not in graph.hidden]
+    graph = Graph.from_causes(graph.observed, edges, {**graph.causes, unused_name("condition", graph.nodes): tied})
+    # The limit on the odds holds given the treatment's parents, and not given anything more.
+    view = problem.assuming(lambda each: not isinstance(each, Sensitivity) or names <= graph.parents(each.variable))
+    return view.on(data.once(repr(event), lambda: data.where(rows)), graph.project())
+
+
+def _level(event: Expression) -> tuple[Var, float] | None:
+    """The variable and the value of an event such as `x == 1`."""
+    if isinstance(event, Var):
+        return event, 1.0
+    simple = isinstance(event, Apply) and event.symbol == "==" and isinstance(event.left, Var)
+    return (event.left, event.right) if simple and isinstance(event.right, float) else None  # type: ignore[attr-defined]
+
+
+def _on_treated(problem: Problem, expression: Expression, events: Sequence[Expression]) -> Query | None:
+    """With two levels, what the units at one would have had at the other is the whole mean less what was seen."""
+    data, contrast, found = problem.data, problem.asking(expression).contrast, [*map(_level, events)]
+    if contrast is None or len(found) != 1 or found[0] is None or repr(found[0][0]) != contrast.treatment:
+        return None
+    doses, outcome = data.values[contrast.treatment], data.values[contrast.outcome]
+    chosen = doses == found[0][1]
+    other = np.unique(doses[~chosen])
+    if len(other) != 1 or not chosen.any() or np.isnan(outcome).any() or {*contrast.doses} != {found[0][1], other[0]}:
+        return None
+    weights, share = dict(zip(contrast.doses, contrast.weights, strict=True)), data.weight @ chosen
+    seen = data.weight @ (outcome * np.where(chosen, weights[found[0][1]], -weights[other[0]]))
+    unseen = Var(contrast.outcome).do({contrast.treatment: float(other[0])})
+    return Mean(float(weights[other[0]] / share) * unseen + float(seen / share + contrast.constant))
+
+
+def _on_compliers(problem: Problem, expression: Expression, events: Sequence[Expression]) -> Query | None:
+    """Imbens and Angrist's ratio. It is needed only where the instrument has continuous controls."""
+    graph, contrast, found = problem.graph, problem.asking(expression).contrast, [*map(_level, events)]
+    if contrast is None or contrast.weights[0] != -contrast.weights[1] or len(found) != 2 or None in found:
+        return None
+    treatment, outcome = contrast.treatment, contrast.outcome
+    offers = {level: each.settings for each, level in filter(None, found) if each.name == treatment}
+    if {*offers} != {*contrast.doses} or {*offers} != {*problem.data.columns[treatment].points}:
+        return None
+    settings = [setting for dose in contrast.doses for setting in offers[dose]]
+    if len(settings) != 2 or len(dict(settings)) != 1 or any(isinstance(level, Expression) for _, level in settings):
+        return None
+    (instrument, first), (_, second) = settings
+    least, most = problem.restrictions.slopes.get((treatment, instrument), (-1, 1))
+    rises = (first - second) * (contrast.doses[0] - contrast.doses[1]) > 0
+    aside = graph.subgraph(graph.observed, without=[(instrument, treatment)]).descendants(instrument)
+    if (least < 0 if rises else most > 0) or aside & {treatment, outcome}:
+        return None
+    if problem.data.discrete(problem.relevant - {outcome}):
+        return None
+    top, bottom = (
+        Var(name).do({instrument: first}) - Var(name).do({instrument: second}) for name in (outcome, treatment)
+    )
+    bottom = bottom / (contrast.doses[0] - contrast.doses[1])
+    return Mean(
+        contrast.weights[0] * top + contrast.constant * bottom if contrast.constant else contrast.weights[0] * top
+    ) / Mean(bottom)

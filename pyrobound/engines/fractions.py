@@ -1,0 +1,134 @@
+"""A ratio of two means, bounded jointly by bounding single means.
+
+The ratio is at most t in every model exactly when the numerator less t times the denominator is at most zero in every
+model. The greatest value of that is convex in t, so secants reach its root from below, and each gives a valid bound.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+from pyrobound.engines.arithmetic import Attained, assemble, combine, is_point, replayed
+from pyrobound.engines.overlap import intersect
+from pyrobound.problem import Problem
+from pyrobound.query import Expression, Mean
+from pyrobound.query.spans import span
+from pyrobound.solution import ENDS, EVERYTHING, SIGNS, End, Interval, Solution, Work
+
+# A linear programme's secants end in a few steps. Where the solver cannot close its gaps, each is slow and gains little.
+MOST_SECANTS, FEW_SECANTS = 12, 3
+# Relative to the numerator's size, a value below the first is zero. Ends that are not sharp are sought to the second.
+ZERO, ROUGHLY = 1e-9, 2e-3
+
+
+def never(problem: Problem) -> ValueError:
+    return ValueError(
+        f"A condition or a denominator of {problem.query} is zero in every model that fits the data and the "
+        "assumptions, so the query has no value. Widen the condition."
+    )
+
+
+def payoffs(problem: Problem) -> Interval:
+    """All that the query could be, whatever the data."""
+    if not isinstance(problem.encoded, Mean):
+        return EVERYTHING
+    return Interval(*map(float, span(problem.encoded.expression, lambda each: problem.range(each.name))))
+
+
+@dataclass(frozen=True, eq=False)
+class Secants:
+    """The trials for one end. Values are signed so that more is further out."""
+
+    end: End
+    bottoms: Solution
+    size: float
+    steps: list[tuple[float, Solution]]
+
+    def heights(self, get: Callable[[Solution], Interval]) -> list[float]:
+        return [SIGNS[self.end] * getattr(get(each), self.end) for _, each in self.steps]
+
+    def bound(self, get: Callable[[Solution], Interval]) -> float:
+        """What the trials prove, when each of them is read in this way."""
+        least = get(self.bottoms).lower
+        return min(
+            guess if height <= ZERO * self.size else guess + height / least if least > ZERO else math.inf
+            for (guess, _), height in zip(self.steps, self.heights(get), strict=True)
+        )
+
+    @property
+    def sharp(self) -> bool:
+        return all(each.status == "sharp" for _, each in self.steps)
+
+    def attained(self, problem: Problem, answer: Interval) -> Attained:
+        # The step before the root is on the last straight piece. Its witness, unlike the root's, has a denominator.
+        rooted = self.heights(attrgetter("answer"))[-1] <= ZERO * self.size and len(self.steps) > 2
+        if rooted and self.sharp:
+            return Attained(getattr(answer, self.end), self.steps[-2][1], self.end)
+        choices = [(each, self.end) for _, each in self.steps[: len(self.steps) - rooted][::-1]]
+        return replayed(problem, answer, [*choices, (self.bottoms, "upper")])
+
+
+def _seek(
+    bound: Callable[[float], Work], tops: Solution, bottoms: Solution, end: End, limit: float
+) -> Generator[str, None, Secants]:
+    """`bound(t)` bounds the numerator less t times the denominator, which is never negative."""
+    sign, (least, most) = SIGNS[end], bottoms.answer
+    size = max((abs(each) for each in tops.answer if math.isfinite(each)), default=0) or 1.0
+    near = sign * getattr(tops.answer, ENDS[end == "lower"])
+    found, guess = Secants(end, bottoms, size, []), ((near if math.isfinite(near) else 0) - size * ROUGHLY) / most
+    for _ in range(MOST_SECANTS if tops.stopped == "converged" else FEW_SECANTS):
+        found.steps.append((guess, (yield from bound(sign * guess))))
+        heights, left = found.heights(attrgetter("answer")), found.bound(attrgetter("answer")) - guess
+        if math.isinf(heights[-1]) or heights[-1] <= ZERO * size:
+            break
+        if not found.sharp and min(left, sign * limit - guess) <= ROUGHLY * size / most:
+            break
+        slope = (heights[-2] - heights[-1]) / (guess - found.steps[-2][0]) if len(heights) > 1 else 1.5 * most
+        if slope <= ZERO * most:
+            break
+        guess += heights[-1] / max(slope, least)
+    return found
+
+
+def ratio(
+    problem: Problem, bound: Callable[[Expression], Work], top: Expression, bottom: Expression, joint: bool
+) -> Work:
+    """Without `joint`, the two means are only bounded apart."""
+    bottoms = yield from bound(bottom)
+    unit = (
+        1.0
+        if isinstance(problem.encoded, Mean)
+        else max(problem.data.columns[name].spread for name in problem.outcomes)
+    )
+    if max(map(abs, bottoms.answer)) <= ZERO * min(unit, 1):
+        raise never(problem)
+    if bottoms.answer.upper <= 0:
+        return (yield from ratio(problem, bound, -top, -bottom, joint))
+    tops = yield from bound(top)
+    apart, limits = combine(problem, "/", (Mean(top), tops), (Mean(bottom), bottoms)), payoffs(problem)
+    answer, outer = (intersect([each, limits]).hull(apart.inner) for each in (apart.answer, apart.outer))
+    apart = replace(apart, answer=answer, outer=outer, recheck=functools.partial(_within, apart.proves, limits))
+    if bottoms.answer.lower < -ZERO * bottoms.answer.upper or math.isinf(bottoms.answer.upper):
+        return replace(apart, notes=(*apart.notes, "The denominator can have either sign, or any size."))
+    if is_point(bottoms.answer) or apart.refuted or not joint:
+        return apart
+    sought = []
+    for end, limit in zip(ENDS, answer, strict=True):
+        sought.append((yield from _seek(lambda guess: bound(top - guess * bottom), tops, bottoms, end, limit)))
+
+    def read(get: Callable[[Solution], Interval]) -> Interval:
+        return intersect([Interval(*(SIGNS[each.end] * each.bound(get) + 0.0 for each in sought)), get(apart)]).hull()
+
+    answer = read(attrgetter("answer"))
+    parts, ends = [each.steps[-1][1] for each in sought], [each.attained(problem, answer) for each in sought]
+    found = assemble(parts, answer, read(attrgetter("outer")), ends, functools.partial(read, Solution.proves))
+    zero = "The condition or the denominator may be zero. The bounds are over the models in which it is not."
+    return replace(found, identified=apart.identified, notes=(*found.notes, *[zero] * (bottoms.answer.lower <= ZERO)))
+
+
+def _within(proves: Callable[[], Interval], limits: Interval) -> Interval:
+    return intersect([proves(), limits])

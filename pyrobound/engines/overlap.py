@@ -1,0 +1,108 @@
+"""Several valid answers to one question, as one: each end comes from the answer that is tightest there."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pyrobound.assumptions import About, Assumption, Mismeasured, Range, Selected
+from pyrobound.problem import Problem
+from pyrobound.query import summands, variables
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Status
+
+# From the strongest claim to the weakest.
+STATUSES: list[Status] = ["sharp", "certified", "estimated", "searched", "unconverged"]
+# An end must be tighter by this share of the query's spread to displace one that came earlier.
+TIE = 2e-5
+# Two answers whose ends cross by no more than this many rough standard errors are taken to touch.
+TOUCHING_ERRORS = 8
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """An answer, and the view of the problem that it is for."""
+
+    view: Problem
+    solution: Solution
+
+    def ignored(self, problem: Problem) -> list[Assumption]:
+        """The assumptions that bear on the query, and that the view does without."""
+        return [
+            each
+            for each in problem.assumptions
+            if each not in self.view.assumptions and not isinstance(each, Range | Mismeasured | Selected)
+            if not isinstance(each, About) or each.variable in problem.relevant
+        ]
+
+    def partial(self, problem: Problem) -> bool:
+        return bool(self.ignored(problem)) or self.view.graph != problem.graph or self.view.samples != problem.samples
+
+
+def weakest(*solutions: Solution, point: bool) -> Status:
+    status = max((each.status for each in solutions), key=STATUSES.index)
+    return "searched" if status == "estimated" and not point else status
+
+
+def intersect(intervals: Sequence[Interval]) -> Interval:
+    return Interval(max(each.lower for each in intervals), min(each.upper for each in intervals))
+
+
+def overlap(problem: Problem, found: Sequence[Found]) -> Solution:
+    if refuted := [each for each in found if each.solution.refuted]:
+        found = refuted[:1]
+    spread = sum(
+        abs(weight) * max((problem.data.columns[each.name].spread for each in variables(part)), default=0)
+        for weight, part in summands(problem.expression)
+    )
+
+    def tightest(end: End) -> Found:
+        reach = [SIGNS[end] * getattr(each.solution.answer, end) for each in found]
+        return next(each for each, far in zip(found, reach, strict=True) if far <= min(reach) + TIE * spread)
+
+    chosen = {end: tightest(end) for end in ENDS}
+    lower, upper = (chosen[end].solution for end in ENDS)
+    answer, used = Interval(lower.answer.lower, upper.answer.upper), list(dict.fromkeys(chosen.values()))
+    notes = [note for each in used for note in each.solution.notes]
+    if answer.lower > answer.upper + TOUCHING_ERRORS * spread / math.sqrt(min(s.data.size for s in problem.samples)):
+        notes.append(
+            f"Some of the assumptions or studies give {lower.answer}, and others give {upper.answer}. They disagree, so "
+            "the answer spans both."
+        )
+        answer, chosen = lower.answer.hull(upper.answer), {"lower": chosen["upper"], "upper": chosen["lower"]}
+    inner = Interval(*(getattr(chosen[end].solution.inner, end) for end in ENDS))
+    sides = ENDS if inner.lower <= inner.upper else ENDS[::-1]
+    answer, source = answer.hull(inner), dict(zip(ENDS, sides, strict=True))
+    point = answer.upper - answer.lower <= TIE * spread
+    status = weakest(lower, upper, point=point)
+    if status == "sharp" and not point and any(each.partial(problem) for each in used):
+        status = "certified"
+    outer = intersect([each.solution.outer for each in found]).hull(answer)
+    return replace(
+        max(lower, upper, key=lambda each: STATUSES.index(each.status)),
+        answer=answer,
+        inner=inner.hull(),
+        outer=answer if outer.holds(answer) and answer.holds(outer, TIE * spread) else outer,
+        status=status,
+        witness=lambda end: chosen[source[end]].solution.witness(source[end]),
+        identified=any(each.solution.identified for each in found),
+        recheck=lambda: intersect([each.solution.proves() for each in found]).hull(),
+        solver_trusted=any(each.solution.solver_trusted for each in found),
+        relied_on=tuple(dict.fromkeys([*lower.relied_on, *upper.relied_on])),
+        ranges_used=tuple(dict.fromkeys([*lower.ranges_used, *upper.ranges_used])),
+        notes=tuple(dict.fromkeys([*notes, *_left_out(problem, used)])),
+        rows={
+            end: chosen[source[end]].view.data for end in ENDS if chosen[source[end]].view.samples != problem.samples
+        },
+    )
+
+
+def _left_out(problem: Problem, used: Sequence[Found]) -> list[str]:
+    notes = []
+    for end, each in zip(ENDS, used, strict=False):
+        subject = f"The {end} end and its witness do" if len(used) > 1 else "The bounds and their witnesses do"
+        hidden = sorted(set(problem.graph.observed) - set(each.view.graph.observed))
+        parts = [*map(repr, each.ignored(problem)), *(f"the column {name}" for name in hidden)]
+        parts += ["the other studies"] * (len(each.view.samples) < len(problem.samples))
+        notes += [f"{subject} without {', '.join(parts)}. The sharp bounds may be narrower."] * bool(parts)
+    return notes

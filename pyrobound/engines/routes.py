@@ -1,0 +1,169 @@
+"""Every way to bound one mean, from the one that can use the most to the one that always works."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
+from types import UnionType
+
+from pyrobound.adversarial.search import Search
+from pyrobound.assumptions import (
+    Additive,
+    Compared,
+    Keep,
+    Linear,
+    Lipschitz,
+    Mismeasured,
+    Range,
+    Selected,
+    Sensitivity,
+    Sloped,
+)
+from pyrobound.engines.both import well_filled
+from pyrobound.engines.overlap import Found, overlap
+from pyrobound.estimated import chain, kept, sensitivity
+from pyrobound.exact import coarse
+from pyrobound.exact.branching import QUICK, Effort
+from pyrobound.exact.search import ExactSearch
+from pyrobound.problem import Problem
+from pyrobound.rowwise import search as rowwise
+from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitable, Work
+from pyrobound.views import single_studies
+
+Start = Callable[[Problem], Staged | Work | Solution]
+
+
+def using(problem: Problem, *kinds: type | UnionType) -> Problem:
+    """What is said of the records is never dropped, since doing without it would narrow the bounds."""
+    return problem.assuming(lambda each: isinstance(each, (Range, Selected, Mismeasured, *kinds)))
+
+
+def exact_view(problem: Problem) -> Problem:
+    """Under a declared range a number can lie between its levels, which a limit on its slope would then rule out."""
+    between = {name for name in problem.restrictions.ranges if not problem.data.columns[name].labelled}
+    view = using(problem, Sloped, Compared)
+    return view.assuming(lambda each: not (isinstance(each, Lipschitz) and each.variable in between))
+
+
+@dataclass(frozen=True)
+class Route:
+    view: Problem
+    start: Start
+
+
+def routes(problem: Problem, programmes: bool) -> Iterator[Route]:
+    """With `programmes`, the exact engine is among them."""
+    restrictions, studies = problem.restrictions, functools.cache(lambda: list(single_studies(problem)))
+    discrete, full = problem.data.discrete(problem.relevant), exact_view(problem)
+    if not (problem.treatments or discrete):
+        yield from (Route(using(each, Sloped), rowwise.solve) for each in studies())
+    if restrictions.linear or restrictions.additive:
+        yield from (Route(using(each, Linear, Additive), rowwise.solve) for each in studies())
+    if restrictions.kept:
+        yield from (Route(using(each, Keep), kept.solve) for each in studies())
+    if restrictions.gammas:
+        yield from (Route(using(each, Sensitivity), sensitivity.solve) for each in studies())
+    if programmes and discrete:
+        yield Route(full, functools.partial(_exact, filled=True))
+    for study in studies():
+        if restrictions.slopes:
+            yield Route(using(study, Sloped), rowwise.solve)
+        yield Route(using(study), chain.solve)
+        yield Route(using(study, Linear), _adversarial)
+    if programmes:
+        for view in dict.fromkeys([full, using(problem)]):
+            if discrete:
+                yield Route(view, _exact)
+            elif not (view.contrast and view.plain) or view.restrictions.slopes or view.restrictions.excesses:
+                yield from _coarse(view)
+    yield from (Route(using(each, Sloped), rowwise.solve) for each in studies())
+
+
+def _exact(problem: Problem, filled: bool = False, effort: Effort = QUICK) -> ExactSearch:
+    search = ExactSearch(problem, effort)
+    if filled and not well_filled(search.reduction):
+        raise Unsuitable("")
+    return search
+
+
+def _adversarial(problem: Problem) -> Search:
+    if not (problem.contrast and problem.plain):
+        raise Unsuitable("")
+    return Search(problem)
+
+
+def _coarse(problem: Problem) -> Iterator[Route]:
+    try:
+        yield Route(coarse.coarse_view(problem), coarse.solve)
+    except Unsuitable as reason:
+        yield Route(problem, functools.partial(_refuse, reason))
+
+
+def _refuse(reason: Unsuitable, problem: Problem) -> Solution:
+    raise reason
+
+
+class Routed(Staged):
+    """Takes each route that suits the problem, until one leaves nothing to gain, and gives the overlap of them all."""
+
+    def __init__(self, problem: Problem, programmes: bool = True) -> None:
+        super().__init__()
+        self.problem, self._programmes = problem, programmes
+        self._found: list[Found] = []
+        self._running: tuple[Problem, Staged] | None = None
+        self._reasons: dict[str, str] = {}  # why an assumption was not used
+
+    @property
+    def so_far(self) -> Interval:
+        return self._found[0].solution.outer if self._found else EVERYTHING
+
+    def _run(self) -> Generator[str]:
+        taken = set()
+        for route in routes(self.problem, self._programmes):
+            view, start = route.view, route.start
+            key = (getattr(start, "func", start), view.graph, view.samples, tuple(map(id, view.assumptions)))
+            if key in taken:
+                continue
+            try:
+                found = Found(view, (yield from self._take(route)))
+            except Unsuitable as reason:
+                self._reasons |= {repr(each): str(reason) for each in view.assumptions if str(reason)}
+                continue
+            taken.add(key)
+            self._found.append(found)
+            solution = found.solution
+            if solution.refuted or (solution.status in ("sharp", "estimated") and not found.partial(self.problem)):
+                return
+        if not self._found:
+            raise Unsuitable(
+                f"No engine can bound {self.problem.query} on these data. With continuous variables, one study must "
+                "hold all that the query names, and must not randomise any that it leaves to take its own value."
+            )
+
+    def _take(self, route: Route) -> Work:
+        work = route.start(route.view)
+        if isinstance(work, Staged):
+            self._running = route.view, work
+            yield from work.stages()
+            self._running = None
+            return work.solution("")
+        return work if isinstance(work, Solution) else (yield from work)
+
+    def solution(self, stopped: str) -> Solution:
+        problem, found = self.problem, list(self._found)
+        if not self.done:
+            if self._running:
+                found.append(Found(self._running[0], self._running[1].solution(stopped)))
+            views = [using(each, Sloped) for each in single_studies(problem)]
+            found += [Found(view, rowwise.solve(view)) for view in views]
+            found = found or [Found(using(problem), _exact(using(problem)).solution(stopped))]
+        solution = overlap(problem, found)
+        if not self.done:
+            return replace(solution, answer=solution.outer, status="unconverged", stopped=stopped)
+        unused = set.intersection(*({*map(repr, each.ignored(problem))} for each in found))
+        reasons = [
+            f"{name} was not used, because {self._reasons[name]}." for name in sorted(unused & set(self._reasons))
+        ]
+        failures = [note for each in found for note in each.solution.notes if " was not used, because " in note]
+        return replace(solution, notes=tuple(dict.fromkeys([*solution.notes, *failures, *reasons])))

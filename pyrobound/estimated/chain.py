@@ -1,0 +1,184 @@
+"""A query that the data identify one equation at a time: run the fitted equations forward from the data's rows."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Generator, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from pyrobound.compiler.fitted import Draw, Lookup, factor_kernel, kernel_mechanism, uniform
+from pyrobound.compiler.model import CausalModel, Mechanism, Part, natural, replay
+from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
+from pyrobound.fitting.kernels import Kernel, expand, fit_kernel, trusted_grade
+from pyrobound.fitting.laws import MeanAndResidual
+from pyrobound.fitting.overlap import NOT_EXTRAPOLATED, SCARCE
+from pyrobound.graph.factors import Factor, causal_order, factorise, last_factor
+from pyrobound.graph.mixed import unused_name
+from pyrobound.problem import Problem
+from pyrobound.query import Var, evaluate, summands, variables
+from pyrobound.query.expressions import bent
+from pyrobound.query.spans import span
+from pyrobound.query.worlds import Copy, Worlds
+from pyrobound.rowwise.search import widest
+from pyrobound.solution import Interval, Solution, Status, Unsuitable, Work
+
+Kernels = Mapping[str, Kernel]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    weight: float
+    part: Any
+    worlds: Worlds
+    moved: tuple[Copy, ...]  # the copies that need an equation, causes first
+
+
+class Chain:
+    """Raises `Unsuitable` unless each equation that the query runs can be read off the data, or is in `known`."""
+
+    def __init__(self, problem: Problem, known: frozenset[str] = frozenset()) -> None:
+        self.problem, self.known, self.factors = problem, known, dict[str, Factor]()
+        if not problem.plain or problem.data.incomplete & problem.relevant:
+            raise Unsuitable("the records are not whole")
+        self.terms = [self._term(weight, part) for weight, part in summands(problem.expression)]
+
+    def _term(self, weight: float, part: Any) -> Term:
+        graph, worlds = self.problem.graph, Worlds(self.problem.graph)
+        for each in variables(part):
+            worlds.of(each)
+        moved = [copy for copy in worlds.copies if copy.level is None and not copy.natural]
+        names = frozenset(copy.variable for copy in moved)
+        if len(names) < len(moved):
+            raise Unsuitable("it needs the joint law of two potential outcomes of one variable")
+        if any(not worlds.of(each).natural for copy in worlds.copies for each in variables(copy.level)):
+            raise Unsuitable("a variable is set to a function of potential outcomes")
+        seen = {copy.variable for copy in worlds.copies if copy.natural}
+        for copy in moved:
+            name, earlier = copy.variable, self.problem.relevant - graph.descendants(copy.variable)
+            factor = self.factors[name] = last_factor(graph.subgraph(earlier | {name}), name)
+            beside = factor.members | graph.parents(*factor.members)
+            if name in self.known:
+                shared = frozenset().union(*(each for each in graph.causes.values() if name in each))
+                tangled = graph.descendants(*shared) & seen
+            else:
+                tangled = beside & {parent for parent, source in copy.inputs.items() if not source.natural}
+                tangled |= beside & graph.descendants(*names)
+            if tangled or graph.component(name) & names != {name} or graph.descendants(name) & seen:
+                raise Unsuitable(f"the equation of {name} is confounded with what the query sets or reads")
+        return Term(weight, part, worlds, tuple(moved))
+
+    def _is_mean(self, term: Term, copy: Copy) -> bool:
+        return copy is term.moved[-1] and copy.variable not in bent(term.part, {copy.variable})
+
+    def fit(self) -> Generator[str, None, dict[str, Kernel]]:
+        problem, kernels = self.problem, {}
+        for name in problem.data.ordered(set(self.factors) - self.known):
+            yield f"fitting {name}"
+            uses = [(term, copy) for term in self.terms for copy in term.moved if copy.variable == name]
+            changed = {parent for _, copy in uses for parent, source in copy.inputs.items() if not source.natural}
+            given, mean = self.factors[name].given, all(self._is_mean(*use) for use in uses)
+            keys = {other: natural(other) for other in given - problem.graph.parents(name)}
+            kernels[name] = fit_kernel(
+                problem.data, name, given, problem.seed, moved=changed, keys=keys, mean_matters=mean
+            )
+        return kernels
+
+    def value(self, kernels: Kernels) -> tuple[float, Interval, bool]:
+        """The fitted value, what it can be where the data do not vouch for the fit, and whether nothing was sampled."""
+        value, ends, exact = zip(*(self._value(term, kernels) for term in self.terms), strict=True)
+        return float(sum(value)), Interval(*np.sum(ends, axis=0).tolist()), all(exact)
+
+    def _value(self, term: Term, kernels: Kernels) -> tuple[float, tuple[float, float], bool]:
+        problem, data, worlds = self.problem, self.problem.data, term.worlds
+        chain = [
+            replace(
+                kernels[copy.variable],
+                variable=_key(copy),
+                reads={k: _key(copy.inputs.get(k) or worlds.of(Var(k))) for k in kernels[copy.variable].reads},
+            )
+            for copy in term.moved
+        ]
+        first, cell = data.cells(copy.variable for copy in worlds.copies if copy.natural)
+        values = {_key(copy): data.values[copy.variable][first] for copy in worlds.copies if copy.natural}
+        for copy in worlds.copies:
+            if copy.level is not None:
+                level = evaluate(copy.level, lambda each: values[_key(worlds.of(each))])
+                values[_key(copy)] = np.broadcast_to(level, len(first))
+        mean_last = bool(chain) and self._is_mean(term, term.moved[-1])
+        branches = expand(chain, values, np.arange(len(first)), problem.seed, mean_last=mean_last)
+        weight = branches.weight * np.bincount(cell, data.weight)[branches.start]
+        payoff = term.weight * evaluate(term.part, lambda each: branches.values[_key(worlds.of(each))])
+        unknown = branches.doubt > trusted_grade(weight @ (branches.doubt == SCARCE))
+        ends = span(term.weight * term.part, lambda each: problem.range(each.name))
+        low, high = (float(weight @ np.where(unknown, end, payoff)) for end in ends)
+        return float(np.sum(weight * payoff)), (low, high), branches.exact
+
+    def faults(self, kernels: Kernels, witness: CausalModel | None = None) -> Iterator[str]:
+        problem = self.problem
+        for name, kernel in kernels.items():
+            if kernel.law.misfit > MOST_MISFIT:
+                yield f"the fitted law of {name} misses held-out rows by {kernel.law.misfit:.2f} standard deviations"
+        drawn = {copy.variable for term in self.terms for copy in term.moved if not self._is_mean(term, copy)}
+        if any(isinstance(kernels[name].law, MeanAndResidual) for name in drawn):
+            model = witness or self.witness(kernels)
+            with torch.no_grad():
+                values = replay(model, model.draw_latents(FIT_UNITS, problem.seed))
+            gap = distance(problem.data, {name: values[name].numpy() for name in problem.relevant}, problem.seed)
+            if gap > MOST_MISFIT:
+                yield f"a witness misses the data by {gap:.2f} standard deviations"
+
+    def witness(self, kernels: Kernels, responses: Mapping[str, Part] | None = None) -> CausalModel:
+        """Rows give all that the equations do not affect. `responses` take the place of kernels, and read the row."""
+        problem, data, graph = self.problem, self.problem.data, self.problem.graph
+        later = graph.descendants(*self.factors)
+        order = sorted(causal_order(graph, list(data.columns)), key=later.__contains__)
+        draw = Draw(unused_name("context", data.columns), data)
+        others = {each.variable: each for each in factorise(graph, order, later - set(self.factors))}
+        # The last thing that a response reads is a site of its own.
+        sites = [draw.reads[0], *(response.reads[-1] for response in (responses or {}).values())]
+        latents, mechanisms = [uniform(site, 1) for site in sites], []
+        for name in order:
+            if name not in later or name in (responses or {}):
+                mechanisms.append(Mechanism(name, draw, (responses or {}).get(name) or Lookup(data.values[name])))
+                continue
+            latent, mechanism = kernel_mechanism(problem, kernels.get(name) or factor_kernel(problem, others[name]))
+            latents.append(latent)
+            mechanisms.append(mechanism)
+        return CausalModel(data.columns, latents, mechanisms, problem.settings)
+
+    def solution(self, kernels: Kernels) -> Solution:
+        problem = self.problem
+        value, answer, exact = self.value(kernels)
+        inner, faults = Interval(value, value), list(self.faults(kernels))
+        answer, gaps = answer.hull(inner), answer.lower < answer.upper
+        proven = exact and not any(kernel.law.fitted for kernel in kernels.values())
+        outer = answer if proven else widest(problem).hull(answer)
+        status: Status = ("certified" if gaps else "sharp") if proven else "searched" if gaps else "estimated"
+        notes = [f"The answer is the outer interval, because {fault}." for fault in faults]
+        notes += [NOT_EXTRAPOLATED] * gaps
+        return Solution(
+            outer if faults else answer,
+            inner,
+            outer,
+            "unconverged" if faults else status,
+            faults[0] if faults else "converged",
+            lambda end: self.witness(kernels),
+            True,
+            None if proven else functools.partial(widest, problem),
+            relied_on=tuple(filter(None, (kernel.smoothness(problem.data) for kernel in kernels.values()))),
+            ranges_used=problem.outcomes if gaps or faults else (),
+            notes=tuple(notes),
+        )
+
+
+def solve(problem: Problem) -> Work:
+    chain = Chain(problem)
+    return chain.solution((yield from chain.fit()))
+
+
+def _key(copy: Copy) -> str:
+    return str(id(copy))

@@ -1,0 +1,150 @@
+"""From demands and the query to blocks, and the polynomials over them."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyrobound.data import Floats, Ints
+from pyrobound.exact.block import Block, Shape, Step, View, mixed_radix
+from pyrobound.exact.demands import Demand
+from pyrobound.exact.gears import Gearing
+from pyrobound.exact.polynomial import Fit, Monomials, Polynomials, System
+from pyrobound.exact.reduction import Reduction
+from pyrobound.exact.samples import District
+from pyrobound.exact.tables import Array, contract
+from pyrobound.exact.worlds import Copy, place
+from pyrobound.graph.factors import Factor
+from pyrobound.resolving import ROUNDING
+
+Demands = dict[tuple[District, ...], list[Demand]]
+
+
+def steps_of(reduction: Reduction, members: Mapping[str, Sequence[str]]) -> list[Step]:
+    """The limits on how these variables move with their parents."""
+    domains, found = reduction.tables.domains, []
+    for (variable, parent), (least, most) in reduction.restrictions.slopes.items():
+        if parent in members.get(variable, ()):
+            slopes = (domains[variable] - domains[variable][:, None]) / np.diff(domains[parent])[:, None, None]
+            found.append(Step(variable, parent, (slopes >= least * (1 + ROUNDING)) & (slopes <= most * (1 + ROUNDING))))
+    return found
+
+
+class Builder:
+    """Collects what each block must show, then builds the blocks and the polynomials over them."""
+
+    def __init__(self, reduction: Reduction, gearings: Mapping[District, Gearing]) -> None:
+        self.reduction, self.gearings = reduction, gearings
+        self.sizes = reduction.sizes
+        self.parents: dict[str, Mapping[str, tuple[str, ...]]] = {}
+        self.laws: dict[str, Floats] = {}
+        for gearing in gearings.values():
+            self.sizes |= {name: shape.types for name, shape in gearing.gears.items()}
+            self.parents |= {gearing.hub: gearing.hub_parents} | {name: {name: ()} for name in gearing.unseen}
+            self.laws |= {name: self._guess(shape) for name, shape in gearing.gears.items()}
+        self.views: dict[str, list[View]] = {name: [] for name in self.parents}
+
+    def build(self, demands: Demands, guesses: Demands, with_query: bool = True) -> System:
+        reduction = self.reduction
+        asked = [self._sketch(*reduction.product(place), ()) for place in range(len(reduction.asked) * with_query)]
+        sketches = {
+            demand: [self._sketch(*product, demand.axes) for product in demand.products]
+            for found in (*demands.values(), *guesses.values())
+            for demand in found
+        }
+        blocks = {
+            name: Block(parents, self.sizes, self.views[name], steps_of(reduction, parents))
+            for name, parents in self.parents.items()
+        }
+
+        def fit(group: tuple[District, ...], found: Sequence[Demand]) -> Fit:
+            parts, start = [], 0
+            for demand in found:
+                rows = np.where(demand.row < 0, -1, demand.row + start)
+                parts += [_expand(sketch, blocks, rows) for sketch in sketches[demand]]
+                start += len(demand.target)
+            return Fit([self.gearings[key] for key in group], found, Polynomials(parts, start), self.laws)
+
+        return System(
+            blocks,
+            {frozenset().union(*group): fit(group, found) for group, found in demands.items()},
+            Polynomials([_expand(sketch, blocks, np.zeros(1, int)) for sketch in asked], 1),
+            [fit(*each) for each in guesses.items()],
+        )
+
+    def _guess(self, shape: Shape) -> Floats:
+        """The data's law of roots; else one where each variable follows the data at each input independently."""
+        tables, law = self.reduction.tables, np.ones(shape.types)
+        if not any(shape.inputs.values()):
+            return tables.shares(shape.listed).along(shape.listed[::-1]).ravel()
+        for name, inputs in shape.inputs.items():
+            observed = frozenset(inputs) & set(tables.domains)
+            chances = tables.shares(observed | {name}).conditional(Factor(name, observed, frozenset()))
+            table = _owned_table("", shape, name)
+            chosen = (table.values * np.nan_to_num(chances.along(table.axes), nan=1.0)).sum(-1)
+            law = law * chosen.reshape(shape.types, -1).prod(1)
+        return law / law.sum()
+
+    def _sketch(self, copies: tuple[Copy, ...], arrays: Sequence[Array], output: tuple[Hashable, ...]) -> Sketch:
+        sizes: dict[Hashable, int] = {
+            axis: self.sizes[name]
+            for copy in copies
+            for name, axis in {**copy.inputs, copy.variable: copy.axis}.items()
+        }
+        arrays, views = [Array(array.axes, np.nan_to_num(array.values)) for array in arrays], dict[str, View]()
+        for gearing in self.gearings.values():
+            hub, turning = [], set()
+            for copy in (copy for copy in copies if copy.variable in gearing.parents):
+                inputs = {name: copy.inputs.get(name, name) for name in gearing.parents[copy.variable]}
+                owner = next((name for name, shape in gearing.gears.items() if copy.variable in shape.inputs), None)
+                if owner is None:
+                    hub.append(Copy(copy.axis, copy.variable, inputs))
+                else:
+                    table = _owned_table(owner, gearing.gears[owner], copy.variable)
+                    arrays.append(place(table, {**inputs, owner: owner, copy.variable: copy.axis}))
+                turning |= {name for name in gearing.gears if name in inputs or name == owner}
+            views |= {gearing.hub: View(tuple(hub))} if hub else {}
+            views |= {name: View((Copy(name, name, {}),)) for name in gearing.unseen if name in turning}
+            arrays += [Array((name,), self.laws[name]) for name in sorted(turning.difference(gearing.unseen))]
+            sizes |= {name: self.sizes[name] for name in gearing.gears}
+        for name, view in views.items():
+            self.views[name].append(view)
+        axes = tuple(dict.fromkeys([*output, *(axis for view in views.values() for axis in view.axes)]))
+        return Sketch(Array(axes, contract(arrays, axes, sizes)), output, views)
+
+
+@dataclass(frozen=True, eq=False)
+class Sketch:
+    """A polynomial's coefficients, over the axes of its rows and of its views."""
+
+    coefficients: Array
+    output: tuple[Hashable, ...]
+    views: Mapping[str, View]
+
+
+def _expand(sketch: Sketch, blocks: Mapping[str, Block], rows: Ints) -> Monomials:
+    """`rows` gives the row of each combination of the output's axes, or -1 to leave it out."""
+    axes, values = sketch.coefficients.axes, sketch.coefficients.values
+    found = np.argwhere(values)
+
+    def number(among: Sequence[Hashable]) -> Ints:
+        places = [axes.index(axis) for axis in among]
+        return np.zeros(len(found), int) + mixed_radix(
+            [found[:, at] for at in places], [values.shape[at] for at in places]
+        )
+
+    row = rows[number(sketch.output)]
+    entries = {
+        name: (blocks[name].offsets[view] + number(list(view.axes)))[row >= 0] for name, view in sketch.views.items()
+    }
+    return Monomials(row[row >= 0], values[values != 0][row >= 0], entries)
+
+
+def _owned_table(gear: str, shape: Shape, variable: str) -> Array:
+    """One where the variable takes the level that the gear's value gives it at these inputs."""
+    names = (gear, *shape.inputs[variable], variable)
+    kind, *levels, level = np.indices([shape.types, *(shape.sizes[name] for name in names[1:])], sparse=True)
+    response = shape.respond(variable, kind, dict(zip(shape.inputs[variable], levels, strict=True)))
+    return Array(names, 1.0 * (response == level))

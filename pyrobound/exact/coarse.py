@@ -1,0 +1,159 @@
+"""Continuous problems on the exact engine, by steps that can only widen the bounds.
+
+An outcome that the query only averages is rounded to knots at random, which keeps its means. One that it compares is
+binned, and each bin pays its least and then its most. An instrument is binned. Other continuous variables are hidden.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyrobound.assumptions import Lipschitz
+from pyrobound.data import Column, Data, Floats, Sample
+from pyrobound.exact.branching import QUICK
+from pyrobound.exact.search import ExactSearch
+from pyrobound.exact.worlds import Bins
+from pyrobound.fitting.partition import hats, quantiles
+from pyrobound.problem import Problem
+from pyrobound.query import Apply, Var, variables
+from pyrobound.query.expressions import COMPARISONS, bent
+from pyrobound.solution import Interval, Unsuitable, Work
+from pyrobound.views import hide
+
+# An outcome gets about the root of the rows over this many levels, within these limits; more would fit noise.
+ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS = 4, 3, 48
+# Each bin of an instrument multiplies the treatment's response types.
+INSTRUMENT_BINS = 4
+# Levels are halved until the programme has no more columns than this, which takes about a second.
+MOST_COLUMNS = 40_000
+
+
+def coarse_view(problem: Problem) -> Problem:
+    """The problem with only those continuous variables that can be made discrete."""
+    graph, columns, expressions = problem.graph, problem.data.columns, [problem.expression, *problem.limits]
+    named = [each for expression in expressions for each in variables(expression, nested=True)]
+    read, held = {each.name for each in named}, {name for each in named for name, _ in each.settings}
+    continuous, causes = frozenset(k for k in graph.observed if not columns[k].discrete), graph.ancestors(*read, *held)
+    for name in problem.data.ordered(continuous & (read | held)):
+        if name in held or graph.children(name) & causes:
+            raise Unsuitable(f"{name!r} is continuous, and other variables of the query depend on it")
+        if not math.isfinite(np.ptp(problem.range(name))):
+            raise Unsuitable(f"the range of {name!r} is infinite")
+    instruments = {
+        name
+        for name in (continuous & causes) - problem.data.incomplete
+        if not graph.parents(name) and len(graph.children(name)) == len(graph.component(name)) == 1
+        if len(graph.component(min(graph.children(name)))) > 1 and graph.children(name) <= held
+    }
+    view = hide(problem, (continuous | graph.descendants(*continuous & read)) - read - instruments)
+    return view.assuming(lambda each: not (isinstance(each, Lipschitz) and {each.variable, each.parent} & continuous))
+
+
+def solve(problem: Problem) -> Work:
+    """`problem` is a coarse view."""
+    size = min(sample.data.size for sample in problem.samples)
+    count = int(np.clip(math.sqrt(size) / ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS))
+    while True:
+        discrete, bins = _coarsen(problem, count)
+        with contextlib.suppress(*[Unsuitable] * (count > FEWEST_LEVELS)):
+            search = ExactSearch(discrete, QUICK, bins)
+            if count == FEWEST_LEVELS or search.width <= MOST_COLUMNS:
+                break
+        count = max(count // 2, FEWEST_LEVELS)
+    sides = [ExactSearch(discrete, QUICK, replace(bins, side=side)) for side in (0, 1) if bins.edges] or [search]
+    for each in dict.fromkeys([search, *sides]):
+        yield from each.stages()
+    found, least, most = (each.solution("") for each in (search, sides[0], sides[-1]))
+    outer = Interval(least.outer.lower, most.outer.upper).hull(found.inner)
+    rounded = [name for name in problem.graph.observed if not problem.data.columns[name].discrete]
+    point = outer.upper - outer.lower <= 1e-9 * max(map(abs, outer))
+    return replace(
+        found,
+        answer=outer,
+        outer=outer,
+        status="sharp" if point else "certified",
+        recheck=lambda: Interval(least.proves().lower, most.proves().upper),
+        notes=(
+            *found.notes,
+            *[f"{', '.join(rounded)} took only some of its values, in the witnesses too."] * bool(rounded),
+        ),
+    )
+
+
+def _coarsen(problem: Problem, count: int) -> tuple[Problem, Bins]:
+    data, expressions = problem.data, [problem.expression, *problem.limits]
+    continuous = data.ordered(name for name in problem.graph.observed if not data.columns[name].discrete)
+    binned = set().union(*(bent(expression, set(continuous)) for expression in expressions))
+    tables, edges = [data, *(sample.data for sample in problem.samples)], {}
+    for name in continuous:
+        (low, high), seen, instrument = (
+            problem.finite_range(name),
+            ~np.isnan(data.values[name]),
+            problem.graph.children(name),
+        )
+        shares = np.linspace(0, 1, 1 + (INSTRUMENT_BINS if instrument else count))
+        knots = quantiles(data.values[name][seen], data.weight[seen], shares)
+        if instrument:
+            points = np.unique([low, *knots[2:-1], high])
+            tables = [_binned(each, name, points, knots[1 : len(points)]) for each in tables]
+        elif name in binned:
+            # A value that the query names, or that many rows share, gets a bin to itself.
+            exact = np.clip([high, *knots[1:][np.diff(knots) == 0], *_thresholds(expressions, name)], low, high)
+            tops = np.unique(np.clip([low, *knots[1:-1], *exact, *np.nextafter(exact, -np.inf)], low, high))
+            edges[name] = np.append(low, np.nextafter(tops[:-1], np.inf)), tops
+            tables = [_binned(each, name, _middles(data, name, *edges[name]), tops[:-1]) for each in tables]
+        else:
+            tables = [_rounded(each, name, np.unique([low, *knots[1:-1], high])) for each in tables]
+    samples = tuple(Sample(each, sample.randomized) for each, sample in zip(tables[1:], problem.samples, strict=True))
+    return replace(problem, data=tables[0], samples=samples), Bins(edges)
+
+
+def _thresholds(parts: list[Any], name: str) -> Iterator[float]:
+    for part in parts:
+        if isinstance(part, Apply):
+            sides = [part.left, part.right]
+            if part.symbol in COMPARISONS and any(isinstance(side, Var) and side.name == name for side in sides):
+                yield from (side for side in sides if isinstance(side, float))
+            yield from _thresholds(sides, name)
+
+
+def _middles(data: Data, name: str, bottoms: Floats, tops: Floats) -> Floats:
+    """Each bin's mean, or its top if it is empty."""
+    seen = ~np.isnan(data.values[name])
+    values, weight = data.values[name][seen], data.weight[seen]
+    mass, sums = (
+        np.bincount(np.searchsorted(tops[:-1], values), each, len(tops)) for each in (weight, weight * values)
+    )
+    return np.where(mass > 0, sums / np.maximum(mass, 1e-300), tops).clip(bottoms, tops)
+
+
+def _with_levels(data: Data, name: str, points: Floats, values: Floats) -> Data:
+    column: Column = replace(
+        data.columns[name],
+        kind="ordinal",
+        levels=tuple(points),
+        points=points,
+        rank=np.arange(len(points)),
+        low=points[0],
+        high=points[-1],
+    )
+    values = np.where(np.isnan(data.values[name]), np.nan, values)
+    return replace(data, columns={**data.columns, name: column}, values={**data.values, name: values})
+
+
+def _binned(data: Data, name: str, points: Floats, tops: Floats) -> Data:
+    return _with_levels(data, name, points, points[np.searchsorted(tops, data.values[name])])
+
+
+def _rounded(data: Data, name: str, knots: Floats) -> Data:
+    below, share = hats(np.nan_to_num(data.values[name], nan=knots[0]), knots)
+    shares = np.stack([1 - share, share], axis=1)
+    row, side = np.nonzero(shares)
+    pieces = data.taken(row, data.weight[row] * shares[row, side], data.size)
+    return _with_levels(pieces, name, knots, knots[below[row] + side])

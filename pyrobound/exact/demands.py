@@ -1,0 +1,172 @@
+"""The rows of the programme: what the data and the comparisons ask of the model."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import sparse
+
+from pyrobound.data import Floats, Ints, distinct
+from pyrobound.exact.reduction import Reduction
+from pyrobound.exact.samples import District, Showing
+from pyrobound.exact.tables import MOST_ENTRIES, Array, Tables, product, require_room
+from pyrobound.exact.worlds import Copy, observed_copies
+from pyrobound.graph.factors import Factor
+
+# Redrawn tables, from which only a mean and a standard deviation are taken.
+DRAWS = 400
+# The share that marks a row as firm: it comes from no data, so no noise excuses a gap in it.
+FIRM = -1.0
+
+Product = tuple[tuple[Copy, ...], Sequence[Array]]
+
+
+@dataclass(frozen=True, eq=False)
+class Demand:
+    """Each row is a sum of products, plus `spare` times some free numbers in [0, 1], and should equal its target.
+
+    A product is the law of some copies times some arrays, summed over all but `axes`. `row` gives the row of each
+    combination of those, or -1.
+    """
+
+    products: Sequence[Product]
+    axes: tuple[Hashable, ...]
+    row: Ints
+    target: Floats
+    share: Floats  # of the data, in each row's context
+    errors: Callable[[np.random.Generator], Floats] | None = None  # of the targets, one draw to a row
+    spare: sparse.csr_array | None = None
+    origin: str = ""  # demands of one origin share their noise
+
+
+def match(copies: tuple[Copy, ...], law: Array, share: Array, errors: Callable[..., Floats] | None = None) -> Demand:
+    """These copies have this law. Its NaN entries are unknown, and constrain nothing."""
+    known = ~np.isnan(law.values.ravel())
+    shares = np.broadcast_to(share.along(law.axes), law.values.shape).ravel()
+    row = np.where(known, known.cumsum() - 1, -1)
+    return Demand([(copies, [])], law.axes, row, law.values.ravel()[known], shares[known], errors)
+
+
+def factor_demands(tables: Tables, district: District) -> list[Demand]:
+    """The district's c-factor. Where it has gaps, also those of its first members, which may be known there."""
+    members, factors = [name for name in tables.order if name in district], tables.factors(district)
+    joint = tables.shares(district | tables.graph.parents(*district))
+    laws, found = [joint.conditional(factor) for factor in factors], []
+
+    def errors(count: int, law: Array, rng: np.random.Generator) -> Floats:
+        redrawn = Array((None, *joint.axes), _redrawn(joint.values, tables.data.size, rng))
+        other = product([redrawn.conditional(factor, [None]) for factor in factors[:count]])
+        return (other.along((None, *law.axes)) - law.values)[:, ~np.isnan(law.values)]
+
+    for count in range(len(members), 0, -1):
+        # Members that no hidden cause joins yet are conditioned on fewer inputs, but the product spans them all.
+        law = product(laws[:count])
+        copies, share = observed_copies(tables.graph, members[:count]), joint.margin(set(law.axes) - district)
+        found.append(match(copies, law, share, functools.partial(errors, count, law)))
+        if not np.isnan(law.values).any():
+            break
+    return found
+
+
+def _redrawn(shares: Floats, size: float, rng: np.random.Generator) -> Floats:
+    """Half a row is added to each cell, so that a cell that is empty by chance is not taken as certain."""
+    draws = int(np.clip(MOST_ENTRIES // shares.size, 20, DRAWS))
+    return rng.gamma(shares * size + 0.5, size=(draws, *shares.shape))
+
+
+def limit_demand(reduction: Reduction, row: int) -> Demand:
+    """A comparison: its terms, and a slack, add up to nothing."""
+    places = [place for place, each in enumerate(reduction.rows) if each == row]
+    origin = sum(reduction.terms[place].origin for place in places)
+    scale = max(abs(origin), sum(reduction.terms[place].payoff.values.max() for place in places)) or 1.0
+    shrink = Array((), np.array(1 / scale))
+    products = [(copies, [*arrays, shrink]) for copies, arrays in map(reduction.product, places)]
+    ones = np.ones(1)
+    return Demand(products, (), np.zeros(1, int), -origin / scale * ones, FIRM * ones, None, sparse.csr_array([ones]))
+
+
+def joint_demand(reduction: Reduction, showing: Showing) -> Demand:
+    """The model's table is some way of filling in, correcting and completing the recorded one.
+
+    The free numbers say how much of each kind of record lies in each true cell. The last of them are the share of the
+    population that was recorded, and slacks for its limits and for the rates of error.
+    """
+    tables, data, restrictions = showing.tables, showing.sample.data, reduction.restrictions
+    inputs, borrowed = tables.graph.parents(*showing.tainted) - showing.tainted, showing.tainted & reduction.before
+    arrays, given = [tables.shares(inputs)], (inputs & reduction.before) - showing.sample.randomized
+    for name in reduction.members(borrowed):
+        arrays.append(reduction.tables.shares(given | {name}).conditional(Factor(name, given, frozenset())))
+        given |= {name}
+    axes = tuple(reduction.members((inputs | showing.tainted) & showing.sample.present))
+    cells = np.indices([len(tables.domains[name]) for name in axes]).reshape(len(axes), -1)
+    records, shares = _records(tables, showing, axes, cells)
+    require_room(cells.shape[1] * len(shares), f"The ways to complete the records of {', '.join(axes)}")
+
+    selected, rates = restrictions.selected, {k: rate for k, rate in restrictions.error_rates.items() if k in axes}
+    differs = {
+        name: (at[:, None] != cell) & (at[:, None] >= 0) for name, at, cell in zip(axes, records, cells, strict=True)
+    }
+    fits = ~np.any([np.zeros((len(shares), cells.shape[1]), bool), *(differs[k] for k in axes if k not in rates)], 0)
+    record, cell = np.nonzero(fits)
+    unrecorded = np.arange(cells.shape[1] if selected else 0)
+    if selected and selected.variable:
+        unrecorded = np.flatnonzero(cells[axes.index(selected.variable)] == 0)
+
+    def ones(row: Ints, height: int) -> sparse.csr_array:
+        return sparse.csr_array((np.ones(len(row)), (row, np.arange(len(row)))), shape=(height, len(row)))
+
+    wrong = np.array([differs[name][record, cell] for name in rates], float).reshape(len(rates), len(record))
+    least, most = selected.shares if selected else (1.0, 1.0)
+    spare = sparse.block_array(
+        [
+            [-ones(cell, cells.shape[1]), -ones(unrecorded, cells.shape[1]), None, None, None],
+            [ones(record, len(shares)), None, -shares[:, None], None, None],
+            [None, None, np.ones((2, 1)), np.diag([-1.0, 1.0]), None],
+            [wrong, None, -np.array([*rates.values()])[:, None], None, np.eye(len(rates))],
+        ],
+        format="csr",
+    )
+    before, after = cells.shape[1], 2 + len(rates)
+
+    def errors(rng: np.random.Generator) -> Floats:
+        # What is borrowed from the first sample has that sample's noise.
+        counts = _redrawn(shares, min(data.size, reduction.tables.data.size if borrowed else math.inf), rng)
+        return np.pad(counts / counts.sum(1, keepdims=True) - shares, [(0, 0), (before, after)])
+
+    target = np.concatenate([np.zeros(before + len(shares)), [least, most], np.zeros(len(rates))])
+    share = np.pad(np.ones(len(shares)), (before, after), constant_values=FIRM)
+    copies = observed_copies(tables.graph, reduction.members(showing.tainted - borrowed))
+    return Demand([(copies, arrays)], axes, np.arange(before), target, share, errors, spare)
+
+
+def box_demand(reduction: Reduction, showing: Showing, district: District) -> Demand:
+    """Limits on each entry of a tainted c-factor. The joint table implies them, but branching closes far sooner."""
+    tables, data, restrictions = showing.tables, showing.sample.data, reduction.restrictions
+    share, lows, highs = restrictions.selected.shares[0] if restrictions.selected else 1.0, [], []
+    for factor in tables.factors(district):
+        axes = (*reduction.members(factor.given), factor.variable)
+        counts = np.zeros([len(tables.domains[name]) + 1 for name in axes])
+        np.add.at(counts, tuple(np.searchsorted(tables.domains[k], data.values[k]) for k in axes), data.weight)
+        sure, possible = counts[(slice(-1),) * len(axes)], counts
+        for axis in range(len(axes) - 1):
+            possible = np.delete(possible, -1, axis) + possible.take([-1], axis)
+        wrong = sum(restrictions.error_rates.get(name, 0) for name in axes)
+        most = possible.sum(-1, keepdims=True) + wrong + (1 - share) / share + 1e-300
+        lows.append(Array(axes, np.maximum(sure - wrong, 0) / most))
+        highs.append(Array(axes, 1 - np.maximum(sure.sum(-1, keepdims=True) - sure - wrong, 0) / most))
+    low, high = product(lows), product(highs)
+    box = match(observed_copies(tables.graph, reduction.members(district)), low, Array((), np.zeros(())))
+    return replace(box, spare=sparse.diags_array(-(high.values - low.values).ravel(), format="csr"))
+
+
+def _records(tables: Tables, showing: Showing, axes: Sequence[str], cells: Ints) -> tuple[Ints, Floats]:
+    """Each kind of record, with -1 for a gap, and its share. Every whole cell is one, though it may never occur."""
+    data = showing.sample.data
+    seen = [np.where(np.isnan(data.values[k]), -1, np.searchsorted(tables.domains[k], data.values[k])) for k in axes]
+    kinds = np.hstack([cells, np.array(seen)])
+    first, kind = distinct(list(kinds), kinds.shape[1])
+    return kinds[:, first], np.bincount(kind[cells.shape[1] :], data.weight, len(first))

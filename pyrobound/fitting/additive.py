@@ -1,0 +1,130 @@
+"""An equation that is any smooth function plus a residual, fitted on the instruments that the graph gives it.
+
+Instruments say little about fine wiggles, so some prior on those is unavoidable. The fit keeps track of the directions
+in which the prior, and not the data, decides, and the bounds span them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from scipy import linalg, special
+
+from pyrobound.data import Column, Data, Floats, Values
+from pyrobound.fitting.critic import FALSE_ALARMS
+from pyrobound.fitting.linear import NotIdentified, Roles, find_roles, hansen, smooth_terms, span
+from pyrobound.graph.mixed import Graph
+
+# A number's curve is made of bumps at these places and of this width, in its squashed standard deviations.
+BUMPS, BUMP_WIDTH = np.linspace(-3, 3, 9), 0.9
+# Prior sizes in standard deviations of the variable: of a bump, and of terms that the data alone must decide.
+BUMP_SIZE, OPEN_SIZE = 1.0, 300.0
+# The bounds span this many standard deviations of what the prior decides.
+REACH = 2.0
+# Directions that move the function by less than the first are dropped. Past the second it is not identified.
+LEAST_MOVE, MOST_MOVE = 1e-3, 5.0
+# The work grows with the square of the terms.
+MOST_TERMS = 600
+
+
+def _shapes(column: Column, values: Floats) -> Floats:
+    """Terms for any smooth function of one column, each scaled by its prior size."""
+    if column.discrete:
+        return OPEN_SIZE * column.terms(values, by_level=True)
+    bumps = np.exp(-0.5 * np.square((column.squash(values)[:, None] - BUMPS) / BUMP_WIDTH))
+    return np.hstack([OPEN_SIZE * column.terms(values), BUMP_SIZE * bumps])
+
+
+def _crossed(terms: Floats, columns: Sequence[Column], given: Values) -> Floats:
+    """The terms, and their products with each of these columns."""
+    others = np.hstack([np.ones((len(terms), 1)), *(column.terms(given[column.name]) for column in columns)])
+    return (others[:, :, None] * terms[:, None, :]).reshape(len(terms), -1)
+
+
+@dataclass(frozen=True, eq=False)
+class Curve:
+    """The part of the function that an intervention moves. Its weights may be off by any unit mix of `doubts`."""
+
+    moved: Sequence[Column]
+    parents: Sequence[Column]
+    weights: Floats
+    doubts: Floats
+    contradiction: str = ""
+
+    def basis(self, given: Values) -> Floats:
+        return np.hstack(
+            [
+                _crossed(_shapes(column, given[column.name]), [at for at in self.parents if at is not column], given)
+                for column in self.moved
+            ]
+        )
+
+    def moved_part(self, given: Values) -> Floats:
+        """NaN where a moved parent is at a value that the data do not reach."""
+        unseen = np.zeros(len(given[self.moved[0].name]), bool)
+        for column in self.moved:
+            values = given[column.name]
+            unseen |= (
+                ~np.isin(values, column.points) if column.discrete else values != values.clip(column.low, column.high)
+            )
+        return np.where(unseen, np.nan, self.basis(given) @ self.weights)
+
+    def leaning(self, mix: Floats) -> Curve:
+        return replace(self, weights=self.weights + mix @ self.doubts)
+
+
+def fit_curve(graph: Graph, data: Data, variable: str, moved: frozenset[str]) -> Curve:
+    roles, parents = find_roles(graph, data, variable, moved), data.ordered(graph.parents(variable))
+    movers = [name for name in roles.valid if name in roles.slopes or name not in parents]
+    if data.discrete(movers) and not data.discrete(roles.slopes):
+        raise NotIdentified("discrete instruments cannot trace a function of a continuous parent")
+    curve = Curve([data.columns[k] for k in roles.slopes], [data.columns[k] for k in parents], np.zeros(0), np.zeros(0))
+    if curve.basis({name: data.values[name][:1] for name in parents}).size > MOST_TERMS:
+        raise NotIdentified("it has too many parents for a function of them all to be fitted")
+
+    root, column = np.sqrt(data.weight), data.columns[variable]
+    wanted, instruments = root[:, None] * curve.basis(data.values), _instruments(data, roles, movers, parents)
+    rest = span([smooth_terms(data, name) for name in (*roles.others, *roles.controls)], data.weight)
+    regressors, outcome = np.hstack([wanted, OPEN_SIZE * rest]), root * (data.values[variable] - column.centre)
+    moments, noise = instruments.T @ regressors, column.spread
+    left, strengths, right = linalg.svd(moments)
+    strengths = np.pad(strengths, (0, len(right) - len(strengths)))
+    for _ in range(3):
+        # The share of each direction that the prior decides. A table's worth of rows would leave rounding to decide.
+        ridge = max((noise / column.spread) ** 2 / data.size, 1e-10)
+        prior, seen = ridge / (strengths**2 + ridge), np.zeros(len(right))
+        seen[: min(moments.shape)] = (left.T @ (instruments.T @ outcome))[: min(moments.shape)]
+        weights = right.T @ (strengths * prior / ridge * seen)
+        residual = outcome - regressors @ weights
+        noise = float(np.linalg.norm(residual))
+
+    doubts = REACH * column.spread * prior[:, None] * right[:, : wanted.shape[1]]
+    shown = wanted - rest @ (rest.T @ wanted)
+    sizes, mixes = np.linalg.eigh(doubts @ (shown.T @ shown) @ doubts.T / column.spread**2)
+    if sizes.max() > MOST_MOVE**2 * REACH**2:
+        raise NotIdentified("its instruments do not move its parents in enough ways")
+    contradiction = ""
+    if noise > 1e-6 * column.spread and hansen(instruments, residual, data) > special.chdtri(len(left), FALSE_ALARMS):
+        if not data.discrete([*parents, *roles.controls]) or len({*parents, *roles.controls}) > 2:
+            raise NotIdentified(
+                "no function that could be fitted leaves a residual that its instruments do not predict"
+            )
+        contradiction = (
+            f"Additive({variable!r}): no function leaves a residual that {list(roles.valid)} do not predict. Drop it, "
+            "or add the missing edges"
+        )
+    doubts = mixes[:, sizes > LEAST_MOVE**2].T @ doubts
+    return replace(curve, weights=weights[: wanted.shape[1]], doubts=doubts, contradiction=contradiction)
+
+
+def _instruments(data: Data, roles: Roles, movers: Sequence[str], parents: Sequence[str]) -> Floats:
+    given = [*roles.valid, *roles.controls]
+    context = [data.columns[name] for name in given if name in parents or name in roles.controls or len(movers) == 2]
+
+    def terms(name: str) -> Floats:
+        shapes = _shapes(data.columns[name], data.values[name]) / OPEN_SIZE
+        return _crossed(shapes, [column for column in context if column.name != name], data.values)
+
+    return span([*map(terms, movers), *(smooth_terms(data, name) for name in given)], data.weight)

@@ -1,0 +1,208 @@
+"""One variable's mechanism, run out of the user's Pyro model at any parents, noise and parameters."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import pyro
+import pyro.distributions as dist
+import torch
+from numpy.typing import NDArray
+from pyro.poutine.messenger import Messenger
+from pyro.poutine.util import site_is_subsample
+from scipy import stats
+
+from pyrobound.model.names import unknown
+from pyrobound.model.reading import Reading
+from pyrobound.model.running import Site, undisturbed, unwrapped
+from pyrobound.model.tape import ancestry
+
+Array = NDArray[Any]
+
+# Torch has no quantile function for these.
+SCIPY_LAWS: dict[type, Any] = {
+    torch.distributions.Poisson: lambda law: stats.poisson(law.rate),
+    torch.distributions.Gamma: lambda law: stats.gamma(law.concentration, scale=1 / law.rate),
+    torch.distributions.Beta: lambda law: stats.beta(law.concentration1, law.concentration0),
+    torch.distributions.StudentT: lambda law: stats.t(law.df, law.loc, law.scale),
+}
+
+
+class _Reached(Exception):
+    """The model has run as far as it need."""
+
+
+class KeptMechanism:
+    """Its noise is `width` numbers in (0, 1): the quantiles of its hidden parents, and last its own.
+
+    Its searched parameters are one unconstrained vector, which begins at `start`.
+    """
+
+    def __init__(self, reading: Reading, variable: str, search: Sequence[str] | None) -> None:
+        assert reading.program is not None
+        self.program, self.variable, graph = reading.program, variable, reading.graph
+        sites = {site.step: site for site in self.program.run.sites}
+        named = {site: reading.columns.get(site.name, (site.name,)) for site in sites.values()}
+        self.observed = {site.name: (site, of) for site, of in named.items() if of[0] in graph.observed}
+        self.site = next((site for site, of in named.items() if of == (variable,)), None)
+        if self.site is None:
+            raise ValueError(f"Keep({variable!r}) needs one site for all the rows of that column alone. Give it one.")
+        own, hidden, priors, waiting = set(), set(), set(), [(self.site, True)]
+        while waiting:
+            site, direct = waiting.pop()
+            for source in {sites[step] for read in site.reads for step in ancestry(read) if step in sites}:
+                if source.name in self.observed:
+                    continue
+                if source.kind == "deterministic":
+                    waiting.append((source, direct))
+                elif source.name not in graph.parameters:
+                    hidden.add(source)
+                    waiting.append((source, False))
+                elif source.kind == "sample":
+                    priors.add(source)
+                elif direct:
+                    own.add(source)
+        self.searched = self._searched([site for site in sites.values() if site in own | priors], search)
+        self.hidden = {site.name: self.row_shape(site) for site in sites.values() if site in hidden}
+        self.width = 1 + sum(shape.numel() for shape in self.hidden.values())
+        self._transforms = self._find_transforms()
+        starts = [self._start(site) for site in self.searched]
+        self._shapes = [start.shape for start in starts]
+        self.start = np.concatenate([np.zeros(0), *(start.double().reshape(-1).numpy() for start in starts)])
+
+    def _searched(self, choices: list[Site], search: Sequence[str] | None) -> list[Site]:
+        for name in set(search or ()) - {site.name for site in choices}:
+            raise unknown("search", name, f"a parameter of {self.variable}", [site.name for site in choices])
+        for site in choices:
+            if search is not None and site.kind == "sample" and site.name not in search:
+                raise ValueError(
+                    f"Keep({self.variable!r}) holds {site.name!r} as it is, but that site has a prior and no value. "
+                    "Add it to search=, or make it a constant or a pyro.param."
+                )
+        return [site for site in choices if search is None or site.name in search]
+
+    def row_shape(self, site: Site) -> torch.Size:
+        return site.step.tensor.shape[bool(site.plates or self.program.run.inputs) :]
+
+    def _find_transforms(self) -> dict[str, Any]:
+        if not self.searched:
+            return {}
+        inputs = {each.name: each.tensor.clone() for each in self.program.run.inputs.values()}
+        with undisturbed(0):
+            nodes: Any = pyro.poutine.trace(self.program.model).get_trace(**inputs, **self.program.kwargs).nodes
+            stored = pyro.get_param_store().get_state()["constraints"]
+        supports = {
+            site.name: nodes[site.name]["fn"].support if site.kind == "sample" else stored.get(site.name)
+            for site in self.searched
+        }
+        return {
+            name: torch.distributions.biject_to(support or dist.constraints.real) for name, support in supports.items()
+        }
+
+    def _start(self, site: Site) -> torch.Tensor:
+        free = self._transforms[site.name].inv(site.step.tensor.detach())
+        return free if site.kind == "param" else torch.zeros_like(free)
+
+    def __call__(self, given: Mapping[str, Array], noise: Array, theta: Array, smooth: str = "") -> Array:
+        """The value for each row of `noise`. With `smooth="mean"` its own noise is averaged out; with "steps", only
+        if its law is discrete.
+        """
+        count, parts = len(noise), np.split(theta, np.cumsum([shape.numel() for shape in self._shapes]))
+
+        def table(columns: Sequence[str], like: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+            usual = like.detach().reshape(-1, len(columns))[0].tolist()
+            values = [np.broadcast_to(given.get(name, at), count) for name, at in zip(columns, usual, strict=True)]
+            return torch.as_tensor(np.stack(values, axis=1)).to(like.dtype).reshape(count, *shape)
+
+        values = {name: table(of, site.step.tensor, self.row_shape(site)) for name, (site, of) in self.observed.items()}
+        for site, part, shape in zip(self.searched, parts, self._shapes, strict=False):
+            values[site.name] = self._transforms[site.name](torch.as_tensor(part).reshape(shape)).to(site.step.tensor)
+        inputs = {
+            each.name: table(each.columns, each.tensor, each.tensor.shape[1:])
+            for each in self.program.run.inputs.values()
+        }
+        steer = _Steer(self, values, torch.as_tensor(noise), smooth)
+        try:
+            with undisturbed(0), torch.no_grad(), steer, contextlib.suppress(_Reached):
+                self.program.model(**inputs, **self.program.kwargs)
+            return np.broadcast_to(steer.result.double().reshape(-1).numpy(), count)
+        except (RuntimeError, IndexError, AttributeError, ValueError) as error:
+            raise ValueError(
+                f"Keep({self.variable!r}) runs the model on {count} rows at once, and that failed: {error}\nLet the "
+                "number of rows come from the inputs or from one plate, with no subsample_size."
+            ) from error
+
+
+class _Steer(Messenger):
+    """Sets the observed sites and the parameters, feeds the hidden ones their noise, and stops at the variable."""
+
+    result: torch.Tensor
+
+    def __init__(
+        self, kept: KeptMechanism, values: Mapping[str, torch.Tensor], noise: torch.Tensor, smooth: str
+    ) -> None:
+        super().__init__()
+        assert kept.site is not None
+        self.site, self.values, self.smooth, self.count = kept.site, values, smooth, len(noise)
+        shapes = {**kept.hidden, kept.site.name: kept.row_shape(kept.site)}
+        parts = noise.split([shape.numel() for shape in shapes.values()], dim=1)
+        self.noise = {name: part.reshape(-1, *shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
+
+    def _pyro_param(self, msg: Any) -> None:
+        msg["value"] = self.values.get(msg["name"], msg["value"])
+
+    def _pyro_sample(self, msg: Any) -> None:
+        name = msg["name"]
+        if site_is_subsample(msg):
+            msg["value"] = torch.arange(self.count) if name in dict(self.site.plates) else msg["value"]
+        elif name == self.site.name:
+            law = unwrapped(msg["fn"])
+            if self.site.kind == "deterministic":
+                self.result = msg["value"]
+            elif self.smooth == "mean" or (self.smooth and law.support.is_discrete):
+                self.result = _mean(law, self.noise[name])
+            else:
+                self.result = _quantile(law, self.noise[name])
+            raise _Reached
+        elif name in self.noise:
+            law = unwrapped(msg["fn"])
+            msg["value"] = _quantile(law, self.noise[name]).to(
+                torch.long if isinstance(law, torch.distributions.Categorical) else torch.float32
+            )
+        elif name in self.values:
+            msg["value"] = self.values[name]
+
+
+def _table(law: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A finite law's values, and their chances along the last dimension."""
+    levels = law.enumerate_support(expand=False)
+    return levels.reshape(-1), law.log_prob(levels).exp().movedim(0, -1)
+
+
+def _mean(law: Any, chance: torch.Tensor) -> torch.Tensor:
+    if law.has_enumerate_support:
+        levels, shares = _table(law)
+        return (shares * levels).sum(-1)
+    with contextlib.suppress(NotImplementedError):
+        if math.isfinite(law.mean.sum()):
+            return law.mean
+    return _quantile(law, chance)
+
+
+def _quantile(law: Any, chance: torch.Tensor) -> torch.Tensor:
+    if law.has_enumerate_support and not law.event_shape:
+        levels, shares = _table(law)
+        return levels[(shares.cumsum(-1)[..., :-1] <= chance[..., None]).sum(-1)]
+    for kind, as_scipy in SCIPY_LAWS.items():
+        if isinstance(law, kind):
+            return torch.as_tensor(as_scipy(law).ppf(chance))
+    try:
+        return law.icdf(chance.float().clamp(1e-6, 1 - 1e-6))
+    except NotImplementedError:
+        raise TypeError(
+            f"Keep needs the quantiles of {type(law).__name__}, and has none. Write that site in terms of simpler laws."
+        ) from None

@@ -1,0 +1,73 @@
+"""The least and the most that an expression can be, when its variables are only known to lie in intervals."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from pyrobound.query.expressions import COMPARISONS, LOGIC, Apply, Var, summands
+
+Span = tuple[Any, Any]  # arrays that broadcast together
+EVERYTHING: Span = (-np.inf, np.inf)
+
+
+def times(first: Span, second: Span) -> Span:
+    """Zero times an infinite end is zero."""
+    with np.errstate(invalid="ignore"):
+        corners = [np.multiply(one, other) for one in first for other in second]
+    corners = [np.where(np.isnan(corner), 0, corner) for corner in np.broadcast_arrays(*corners)]
+    return np.minimum.reduce(corners), np.maximum.reduce(corners)
+
+
+def plus(first: Span, second: Span) -> Span:
+    return first[0] + second[0], first[1] + second[1]
+
+
+def minus(first: Span, second: Span) -> Span:
+    return first[0] - second[1], first[1] - second[0]
+
+
+def meet(first: Span, second: Span) -> Span:
+    """The overlap of the two, or the nearest end of the first if they have none."""
+    return np.clip(second[0], *first), np.clip(second[1], *first)
+
+
+def span(expression: Any, value_of: Callable[[Var], Span], gap: Callable[[Var, Var], Span] | None = None) -> Span:
+    """`gap` gives the span of one potential outcome less another of the same variable, where more is known of that."""
+    parts: dict[str, list[Any]] = {}
+    for weight, part in summands(expression):
+        parts.setdefault(repr(part), [0.0, part])[0] += weight
+    total: Span = (0.0, 0.0)
+    outcomes = [entry for entry in parts.values() if isinstance(entry[1], Var)]
+    for first in outcomes:
+        for second in outcomes:
+            if gap and first[0] > 0 > second[0] and first[1].name == second[1].name:
+                shared = min(first[0], -second[0])
+                first[0], second[0] = first[0] - shared, second[0] + shared
+                total = plus(total, times((shared, shared), gap(first[1], second[1])))
+    for weight, part in parts.values():
+        if weight:
+            low, high = _part(part, value_of, gap)
+            total = plus(total, (weight * low, weight * high) if weight > 0 else (weight * high, weight * low))
+    return total
+
+
+def _part(part: Any, value_of: Callable[[Var], Span], gap: Callable[[Var, Var], Span] | None) -> Span:
+    if isinstance(part, Var):
+        return value_of(part)
+    if not isinstance(part, Apply):
+        return part, part
+    if part.symbol in COMPARISONS:
+        low, high = span(Apply("-", part.left, part.right), value_of, gap)
+        if part.symbol in ("==", "!="):
+            sure, possible = (low == 0) & (high == 0), (low <= 0) & (high >= 0)
+            return (1.0 * sure, 1.0 * possible) if part.symbol == "==" else (1.0 - possible, 1.0 - sure)
+        ends = [COMPARISONS[part.symbol](end, 0) for end in (low, high)]
+        return 1.0 * operator.and_(*ends), 1.0 * operator.or_(*ends)
+    left, right = span(part.left, value_of, gap), span(part.right, value_of, gap)
+    if part.symbol in LOGIC:
+        return LOGIC[part.symbol](left[0], right[0]), LOGIC[part.symbol](left[1], right[1])
+    return times(left, right)

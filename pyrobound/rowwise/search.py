@@ -1,0 +1,163 @@
+"""Each row's least and greatest value of the query, averaged."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyrobound.data import Data, Floats
+from pyrobound.fitting.additive import Curve, fit_curve
+from pyrobound.fitting.linear import Equation, NotIdentified, fit_equation
+from pyrobound.problem import Problem
+from pyrobound.query import Expression, Var, variables
+from pyrobound.query.worlds import Worlds
+from pyrobound.rowwise.rules import Rule
+from pyrobound.rowwise.units import Units
+from pyrobound.rowwise.witness import build_witness
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Status
+
+Equations = Mapping[str, Equation | Curve]
+
+# Ends this close, relative to their size, are the same.
+CLOSE = 1e-9
+
+
+def solve(problem: Problem) -> Solution:
+    """Uses ranges, limits on slopes, equations, and what is said of the records. It uses none of the independences."""
+    equations, notes = _fit_equations(problem)
+    ends, attained, chosen = [], [], {}
+    for end, leaning in _leanings(problem, equations).items():
+        goal = SIGNS[end] * problem.expression
+        data = _worst_records(problem, leaning, goal)
+        ends.append(SIGNS[end] * _most(_units(problem, data, leaning), goal))
+        chosen[end] = _units(problem, data, leaning, finite=True).pushed(goal)
+        attained.append(SIGNS[end] * _most(chosen[end], goal))
+    inner = Interval(*attained).hull()
+    answer = Interval(*ends).hull(inner)
+    slack = CLOSE * max(*map(abs, inner), *(problem.data.columns[name].spread for name in problem.outcomes))
+    point, closed = answer.upper - answer.lower <= slack, inner.holds(answer, slack)
+    status: Status = "sharp" if point or (closed and _saturated(problem)) else "certified"
+    if equations:
+        status = "estimated" if point else "searched"
+    if not (point or equations or _saturated(problem)):
+        notes.append(
+            "Each row was bounded by itself, as if one hidden cause acted on everything, and the witnesses are such "
+            "models. The graph claims more, so its sharp bounds may be narrower."
+        )
+    recheck = functools.partial(widest, problem)
+    moved = problem.graph.descendants(*problem.treatments) - problem.treatments
+    return Solution(
+        answer,
+        answer if closed else inner,
+        recheck().hull(answer) if equations else answer,
+        status,
+        "converged",
+        lambda end: build_witness(problem, chosen[end]),
+        point and not (problem.restrictions.slopes and not equations),
+        recheck,
+        relied_on=tuple(
+            f"the function of {name} is smooth, and the effect of each parent changes linearly with the others"
+            for name, equation in equations.items()
+            if isinstance(equation, Curve) and not problem.data.discrete(problem.graph.parents(name))
+        ),
+        ranges_used=() if point else problem.data.ordered((moved | problem.data.incomplete) & {*problem.outcomes}),
+        notes=tuple(notes),
+        refuted=next(filter(None, (equation.contradiction for equation in equations.values())), ""),
+    )
+
+
+def widest(problem: Problem) -> Interval:
+    """The bounds that rest on no fit."""
+    goals = (SIGNS[end] * problem.expression for end in ENDS)
+    lower, upper = (_most(_units(problem, _worst_records(problem, {}, goal), {}), goal) for goal in goals)
+    return Interval(0.0 - lower, upper)
+
+
+def _units(problem: Problem, data: Data, equations: Equations, finite: bool = False) -> Units:
+    worlds = Worlds(problem.graph)
+    for each in variables(problem.expression):
+        worlds.of(each)
+    for copy in worlds.copies:
+        worlds.of(Var(copy.variable))
+    rules = {name: Rule.of(problem, name, equations.get(name), finite) for name in problem.graph.observed}
+    return Units(worlds, data, rules, {})
+
+
+def _most(units: Units, goal: Expression) -> float:
+    return float(np.sum(units.data.weight * units.span(goal)[1]))
+
+
+def _fit_equations(problem: Problem) -> tuple[Equations, list[str]]:
+    graph, data, restrictions, notes = problem.graph, problem.data, problem.restrictions, []
+    found: dict[str, Any] = {}
+    moved = graph.descendants(*problem.treatments)
+    for name in data.ordered((restrictions.linear | restrictions.additive) & problem.relevant):
+        kind, fit = ("Linear", fit_equation) if name in restrictions.linear else ("Additive", fit_curve)
+        if not graph.parents(name) & moved:
+            continue
+        try:
+            if not problem.plain:
+                raise NotIdentified("the records are not whole")
+            found[name] = data.once((kind, graph, name, moved), functools.partial(fit, graph, data, name, moved))
+        except NotIdentified as reason:
+            notes.append(f"{kind}({name!r}) was not used, because {reason}.")
+    notes += [each.weakness for each in found.values() if isinstance(each, Equation) and each.weakness]
+    return found, notes
+
+
+def _leanings(problem: Problem, equations: Equations) -> dict[End, Equations]:
+    """For each end, the equations with what the data leave open in them turned towards it."""
+    found = {end: dict(equations) for end in ENDS}
+    for name, curve in equations.items():
+        if isinstance(curve, Curve) and len(curve.doubts):
+
+            def value(mix: Floats, name: str = name, curve: Curve = curve) -> float:
+                units = _units(problem, problem.data, {**equations, name: curve.leaning(mix)}, finite=True)
+                return _most(units, problem.expression)
+
+            slope = np.array([*map(value, np.eye(len(curve.doubts)))]) - value(np.zeros(len(curve.doubts)))
+            for end in ENDS:
+                found[end][name] = curve.leaning(SIGNS[end] * slope / (np.linalg.norm(slope) or 1))
+    return found  # type: ignore[return-value]
+
+
+def _worst_records(problem: Problem, equations: Equations, goal: Expression) -> Data:
+    """The data with gaps where errors would raise the goal most, and a blank row for the units that were not recorded."""
+    data, rates, selected = problem.data, problem.restrictions.error_rates, problem.restrictions.selected
+    if doubted := problem.relevant.intersection(rates):
+        rows, blank = np.tile(np.arange(len(data)), 2), np.repeat([False, True], len(data))
+        both = _blanked(data.taken(rows, data.weight[rows], data.size), doubted, blank)
+        kept, changed = np.broadcast_to(_units(problem, both, equations, True).span(goal)[1], len(rows)).reshape(2, -1)
+        order, wrong = np.argsort(kept - changed, kind="stable"), np.zeros(len(data))
+        wrong[order] = np.diff(np.minimum(data.weight[order].cumsum(), sum(rates[k] for k in doubted)), prepend=0)
+        weight = np.append(data.weight - wrong, wrong)
+        data = replace(both, weight=weight).where(weight > 1e-15)
+    if selected and (share := selected.shares[0]) < 1:
+        rows = np.append(np.arange(len(data)), 0)
+        data = data.taken(rows, np.append(share * data.weight, 1 - share), data.size)
+        data = _blanked(data, frozenset(data.columns), np.arange(len(rows)) == len(rows) - 1)
+    return data
+
+
+def _blanked(data: Data, names: frozenset[str], rows: Floats) -> Data:
+    return replace(data, values={k: np.where(rows & (k in names), np.nan, at) for k, at in data.values.items()})
+
+
+def _saturated(problem: Problem) -> bool:
+    """Whether the graph surely allows the witnesses: one cause acts on all, but for roots that each of those reads."""
+    graph, restrictions = problem.graph, problem.restrictions
+    if (
+        (restrictions.selected and restrictions.selected.variable)
+        or len(restrictions.error_rates) > 1
+        or problem.proxies
+    ):
+        return False
+    for cause in graph.causes.values():
+        outside = set(graph.observed) - cause
+        if all(outside <= graph.parents(name) for name in cause) and not problem.data.incomplete & outside:
+            return True
+    return False

@@ -1,0 +1,57 @@
+"""A Pyro model whose units are the data's rows, each with a response function through its chosen values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from pyrobound.compiler.fitted import Draw, flatten, uniform
+from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
+from pyrobound.data import Floats, Ints, Values
+from pyrobound.graph.mixed import unused_name
+from pyrobound.problem import Problem
+from pyrobound.query import Var
+from pyrobound.query.spans import EVERYTHING, meet, plus
+from pyrobound.query.worlds import Copy
+from pyrobound.rowwise.rules import Rule
+from pyrobound.rowwise.units import Units
+
+
+class AnchoredResponse(Part):
+    """The value nearest to the row's own that the rule allows from every anchor.
+
+    An anchor is the variable's parents and its value there. Least and greatest extensions of points that obey limits on
+    slopes obey them too (McShane, 1934), so this does at any parents.
+    """
+
+    def __init__(self, rule: Rule, anchors: Sequence[tuple[Values, Floats]]) -> None:
+        super().__init__()
+        self.rule, self.anchors, self.reads = rule, anchors, tuple(rule.slopes)
+
+    def forward(self, row: Ints, values: Tensors) -> torch.Tensor:
+        rows, found = row.ravel(), EVERYTHING
+        now = {name: (at, at) for name, at in flatten(values, self.reads, torch.Size(row.shape)).items()}
+        for parents, value in self.anchors:
+            then = {name: (at[rows],) * 2 for name, at in parents.items()}
+            gaps = {name: (now[name][0] - then[name][0],) * 2 for name in now}
+            found = meet(found, plus((value[rows],) * 2, self.rule.step(then, now, gaps)))
+        return torch.as_tensor(np.clip(self.anchors[0][1][rows], *self.rule.within(found))).reshape(row.shape)
+
+
+def build_witness(problem: Problem, units: Units) -> CausalModel:
+    data, mechanisms = units.data, []
+    draw = Draw(unused_name("shared", data.columns), data)
+    for name in problem.graph.observed:
+        copies = dict.fromkeys([units.worlds.of(Var(name)), *(pin for pin in units.pins if pin.variable == name)])
+        anchors = [
+            ({parent: _column(units, at) for parent, at in copy.inputs.items()}, _column(units, copy))
+            for copy in copies
+        ]
+        mechanisms.append(Mechanism(name, draw, AnchoredResponse(units.rules[name], anchors)))
+    return CausalModel(data.columns, [uniform(draw.reads[0], 1)], mechanisms, problem.settings)
+
+
+def _column(units: Units, copy: Copy) -> Floats:
+    return np.broadcast_to(units.value(copy)[0], len(units.data))

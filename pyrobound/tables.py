@@ -1,0 +1,172 @@
+"""Many bounds from one reading of the model and the data."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+import math
+import time
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+
+from pyrobound.engines import Engine
+from pyrobound.infer import Loop, check_time_limit
+from pyrobound.isolation import isolated
+from pyrobound.posing import Claim, Claims, Source, claims_in
+from pyrobound.problem import Problem
+from pyrobound.query import Expression, Mean, Query, Var
+from pyrobound.report.bounds import Bounds, Refuted
+from pyrobound.report.table import BoundsTable, Sweep
+
+# Halvings of the step in which a sweep tips. They place it to a thousandth of that step.
+HALVINGS = 10
+
+
+@dataclass
+class Session:
+    """Its bounds share their fits and one time limit. After Ctrl-C, the rest take no further step."""
+
+    source: Source
+    engine: Engine
+    progress: bool | None
+    deadline: float
+
+    @classmethod
+    def open(
+        cls,
+        model: Any,
+        data: Any,
+        engine: Engine = "auto",
+        time_limit: float | None = None,
+        progress: bool | None = None,
+        **options: Any,
+    ) -> Session:
+        deadline = time.monotonic() + check_time_limit(time_limit)
+        return cls(Loop.source(model, data, engine, **options), engine, progress, deadline)
+
+    def pose(self, query: Query, assume: Claims) -> Problem:
+        with isolated():
+            return self.source.pose(query, assume)
+
+    def bound(self, problem: Problem) -> Bounds:
+        result = Loop(problem, self.engine).run(max(self.deadline - time.monotonic(), 0), self.progress)
+        if result.stopped == "interrupted":
+            self.deadline = -math.inf
+        return result
+
+    def entry(self, problem: Problem) -> Bounds | Refuted:
+        try:
+            return self.bound(problem)
+        except Refuted as error:
+            return error
+
+    def entries(self, asked: Mapping[Any, tuple[Query, Claims]]) -> dict[Hashable, Bounds | Refuted]:
+        """Every entry is checked before the first is worked on."""
+        if not asked:
+            raise ValueError("There is nothing to bound: the list is empty. Give at least one entry.")
+        problems = {key: self.pose(*each) for key, each in asked.items()}
+        return {key: self.entry(problem) for key, problem in problems.items()}
+
+    def table(self, queries: Sequence[Query] | Mapping[Any, Query], assume: Claims) -> BoundsTable:
+        named, claims = dict(queries if isinstance(queries, Mapping) else enumerate(queries)), claims_in(assume)
+        entries = self.entries({key: (query, claims) for key, query in named.items()})
+        if isinstance(queries, Mapping):
+            return BoundsTable(entries, pd.Index(list(named), tupleize_cols=False))
+        return BoundsTable(entries, *_labels(queries))
+
+
+def _labels(queries: Sequence[Query]) -> tuple[pd.Index, str]:
+    """The doses, and what they are doses of, if the queries differ only in that; and otherwise the queries."""
+    shapes, doses = set(), []
+    for query in queries:
+        outcome = query.expression if isinstance(query, Mean) else None
+        if (
+            isinstance(outcome, Var)
+            and len(outcome.settings) == 1
+            and not isinstance(outcome.settings[0][1], Expression)
+        ):
+            shapes.add((outcome.name, outcome.settings[0][0], repr(query.given)))  # type: ignore[attr-defined]
+            doses.append(outcome.settings[0][1])
+    if len(shapes) == 1 and len(doses) == len(queries):
+        ((name, treatment, given),) = shapes
+        subject = f"E[{name} | do({treatment})]" + f" given {given}" * (given != "None")
+        return pd.Index(doses, name=treatment, tupleize_cols=False), subject
+    return pd.Index([str(query) for query in queries], name="query"), ""
+
+
+def ladder(
+    model: Any, data: Any, query: Query, steps: Iterable[Claim], *, assume: Claims = (), **options: Any
+) -> BoundsTable:
+    """What each assumption buys: the bounds under `assume`, and then as each of `steps` is added in turn.
+
+    The other arguments are those of `bound`.
+
+    >>> import pandas as pd, pyrobound as pb
+    >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
+    >>> table = ladder("x -> y; x <-> y", data, pb.ace("x", "y"), [pb.Monotone("y", "x")], counts="n")
+    >>> table.to_frame()["lower"].round(9).tolist()
+    [-0.3, 0.0]
+    """
+    held, added = claims_in(assume), claims_in(steps)
+    entries = Session.open(model, data, **options).entries(
+        {count: (query, [*held, *added[:count]]) for count in range(len(added) + 1)}
+    )
+    labels = ["the graph" + " and assume=" * bool(held), *(f"+ {step}" for step in added)]
+    return BoundsTable(entries, pd.Index(labels, name="assumes"), str(query))
+
+
+def sweep(
+    model: Any,
+    data: Any,
+    query: Query,
+    vary: Callable[[float], Claims],
+    values: Iterable[float],
+    *,
+    threshold: float = 0.0,
+    assume: Claims = (),
+    **options: Any,
+) -> Sweep:
+    """The bounds under `vary(value)` for each value, and the value at which they start to hold `threshold`.
+
+    The other arguments are those of `bound`.
+
+    >>> import pandas as pd, pyrobound as pb
+    >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
+    >>> vary = lambda gamma: pb.Sensitivity("x", gamma)
+    >>> sweep("x -> y; x <-> y", data, pb.ace("x", "y"), vary, [1, 4, 16], counts="n").verdict
+    'The answer is above 0 unless gamma exceeds 6.'
+    """
+    if not callable(vary):
+        raise TypeError("sweep needs a function of the number, such as lambda gamma: Sensitivity('x', gamma).")
+    session, held, grid = Session.open(model, data, **options), claims_in(assume), sorted({*map(float, values)})
+    name = next(iter(inspect.signature(vary).parameters), "value")
+
+    def asked(value: float) -> tuple[Query, Claims]:
+        return query, [*held, *claims_in(vary(value))]
+
+    def side(entry: Bounds | Refuted) -> float:
+        """One above the threshold, minus one below it, zero if the bounds hold it, and NaN if there are none."""
+        return (entry.lower > threshold) - (entry.upper < threshold) if isinstance(entry, Bounds) else math.nan
+
+    entries = session.entries({value: asked(value) for value in grid})
+    sides = {value: at for value in grid if not math.isnan(at := side(entries[value]))}
+    changes = [pair for pair in itertools.pairwise(sides) if sides[pair[0]] != sides[pair[1]]]
+    words = {1: f"is above {threshold:g}", -1: f"is below {threshold:g}", 0: f"can be {threshold:g}"}
+    tipping, verdict = math.nan, f"The data refute every {name} tried."
+    if changes:
+        sure, unsure = changes[0] if sides[changes[0][0]] else changes[0][::-1]
+        sign = sides[sure]
+        for _ in range(HALVINGS):
+            middle = (sure + unsure) / 2
+            sure, unsure = (
+                (middle, unsure) if side(session.entry(session.pose(*asked(middle)))) == sign else (sure, middle)
+            )
+        tipping, beyond = sure, "exceeds" if unsure > sure else "is under"
+        verdict = f"The answer {words[int(sign)]} unless {name} {beyond} {tipping:.3g}."
+    elif sides:
+        verdict = f"The answer {words[int(sides[min(sides)])]} at every {name} tried that the data allow."
+    labels = pd.Index(grid, name=name)
+    return Sweep(entries, labels, str(query), threshold=threshold, tipping_point=tipping, verdict=verdict)
