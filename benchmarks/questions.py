@@ -9,6 +9,7 @@ import argparse
 import collections
 import itertools
 import operator
+import pickle
 import time
 
 import numpy as np
@@ -58,7 +59,7 @@ class Population:
         for name, parents in self.parents.items():
             shape = [*(self.levels[each] for each in parents), *(sizes[each] for each in self._hidden_of(name))]
             table = rng.integers(self.levels[name], size=shape)
-            table[..., 0], table[..., 1] = 0, self.levels[name] - 1
+            table[..., :3] = 0, 1, self.levels[name] - 1
             if parents and rng.random() < 0.5:
                 axis = rng.integers(len(parents))
                 table = np.sort(table, axis=axis)
@@ -132,7 +133,7 @@ def check(seed):
         pb.bound(graph, data, query, assume=[*known, *claims], kinds=kinds, progress=False)
         for data, claims in ((studies[:1], []), (studies, true))
     ]
-    faults = [fault for each in results for fault in each.verify().faults]
+    faults = [fault for each in results for fault in pickle.loads(pickle.dumps(each)).verify().faults]
     for result in results:
         faults += [f"{truth:.4f} is outside {result}"] * (not result.lower - 1e-4 <= truth <= result.upper + 1e-4)
     for wide, narrow in itertools.pairwise(results):

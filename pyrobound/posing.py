@@ -75,7 +75,8 @@ class Source:
         ]
         kept = {name for name in restrictions.kept if len(found.data.columns[name].levels) != 2}
         problem = Problem(
-            found.reading,
+            # A result that does not need the user's function does not hold on to it.
+            found.reading if restrictions.kept else replace(found.reading, program=None),
             found.graph,
             found.data,
             found.samples,
@@ -107,7 +108,7 @@ class Source:
 
     @functools.cached_property
     def studies(self) -> list[Study]:
-        options = {"counts": self.counts, "weights": self.weights, "cluster": self.cluster}
+        options: dict[str, Any] = {"counts": self.counts, "weights": self.weights, "cluster": self.cluster}
         listed = [self.data] if isinstance(self.data, Study) else self.data
         if not isinstance(listed, list | tuple):
             return [Study(listed, **options)]

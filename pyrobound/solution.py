@@ -81,6 +81,12 @@ class Solution:
         return self.recheck() if self.recheck else self.outer
 
 
+def witness_from(sources: Mapping[End, tuple[Solution, End]], end: End) -> Any:
+    """For a solution whose witnesses are those of others."""
+    solution, own = sources[end]
+    return solution.witness(own)
+
+
 Work = Generator[str, None, Solution]  # it yields the name of each stage
 
 

@@ -137,7 +137,7 @@ def sweep(
     >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
     >>> vary = lambda gamma: pb.Sensitivity("x", gamma)
     >>> sweep("x -> y; x <-> y", data, pb.ace("x", "y"), vary, [1, 4, 16], counts="n").verdict
-    'The answer is above 0 unless gamma exceeds 6.'
+    'The answer is above 0 unless gamma exceeds 3.'
     """
     if not callable(vary):
         raise TypeError("sweep needs a function of the number, such as lambda gamma: Sensitivity('x', gamma).")

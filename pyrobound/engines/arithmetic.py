@@ -13,7 +13,7 @@ from pyrobound.engines.overlap import weakest
 from pyrobound.problem import Problem
 from pyrobound.query import Query
 from pyrobound.query.spans import minus, plus, times
-from pyrobound.solution import ENDS, EVERYTHING, End, Interval, Solution
+from pyrobound.solution import ENDS, EVERYTHING, End, Interval, Solution, witness_from
 
 # An interval this narrow, relative to its size, is a point. The polynomial solver closes its gaps that far.
 POINT = 2e-5
@@ -77,7 +77,7 @@ def assemble(
         outer.hull(answer),
         "certified" if status == "sharp" and not inner.holds(answer, slack) else status,
         next((part.stopped for part in parts if part.stopped != "converged"), "converged"),
-        lambda end: chosen[end].solution.witness(chosen[end].end),
+        functools.partial(witness_from, {end: (each.solution, each.end) for end, each in chosen.items()}),
         all(part.identified for part in parts),
         proves,
         any(part.solver_trusted for part in parts),
@@ -89,13 +89,17 @@ def assemble(
     )
 
 
-def combine(problem: Problem, symbol: str, *sides: tuple[Query, Solution] | float) -> Solution:
+Side = tuple[Query, Solution] | float
+
+
+def _both(symbol: str, sides: Sequence[Side], get: Callable[[Solution], Interval]) -> Interval:
+    return apply(symbol, *(get(side[1]) if isinstance(side, tuple) else Interval(side, side) for side in sides))
+
+
+def combine(problem: Problem, symbol: str, *sides: Side) -> Solution:
     """Each side is a number, or a query and its answer. The result is sharp only if one of the two is a point."""
     parts = [side for side in sides if isinstance(side, tuple)]
-
-    def both(get: Callable[[Solution], Interval]) -> Interval:
-        return apply(symbol, *(get(side[1]) if isinstance(side, tuple) else Interval(side, side) for side in sides))
-
+    both = functools.partial(_both, symbol, sides)
     free = [part for part in parts if not is_point(part[1].answer)]
     (asked, leader), answer, solutions = (free or parts)[0], both(lambda each: each.answer), [each for _, each in parts]
     split = any(each.restated is not None and each.rows for each in solutions)

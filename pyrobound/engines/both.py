@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from pyrobound.adversarial.ends import NOISY_GROUP
 from pyrobound.adversarial.search import Search
-from pyrobound.engines.overlap import intersect
+from pyrobound.engines.overlap import all_prove, intersect
 from pyrobound.exact.branching import GAP, QUICK
 from pyrobound.exact.reduction import Reduction
 from pyrobound.exact.search import ExactSearch
@@ -58,7 +58,7 @@ class Both(Staged):
         both = intersect([exact.outer, searched.outer])
 
         def cut_back(solution: Solution) -> Solution:
-            outer, recheck = both.hull(solution.inner), functools.partial(_recheck_both, exact, searched)
+            outer, recheck = both.hull(solution.inner), functools.partial(all_prove, [exact, searched])
             return replace(solution, answer=outer, outer=outer, recheck=recheck, solver_trusted=exact.solver_trusted)
 
         slack = GAP * (exact.outer.upper - exact.outer.lower)
@@ -70,10 +70,6 @@ class Both(Staged):
         ):
             return cut_back(searched)
         return cut_back(exact)
-
-
-def _recheck_both(*solutions: Solution) -> Interval:
-    return intersect([each.proves() for each in solutions])
 
 
 def well_filled(reduction: Reduction) -> bool:

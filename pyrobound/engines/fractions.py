@@ -12,6 +12,8 @@ from collections.abc import Callable, Generator
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
+import numpy as np
+
 from pyrobound.engines.arithmetic import Attained, assemble, combine, is_point, replayed
 from pyrobound.engines.overlap import intersect
 from pyrobound.problem import Problem
@@ -114,20 +116,23 @@ def ratio(
     apart = replace(apart, answer=answer, outer=outer, recheck=functools.partial(_within, apart.proves, limits))
     if bottoms.answer.lower < -ZERO * bottoms.answer.upper or math.isinf(bottoms.answer.upper):
         return replace(apart, notes=(*apart.notes, "The denominator can have either sign, or any size."))
-    if is_point(bottoms.answer) or apart.refuted or not joint:
+    # Where the solver has left most of a mean's bounds unattained, it would do the same at every trial.
+    loose = tops.stopped != "converged" and 2 * np.ptp(tops.inner) < np.ptp(tops.answer)
+    if is_point(bottoms.answer) or apart.refuted or loose or not joint:
         return apart
     sought = []
     for end, limit in zip(ENDS, answer, strict=True):
         sought.append((yield from _seek(lambda guess: bound(top - guess * bottom), tops, bottoms, end, limit)))
-
-    def read(get: Callable[[Solution], Interval]) -> Interval:
-        return intersect([Interval(*(SIGNS[each.end] * each.bound(get) + 0.0 for each in sought)), get(apart)]).hull()
-
+    read = functools.partial(_read, sought, apart)
     answer = read(attrgetter("answer"))
     parts, ends = [each.steps[-1][1] for each in sought], [each.attained(problem, answer) for each in sought]
     found = assemble(parts, answer, read(attrgetter("outer")), ends, functools.partial(read, Solution.proves))
     zero = "The condition or the denominator may be zero. The bounds are over the models in which it is not."
     return replace(found, identified=apart.identified, notes=(*found.notes, *[zero] * (bottoms.answer.lower <= ZERO)))
+
+
+def _read(sought: list[Secants], apart: Solution, get: Callable[[Solution], Interval]) -> Interval:
+    return intersect([Interval(*(SIGNS[each.end] * each.bound(get) + 0.0 for each in sought)), get(apart)]).hull()
 
 
 def _within(proves: Callable[[], Interval], limits: Interval) -> Interval:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -9,7 +10,7 @@ from dataclasses import dataclass, replace
 from pyrobound.assumptions import About, Assumption, Mismeasured, Range, Selected
 from pyrobound.problem import Problem
 from pyrobound.query import summands, variables
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Status
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Status, witness_from
 
 # From the strongest claim to the weakest.
 STATUSES: list[Status] = ["sharp", "certified", "estimated", "searched", "unconverged"]
@@ -48,6 +49,10 @@ def intersect(intervals: Sequence[Interval]) -> Interval:
     return Interval(max(each.lower for each in intervals), min(each.upper for each in intervals))
 
 
+def all_prove(solutions: Sequence[Solution]) -> Interval:
+    return intersect([each.proves() for each in solutions]).hull()
+
+
 def overlap(problem: Problem, found: Sequence[Found]) -> Solution:
     if refuted := [each for each in found if each.solution.refuted]:
         found = refuted[:1]
@@ -84,9 +89,9 @@ def overlap(problem: Problem, found: Sequence[Found]) -> Solution:
         inner=inner.hull(),
         outer=answer if outer.holds(answer) and answer.holds(outer, TIE * spread) else outer,
         status=status,
-        witness=lambda end: chosen[source[end]].solution.witness(source[end]),
+        witness=functools.partial(witness_from, {end: (chosen[at].solution, at) for end, at in source.items()}),
         identified=any(each.solution.identified for each in found),
-        recheck=lambda: intersect([each.solution.proves() for each in found]).hull(),
+        recheck=functools.partial(all_prove, [each.solution for each in found]),
         solver_trusted=any(each.solution.solver_trusted for each in found),
         relied_on=tuple(dict.fromkeys([*lower.relied_on, *upper.relied_on])),
         ranges_used=tuple(dict.fromkeys([*lower.ranges_used, *upper.ranges_used])),

@@ -24,7 +24,7 @@ from pyrobound.query.expressions import bent
 from pyrobound.query.spans import span
 from pyrobound.query.worlds import Copy, Worlds
 from pyrobound.rowwise.search import widest
-from pyrobound.solution import Interval, Solution, Status, Unsuitable, Work
+from pyrobound.solution import End, Interval, Solution, Status, Unsuitable, Work
 
 Kernels = Mapping[str, Kernel]
 
@@ -150,6 +150,9 @@ class Chain:
             mechanisms.append(mechanism)
         return CausalModel(data.columns, latents, mechanisms, problem.settings)
 
+    def _either_witness(self, kernels: Kernels, end: End) -> CausalModel:
+        return self.witness(kernels)
+
     def solution(self, kernels: Kernels) -> Solution:
         problem = self.problem
         value, answer, exact = self.value(kernels)
@@ -166,7 +169,7 @@ class Chain:
             outer,
             "unconverged" if faults else status,
             faults[0] if faults else "converged",
-            lambda end: self.witness(kernels),
+            functools.partial(self._either_witness, kernels),
             True,
             None if proven else functools.partial(widest, problem),
             relied_on=tuple(filter(None, (kernel.smoothness(problem.data) for kernel in kernels.values()))),

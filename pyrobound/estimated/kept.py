@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +18,7 @@ from pyrobound.fitting.kernels import Kernel
 from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
 from pyrobound.rowwise.search import widest
-from pyrobound.solution import ENDS, SIGNS, Interval, Unsuitable, Work
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work
 
 # Slopes are taken by differences, so each searched number costs a run of the model at each step.
 MOST_SEARCHED = 16
@@ -174,7 +174,7 @@ def solve(problem: Problem) -> Work:
         inner=inner,
         outer=outer,
         status="searched" if size and central.status != "unconverged" else central.status,
-        witness=lambda end: _witness(chain, kernels(places[end]), thetas(places[end])),
+        witness=functools.partial(_witness, chain, {end: (kernels(at), thetas(at)) for end, at in places.items()}),
         identified=not size,
         recheck=functools.partial(widest, problem) if size else central.recheck,
         notes=(*central.notes, *notes),
@@ -188,8 +188,8 @@ def _kernel(evidence: Evidence, theta: Floats) -> Kernel:
     return Kernel(evidence.name, {name: name for name in evidence.parents}, evidence.law(theta), np.zeros(0))
 
 
-def _witness(chain: Chain, kernels: Kernels, thetas: Sequence[tuple[Fit, Floats]]) -> CausalModel:
-    data = chain.problem.data
+def _witness(chain: Chain, ends: Mapping[End, tuple[Kernels, Sequence[tuple[Fit, Floats]]]], end: End) -> CausalModel:
+    data, (kernels, thetas) = chain.problem.data, ends[end]
     responses = {
         name: KeptResponse(fit.evidence, theta, data, unused_name(f"noise of {name}", data.columns))
         for fit, theta in thetas

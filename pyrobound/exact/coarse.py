@@ -7,6 +7,7 @@ binned, and each bin pays its least and then its most. An instrument is binned. 
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
@@ -23,7 +24,7 @@ from pyrobound.fitting.partition import hats, quantiles
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Var, variables
 from pyrobound.query.expressions import COMPARISONS, bent
-from pyrobound.solution import Interval, Unsuitable, Work
+from pyrobound.solution import Interval, Solution, Unsuitable, Work
 from pyrobound.views import hide
 
 # An outcome gets about the root of the rows over this many levels, within these limits; more would fit noise.
@@ -78,12 +79,16 @@ def solve(problem: Problem) -> Work:
         answer=outer,
         outer=outer,
         status="sharp" if point else "certified",
-        recheck=lambda: Interval(least.proves().lower, most.proves().upper),
+        recheck=functools.partial(_proves, least, most),
         notes=(
             *found.notes,
             *[f"{', '.join(rounded)} took only some of its values, in the witnesses too."] * bool(rounded),
         ),
     )
+
+
+def _proves(least: Solution, most: Solution) -> Interval:
+    return Interval(least.proves().lower, most.proves().upper)
 
 
 def _coarsen(problem: Problem, count: int) -> tuple[Problem, Bins]:

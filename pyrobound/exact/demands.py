@@ -57,19 +57,29 @@ def factor_demands(tables: Tables, district: District) -> list[Demand]:
     joint = tables.shares(district | tables.graph.parents(*district))
     laws, found = [joint.conditional(factor) for factor in factors], []
 
-    def errors(count: int, law: Array, rng: np.random.Generator) -> Floats:
-        redrawn = Array((None, *joint.axes), _redrawn(joint.values, tables.data.size, rng))
-        other = product([redrawn.conditional(factor, [None]) for factor in factors[:count]])
-        return (other.along((None, *law.axes)) - law.values)[:, ~np.isnan(law.values)]
-
     for count in range(len(members), 0, -1):
         # Members that no hidden cause joins yet are conditioned on fewer inputs, but the product spans them all.
         law = product(laws[:count])
         copies, share = observed_copies(tables.graph, members[:count]), joint.margin(set(law.axes) - district)
-        found.append(match(copies, law, share, functools.partial(errors, count, law)))
+        found.append(
+            match(copies, law, share, functools.partial(_factor_errors, joint, tables.data.size, factors[:count], law))
+        )
         if not np.isnan(law.values).any():
             break
     return found
+
+
+def _factor_errors(
+    joint: Array, size: float, factors: Sequence[Factor], law: Array, rng: np.random.Generator
+) -> Floats:
+    redrawn = Array((None, *joint.axes), _redrawn(joint.values, size, rng))
+    other = product([redrawn.conditional(factor, [None]) for factor in factors])
+    return (other.along((None, *law.axes)) - law.values)[:, ~np.isnan(law.values)]
+
+
+def _record_errors(shares: Floats, size: float, padding: tuple[int, int], rng: np.random.Generator) -> Floats:
+    counts = _redrawn(shares, size, rng)
+    return np.pad(counts / counts.sum(1, keepdims=True) - shares, [(0, 0), padding])
 
 
 def _redrawn(shares: Floats, size: float, rng: np.random.Generator) -> Floats:
@@ -132,11 +142,9 @@ def joint_demand(reduction: Reduction, showing: Showing) -> Demand:
     )
     before, after = cells.shape[1], 2 + len(rates)
 
-    def errors(rng: np.random.Generator) -> Floats:
-        # What is borrowed from the first sample has that sample's noise.
-        counts = _redrawn(shares, min(data.size, reduction.tables.data.size if borrowed else math.inf), rng)
-        return np.pad(counts / counts.sum(1, keepdims=True) - shares, [(0, 0), (before, after)])
-
+    # What is borrowed from the first sample has that sample's noise.
+    size = min(data.size, reduction.tables.data.size if borrowed else math.inf)
+    errors = functools.partial(_record_errors, shares, size, (before, after))
     target = np.concatenate([np.zeros(before + len(shares)), [least, most], np.zeros(len(rates))])
     share = np.pad(np.ones(len(shares)), (before, after), constant_values=FIRM)
     copies = observed_copies(tables.graph, reduction.members(showing.tainted - borrowed))

@@ -136,7 +136,9 @@ class ExactSearch(Staged):
             yield "The intervention leads to cells that hold no data. Nothing is extrapolated to them."
         misfits = [fit for key, fit in solver.system.fits.items() if solver.allowances[key] > GAP]
         moved = sum((fit.share * (fit.share != FIRM)) @ np.abs(fit.gaps(solver.points["lower"])) / 2 for fit in misfits)
-        if moved > GAP / 10:
+        if moved > GAP / 10 and not solver.nearest:
+            yield f"No model was found that fits exactly, so the bounds allow {moved:.2%} of the weight to be moved."
+        elif moved > GAP / 10:
             yield projection_note(moved, bool(self._refuted), self._claims(frozenset().union(*solver.system.fits)))
 
     def _claims(self, members: District) -> list[str]:

@@ -18,6 +18,8 @@ UNITS, FIT_UNITS = 2**17, 2**15
 ERRORS = 6
 # Relative to the size of the ends, differences below this are the solvers' tolerance.
 TOLERANCE = 5e-5
+# The same, relative to the outcome's spread, for ends that are all zero.
+DUST = 1e-8
 
 
 @dataclass(frozen=True)
@@ -38,7 +40,9 @@ def verify(problem: Problem, solution: Solution) -> Verification:
     faults, attained, misfit, seed, restrictions = [], [], 0.0, problem.seed + 1, problem.restrictions
     confirmed = solution.proves()
     finite = [abs(end) for end in (*solution.inner, *solution.outer, *confirmed) if math.isfinite(end)]
-    slack = TOLERANCE * max(finite, default=0)
+    slack = TOLERANCE * max(finite, default=0) + DUST * max(
+        problem.data.columns[name].spread for name in problem.outcomes
+    )
     for end in ENDS:
         model, claimed = solution.witness(end), solution.claimed.get(end, getattr(solution.inner, end))
         value, error = measure(model, problem.encoded if solution.restated is None else solution.restated, seed, UNITS)

@@ -56,7 +56,7 @@ def solve(problem: Problem) -> Solution:
         recheck().hull(answer) if equations else answer,
         status,
         "converged",
-        lambda end: build_witness(problem, chosen[end]),
+        functools.partial(build_witness, problem, chosen),
         point and not (problem.restrictions.slopes and not equations),
         recheck,
         relied_on=tuple(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
@@ -17,6 +17,7 @@ from pyrobound.query.spans import EVERYTHING, meet, plus
 from pyrobound.query.worlds import Copy
 from pyrobound.rowwise.rules import Rule
 from pyrobound.rowwise.units import Units
+from pyrobound.solution import End
 
 
 class AnchoredResponse(Part):
@@ -40,8 +41,8 @@ class AnchoredResponse(Part):
         return torch.as_tensor(np.clip(self.anchors[0][1][rows], *self.rule.within(found))).reshape(row.shape)
 
 
-def build_witness(problem: Problem, units: Units) -> CausalModel:
-    data, mechanisms = units.data, []
+def build_witness(problem: Problem, chosen: Mapping[End, Units], end: End) -> CausalModel:
+    units, data, mechanisms = chosen[end], chosen[end].data, []
     draw = Draw(unused_name("shared", data.columns), data)
     for name in problem.graph.observed:
         copies = dict.fromkeys([units.worlds.of(Var(name)), *(pin for pin in units.pins if pin.variable == name)])

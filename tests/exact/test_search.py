@@ -197,8 +197,8 @@ def test_every_step_holds_the_sharp_bounds_and_they_close_in():
 def test_what_the_exact_engine_cannot_take_is_refused_with_the_reason():
     with pytest.raises(ValueError, match=r"'y' is continuous.*Use engine='auto'"):
         pb.bound(BOW, trial(), ACE, engine="exact")
-    with pytest.raises(ValueError, match="Only an average causal effect"):
-        pb.bound(BOW, trial(), pb.E(Y.do(x=1)))
+    with pytest.raises(ValueError, match=r"does not use Sensitivity"):
+        pb.bound(BOW, trial(), ACE, assume=pb.Sensitivity("x", 2), engine="exact")
     large = pd.DataFrame(np.random.default_rng(0).integers(12, size=(5000, 3)), columns=list("zxy"))
     with pytest.raises(ValueError, match="response types of x, y would need"):
         pb.bound(INSTRUMENT, large, ACE, engine="exact")
