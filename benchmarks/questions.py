@@ -134,7 +134,10 @@ def check(seed):
         for data, claims in ((studies[:1], []), (studies, true))
     ]
     faults = [fault for each in results for fault in pickle.loads(pickle.dumps(each)).verify().faults]
-    for result in results:
+    other = pb.bound(graph, studies, query, assume=[*known, *true], kinds=kinds, engine="adversarial", progress=False)
+    if other.status == "sharp" and not results[-1].outer.holds(other.outer, 1e-3):
+        faults.append(f"{other} is wrongly called sharp")
+    for result in (*results, other):
         faults += [f"{truth:.4f} is outside {result}"] * (not result.lower - 1e-4 <= truth <= result.upper + 1e-4)
     for wide, narrow in itertools.pairwise(results):
         faults += [f"{narrow} is wider than {wide}"] * (
@@ -160,7 +163,7 @@ def main():
             print(seed, name, result, f"{seconds[-1]:.2f} s", *faults, flush=True)
     for fact, count in sorted(tally.items()):
         print(f"{count:4} of {options.problems}: {fact}")
-    print(f"seconds for two bounds and their checks: median {np.median(seconds):.2f}, slowest {max(seconds):.1f}")
+    print(f"seconds for three bounds and their checks: median {np.median(seconds):.2f}, slowest {max(seconds):.1f}")
 
 
 if __name__ == "__main__":

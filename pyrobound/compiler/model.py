@@ -98,17 +98,19 @@ class CausalModel(PyroModule):
     def forward(self, n: int = 1) -> dict[str, torch.Tensor]:
         values: dict[str, torch.Tensor] = {}
         weights: dict[Part, Any] = {}
-        with pyro.plate(self._plate, n, dim=-1):
+        plate = pyro.plate(self._plate, n, dim=-1)
+        with plate:
             for latent in self.latents:
                 values[latent.name] = pyro.sample(latent.name, latent.law.expand([latent.size]).to_event(1))
-            for mechanism in self._order:
-                name, hypernetwork = mechanism.variable, mechanism.hypernetwork
-                if hypernetwork not in weights:
-                    weights[hypernetwork] = hypernetwork(values)
-                own = values[natural(name)] = mechanism.response_net(weights[hypernetwork], values)
-                with _RefuseConditioning(name, own):
-                    value = pyro.deterministic(name, own, event_dim=0)
-                values[name] = own if value is own else self._intervened(name, value, own)
+        for mechanism in self._order:
+            # A kept mechanism opens the user's own plate, so mechanisms run outside this one.
+            name, hypernetwork = mechanism.variable, mechanism.hypernetwork
+            if hypernetwork not in weights:
+                weights[hypernetwork] = hypernetwork(values)
+            own = values[natural(name)] = mechanism.response_net(weights[hypernetwork], values)
+            with plate, _RefuseConditioning(name, own):
+                value = pyro.deterministic(name, own, event_dim=0)
+            values[name] = own if value is own else self._intervened(name, value, own)
         return {name: values[name] for name in self.columns}
 
     def _intervened(self, name: str, value: Any, own: torch.Tensor) -> torch.Tensor:

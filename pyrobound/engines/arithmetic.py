@@ -112,6 +112,8 @@ def combine(problem: Problem, symbol: str, *sides: Side) -> Solution:
 
     ends = sorted(map(attained, ENDS), key=lambda each: each.value)
     found = assemble(solutions, answer, both(lambda each: each.outer), ends, functools.partial(both, Solution.proves))
+    if symbol == "/" and solutions[-1].answer.lower < 0 < solutions[-1].answer.upper:
+        found = replace(found, notes=(*found.notes, "The denominator can have either sign, so the ratio has no limit."))
     if not split:
         return found
     note = f"The parts of the query were bounded on different rows, and the witnesses speak only for {asked}."

@@ -115,7 +115,7 @@ def ratio(
     answer, outer = (intersect([each, limits]).hull(apart.inner) for each in (apart.answer, apart.outer))
     apart = replace(apart, answer=answer, outer=outer, recheck=functools.partial(_within, apart.proves, limits))
     if bottoms.answer.lower < -ZERO * bottoms.answer.upper or math.isinf(bottoms.answer.upper):
-        return replace(apart, notes=(*apart.notes, "The denominator can have either sign, or any size."))
+        return apart
     # Where the solver has left most of a mean's bounds unattained, it would do the same at every trial.
     loose = tops.stopped != "converged" and 2 * np.ptp(tops.inner) < np.ptp(tops.answer)
     if is_point(bottoms.answer) or apart.refuted or loose or not joint:

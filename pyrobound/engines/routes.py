@@ -20,6 +20,7 @@ from pyrobound.assumptions import (
     Sensitivity,
     Sloped,
 )
+from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.both import well_filled
 from pyrobound.engines.overlap import Found, overlap
 from pyrobound.estimated import chain, kept, sensitivity
@@ -72,7 +73,8 @@ def routes(problem: Problem, programmes: bool) -> Iterator[Route]:
         yield Route(using(study), chain.solve)
         yield Route(using(study, Linear), _adversarial)
     if programmes:
-        for view in dict.fromkeys([full, using(problem)]):
+        # Less to work with can still prove more, where the solver cannot finish the whole.
+        for view in (each for whole in (problem, *studies()) for each in (exact_view(whole), using(whole))):
             if discrete:
                 yield Route(view, _exact)
             elif not (view.contrast and view.plain) or view.restrictions.slopes or view.restrictions.excesses:
@@ -133,13 +135,18 @@ class Routed(Staged):
             taken.add(key)
             self._found.append(found)
             solution = found.solution
-            if solution.refuted or (solution.status in ("sharp", "estimated") and not found.partial(self.problem)):
+            if solution.refuted or self._settles(found):
                 return
         if not self._found:
             raise Unsuitable(
                 f"No engine can bound {self.problem.query} on these data. With continuous variables, one study must "
                 "hold all that the query names, and must not randomise any that it leaves to take its own value."
             )
+
+    def _settles(self, found: Found) -> bool:
+        if found.solution.status not in ("sharp", "estimated") or found.ignored(self.problem):
+            return False
+        return is_point(found.solution.answer) or not found.partial(self.problem)
 
     def _take(self, route: Route) -> Work:
         work = route.start(route.view)

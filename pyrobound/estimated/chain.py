@@ -19,8 +19,8 @@ from pyrobound.fitting.overlap import NOT_EXTRAPOLATED, SCARCE
 from pyrobound.graph.factors import Factor, causal_order, factorise, last_factor
 from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
-from pyrobound.query import Var, evaluate, summands, variables
-from pyrobound.query.expressions import bent
+from pyrobound.query import Var, evaluate, variables
+from pyrobound.query.expressions import bent, monomials
 from pyrobound.query.spans import span
 from pyrobound.query.worlds import Copy, Worlds
 from pyrobound.rowwise.search import widest
@@ -35,6 +35,7 @@ class Term:
     part: Any
     worlds: Worlds
     moved: tuple[Copy, ...]  # the copies that need an equation, causes first
+    sources: Mapping[Copy, Mapping[str, Copy]]  # what each of their factors is given
 
 
 class Chain:
@@ -42,34 +43,48 @@ class Chain:
 
     def __init__(self, problem: Problem, known: frozenset[str] = frozenset()) -> None:
         self.problem, self.known, self.factors = problem, known, dict[str, Factor]()
+        self.order = causal_order(problem.graph, list(problem.data.columns))
         if not problem.plain or problem.data.incomplete & problem.relevant:
             raise Unsuitable("the records are not whole")
-        self.terms = [self._term(weight, part) for weight, part in summands(problem.expression)]
+        self.terms = [self._term(weight, part) for weight, part in monomials(problem.expression)]
 
     def _term(self, weight: float, part: Any) -> Term:
         graph, worlds = self.problem.graph, Worlds(self.problem.graph)
         for each in variables(part):
             worlds.of(each)
         moved = [copy for copy in worlds.copies if copy.level is None and not copy.natural]
+        moved.sort(key=lambda copy: self.order.index(copy.variable))
         names = frozenset(copy.variable for copy in moved)
         if len(names) < len(moved):
             raise Unsuitable("it needs the joint law of two potential outcomes of one variable")
         if any(not worlds.of(each).natural for copy in worlds.copies for each in variables(copy.level)):
             raise Unsuitable("a variable is set to a function of potential outcomes")
         seen = {copy.variable for copy in worlds.copies if copy.natural}
-        for copy in moved:
-            name, earlier = copy.variable, self.problem.relevant - graph.descendants(copy.variable)
-            factor = self.factors[name] = last_factor(graph.subgraph(earlier | {name}), name)
-            beside = factor.members | graph.parents(*factor.members)
-            if name in self.known:
-                shared = frozenset().union(*(each for each in graph.causes.values() if name in each))
-                tangled = graph.descendants(*shared) & seen
-            else:
-                tangled = beside & {parent for parent, source in copy.inputs.items() if not source.natural}
-                tangled |= beside & graph.descendants(*names)
-            if tangled or graph.component(name) & names != {name} or graph.descendants(name) & seen:
-                raise Unsuitable(f"the equation of {name} is confounded with what the query sets or reads")
-        return Term(weight, part, worlds, tuple(moved))
+        if graph.descendants(*names) & seen:
+            raise Unsuitable("it reads a variable both as it is and as an intervention leaves it")
+        return Term(weight, part, worlds, tuple(moved), {copy: self._sources(copy, moved, worlds) for copy in moved})
+
+    def _sources(self, copy: Copy, moved: list[Copy], worlds: Worlds) -> dict[str, Copy]:
+        """A factor is the same under an intervention if all its c-component's equations see one value of each input."""
+        graph, name, place = self.problem.graph, copy.variable, moved.index(copy)
+        earlier = self.problem.relevant - graph.descendants(*(each.variable for each in moved[place:]))
+        factor, run = last_factor(graph.subgraph(earlier | {name}), name), {each.variable: each for each in moved}
+        confounded = Unsuitable(f"the equation of {name} is confounded with what the query sets or reads")
+        if name in self.known:
+            shared = graph.descendants(*(other for each in graph.causes.values() if name in each for other in each))
+            if graph.component(name) & run.keys() != {name} or any(
+                at.natural and at.variable in shared for at in worlds.copies
+            ):
+                raise confounded
+            self.factors[name] = factor
+            return dict(copy.inputs)
+        members = [run.get(member) or worlds.of(Var(member)) for member in sorted(factor.members)]
+        pairs = {(each.variable, each) for member in members for each in (member, *member.inputs.values())}
+        sources = dict(pairs | set(copy.inputs.items()))
+        clash = len(sources) < len(pairs | set(copy.inputs.items())) or self.factors.setdefault(name, factor) != factor
+        if clash or any(each.natural and each.variable in graph.descendants(*run) for each in sources.values()):
+            raise confounded
+        return sources
 
     def _is_mean(self, term: Term, copy: Copy) -> bool:
         return copy is term.moved[-1] and copy.variable not in bent(term.part, {copy.variable})
@@ -79,9 +94,11 @@ class Chain:
         for name in problem.data.ordered(set(self.factors) - self.known):
             yield f"fitting {name}"
             uses = [(term, copy) for term in self.terms for copy in term.moved if copy.variable == name]
-            changed = {parent for _, copy in uses for parent, source in copy.inputs.items() if not source.natural}
+            changed = {
+                other for term, copy in uses for other, source in term.sources[copy].items() if not source.natural
+            }
             given, mean = self.factors[name].given, all(self._is_mean(*use) for use in uses)
-            keys = {other: natural(other) for other in given - problem.graph.parents(name)}
+            keys = {other: natural(other) for other in given - problem.graph.parents(name) - changed}
             kernels[name] = fit_kernel(
                 problem.data, name, given, problem.seed, moved=changed, keys=keys, mean_matters=mean
             )
@@ -98,7 +115,7 @@ class Chain:
             replace(
                 kernels[copy.variable],
                 variable=_key(copy),
-                reads={k: _key(copy.inputs.get(k) or worlds.of(Var(k))) for k in kernels[copy.variable].reads},
+                reads={name: _key(source) for name, source in term.sources[copy].items()},
             )
             for copy in term.moved
         ]
@@ -127,7 +144,9 @@ class Chain:
             model = witness or self.witness(kernels)
             with torch.no_grad():
                 values = replay(model, model.draw_latents(FIT_UNITS, problem.seed))
-            gap = distance(problem.data, {name: values[name].numpy() for name in problem.relevant}, problem.seed)
+            gap = distance(
+                problem.data, {name: values[name].numpy() for name in problem.relevant - self.known}, problem.seed
+            )
             if gap > MOST_MISFIT:
                 yield f"a witness misses the data by {gap:.2f} standard deviations"
 
@@ -135,7 +154,7 @@ class Chain:
         """Rows give all that the equations do not affect. `responses` take the place of kernels, and read the row."""
         problem, data, graph = self.problem, self.problem.data, self.problem.graph
         later = graph.descendants(*self.factors)
-        order = sorted(causal_order(graph, list(data.columns)), key=later.__contains__)
+        order = sorted(self.order, key=later.__contains__)
         draw = Draw(unused_name("context", data.columns), data)
         others = {each.variable: each for each in factorise(graph, order, later - set(self.factors))}
         # The last thing that a response reads is a site of its own.

@@ -18,7 +18,8 @@ from pyrobound.exact.tables import Array, Tables, contract
 from pyrobound.exact.worlds import Bins, Copy, Term, place, sources_of, unfold
 from pyrobound.graph.factors import causal_order
 from pyrobound.problem import Problem
-from pyrobound.query import Expression, summands, variables
+from pyrobound.query import Expression, variables
+from pyrobound.query.expressions import monomials
 from pyrobound.solution import Unsuitable
 
 # Empty cells that an intervention reaches with less than this chance get no programme. The ends allow for them.
@@ -94,7 +95,7 @@ def reduce(problem: Problem, bins: Bins, beside: frozenset[str] = frozenset(), f
     found = [
         (row, unfold(weight, part, graph, tables.domains, replace(bins, side=0) if row else bins))
         for row, expression in enumerate(expressions)
-        for weight, part in summands(expression)
+        for weight, part in monomials(expression)
     ]
     rows, terms = zip(*found, strict=True)
     districts = sorted(

@@ -25,6 +25,8 @@ BUMP_SIZE, OPEN_SIZE = 1.0, 300.0
 REACH = 2.0
 # Directions that move the function by less than the first are dropped. Past the second it is not identified.
 LEAST_MOVE, MOST_MOVE = 1e-3, 5.0
+# An instrument counts in the directions where its squared correlation is this many times the most that chance gives.
+LEAST_STRENGTH = 2.0
 # The work grows with the square of the terms.
 MOST_TERMS = 600
 
@@ -88,14 +90,18 @@ def fit_curve(graph: Graph, data: Data, variable: str, moved: frozenset[str]) ->
     wanted, instruments = root[:, None] * curve.basis(data.values), _instruments(data, roles, movers, parents)
     rest = span([smooth_terms(data, name) for name in (*roles.others, *roles.controls)], data.weight)
     regressors, outcome = np.hstack([wanted, OPEN_SIZE * rest]), root * (data.values[variable] - column.centre)
-    moments, noise = instruments.T @ regressors, column.spread
+    # Even a useless instrument goes a little with the parents in a sample, and must not be believed for that.
+    turns, ties, _ = linalg.svd(instruments.T @ linalg.orth(regressors, 1e-12), full_matrices=False)
+    chance = (np.sqrt(instruments.shape[1]) + np.sqrt(wanted.shape[1])) ** 2 / data.size
+    strong = instruments @ turns[:, ties**2 > min(LEAST_STRENGTH * chance, 0.9)]
+    moments, noise = strong.T @ regressors, column.spread
     left, strengths, right = linalg.svd(moments)
     strengths = np.pad(strengths, (0, len(right) - len(strengths)))
     for _ in range(3):
         # The share of each direction that the prior decides. A table's worth of rows would leave rounding to decide.
         ridge = max((noise / column.spread) ** 2 / data.size, 1e-10)
         prior, seen = ridge / (strengths**2 + ridge), np.zeros(len(right))
-        seen[: min(moments.shape)] = (left.T @ (instruments.T @ outcome))[: min(moments.shape)]
+        seen[: min(moments.shape)] = (left.T @ (strong.T @ outcome))[: min(moments.shape)]
         weights = right.T @ (strengths * prior / ridge * seen)
         residual = outcome - regressors @ weights
         noise = float(np.linalg.norm(residual))
@@ -106,7 +112,9 @@ def fit_curve(graph: Graph, data: Data, variable: str, moved: frozenset[str]) ->
     if sizes.max() > MOST_MOVE**2 * REACH**2:
         raise NotIdentified("its instruments do not move its parents in enough ways")
     contradiction = ""
-    if noise > 1e-6 * column.spread and hansen(instruments, residual, data) > special.chdtri(len(left), FALSE_ALARMS):
+    if noise > 1e-6 * column.spread and hansen(instruments, residual, data) > special.chdtri(
+        instruments.shape[1], FALSE_ALARMS
+    ):
         if not data.discrete([*parents, *roles.controls]) or len({*parents, *roles.controls}) > 2:
             raise NotIdentified(
                 "no function that could be fitted leaves a residual that its instruments do not predict"

@@ -38,9 +38,10 @@ class Broken:
 
 def dependent(data: Data, first: str, second: str) -> bool:
     """Whether a chi-squared test finds two columns dependent, in the rows that have both."""
-    rows = data.where(both) if (both := ~np.isnan(data.values[first] + data.values[second])).any() else None
-    if rows is None:
-        return True
+    both = ~np.isnan(data.values[first] + data.values[second])
+    if not both.any():
+        return False
+    rows = data.where(both)
     codes = [
         renumber(data.columns[name].index(rows.values[name]))
         if data.discrete([name])

@@ -127,9 +127,9 @@ class KeptMechanism:
         }
         steer = _Steer(self, values, torch.as_tensor(noise), smooth)
         try:
-            with undisturbed(0), torch.no_grad(), steer, contextlib.suppress(_Reached):
+            with undisturbed(0), torch.no_grad(), pyro.poutine.block(), steer, contextlib.suppress(_Reached):
                 self.program.model(**inputs, **self.program.kwargs)
-            return np.broadcast_to(steer.result.double().reshape(-1).numpy(), count)
+            return np.broadcast_to(steer.result.double().reshape(-1).numpy(), count).copy()
         except (RuntimeError, IndexError, AttributeError, ValueError) as error:
             raise ValueError(
                 f"Keep({self.variable!r}) runs the model on {count} rows at once, and that failed: {error}\nLet the "

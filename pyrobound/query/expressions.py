@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Mapping, Set
 from dataclasses import dataclass
@@ -127,6 +128,16 @@ def summands(expression: Any, weight: float = 1.0) -> Iterator[tuple[float, Any]
         yield from summands(expression.left, weight * float(expression.right))
     else:
         yield weight, expression
+
+
+def monomials(expression: Any) -> Iterator[tuple[float, Any]]:
+    """The summands, with products of sums multiplied out, so that each speaks of as few worlds as it can."""
+    for weight, part in summands(expression):
+        if not (isinstance(part, Apply) and part.symbol == "*"):
+            yield weight, part
+            continue
+        for (first, left), (second, right) in itertools.product(monomials(part.left), monomials(part.right)):
+            yield from summands(left * right, weight * first * second)
 
 
 def variables(expression: Any, nested: bool = False) -> Iterator[Var]:

@@ -38,6 +38,8 @@ class Verification:
 
 def verify(problem: Problem, solution: Solution) -> Verification:
     faults, attained, misfit, seed, restrictions = [], [], 0.0, problem.seed + 1, problem.restrictions
+    # A record may be wrong, and a mechanism that is held as it stands never claimed to fit its column.
+    unchecked = {*restrictions.error_rates, *(name for name, search in restrictions.kept.items() if search == ())}
     confirmed = solution.proves()
     finite = [abs(end) for end in (*solution.inner, *solution.outer, *confirmed) if math.isfinite(end)]
     slack = TOLERANCE * max(finite, default=0) + DUST * max(
@@ -51,9 +53,7 @@ def verify(problem: Problem, solution: Solution) -> Verification:
             faults.append(f"the {end} witness gives {value:.5g}, not {claimed:.5g}")
         with torch.no_grad():
             drawn = replay(model, model.draw_latents(FIT_UNITS, seed))
-        shown = {
-            name: values.double().numpy() for name, values in drawn.items() if name not in restrictions.error_rates
-        }
+        shown = {name: values.double().numpy() for name, values in drawn.items() if name not in unchecked}
         tables = (
             [solution.rows[end]]
             if solution.rows.get(end)

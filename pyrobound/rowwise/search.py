@@ -158,6 +158,9 @@ def _saturated(problem: Problem) -> bool:
         return False
     for cause in graph.causes.values():
         outside = set(graph.observed) - cause
-        if all(outside <= graph.parents(name) for name in cause) and not problem.data.incomplete & outside:
+        if (
+            all(outside <= graph.parents(name) for name in cause)
+            and not (problem.data.incomplete | problem.treatments | {*restrictions.error_rates}) & outside
+        ):
             return True
     return False

@@ -1,0 +1,112 @@
+import copy
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+from pyro.nn import PyroModule
+from scipy.special import expit
+from truth import coin, ends
+
+import pyrobound as pb
+
+ACE = pb.ace("x", "y")
+
+
+class Audited(PyroModule):
+    def __init__(self):
+        super().__init__()
+        self.net = PyroModule[torch.nn.Linear](3, 1)
+        self.net.load_state_dict({"weight": torch.tensor([[0.8, 1.5, -0.5]]), "bias": torch.tensor([-0.2])})
+
+    def forward(self, c):
+        with pyro.plate("rows", len(c)):
+            x = pyro.sample("x", dist.Bernoulli(logits=c))
+            m = pyro.sample("m", dist.Normal(x + c, 1.0))
+            pyro.sample("y", dist.Bernoulli(logits=self.net(torch.stack([x, m, c], -1))[:, 0]))
+
+
+def test_a_fitted_classifier_is_audited_for_a_direct_effect_and_its_weights_do_not_move():
+    rng, model = np.random.default_rng(0), Audited()
+    c, noise = rng.normal(size=(2, 6000))
+    x = coin(rng, expit(c))
+    data, before = (
+        pd.DataFrame({"c": c, "x": x, "m": x + 0.5 * c + noise, "y": rng.integers(2, size=6000)}),
+        copy.deepcopy(model.state_dict()),
+    )
+    query, claim = pb.nde("x", "y", mediator="m"), pb.Keep("y", search=())
+    result = pb.bound(model, data, query, assume=claim, inputs={"c": "c"}, confounded=[])
+    score = 1.5 * (0.5 * c + noise) - 0.5 * c - 0.2
+    assert (ends(result), result.status) == (
+        pytest.approx([np.mean(expit(score + 0.8) - expit(score))] * 2, abs=0.005),
+        "estimated",
+    )
+    assert all(torch.equal(value, before[name]) for name, value in model.state_dict().items())
+    assert not pyro.get_param_store().keys()
+
+
+def confounded(rows=5000):
+    with pyro.plate("rows", rows):
+        u, z = pyro.sample("u", dist.Normal(0.0, 1.0)), pyro.sample("z", dist.Bernoulli(0.5))
+        x = pyro.sample("x", dist.Bernoulli(logits=4 * z - 2 + u))
+        scale = pyro.param("scale", torch.tensor(3.0), constraint=dist.constraints.positive)
+        pyro.sample(
+            "y",
+            dist.Normal(
+                pyro.param("level", torch.tensor(9.0)) + pyro.param("slope", torch.tensor(-1.0)) * x + u, scale
+            ),
+        )
+
+
+def instrumented(rows=6000):
+    rng = np.random.default_rng(0)
+    (u, noise), z = rng.normal(size=(2, rows)), rng.integers(2, size=rows)
+    x = coin(rng, expit(6 * z - 3 + 2 * u))
+    return pd.DataFrame({"z": z, "x": x, "y": 2 * x + u + 0.5 * noise})
+
+
+def test_an_instrument_pins_down_parameters_that_start_wrong():
+    result = pb.bound(confounded, instrumented(), ACE, assume=pb.Keep("y"))
+    assert ends(result) == pytest.approx([2, 2], abs=0.15)
+    assert result.verify()
+
+
+def test_without_an_instrument_the_kept_law_of_the_hidden_cause_still_limits_the_effect():
+    """With x = 1 for the lowest or the highest half of the noise, the seen gap is off by 2 sd sqrt(2 / pi)."""
+
+    def model():
+        u = pyro.sample("u", dist.Normal(0.0, 1.0))
+        x = pyro.sample("x", dist.Bernoulli(logits=u))
+        pyro.deterministic("y", pyro.param("slope", torch.tensor(0.0)) * x + u)
+
+    u = np.random.default_rng(0).normal(size=6000)
+    data = pd.DataFrame({"x": 1 * (u > 0), "y": 2.0 * (u > 0) + u})
+    assert ends(pb.bound(model, data, ACE, assume=pb.Keep("y"))) == pytest.approx([2, 2], abs=0.15)
+
+
+def regression(X, t, y=None):
+    weights = pyro.sample("weights", dist.Normal(0.0, 1.0).expand([2]).to_event(1))
+    effect, level = pyro.sample("effect", dist.Normal(0.0, 0.01)), pyro.sample("level", dist.Normal(0.0, 1.0))
+    with pyro.plate("rows", len(X)):
+        pyro.sample("obs", dist.Bernoulli(logits=X @ weights + effect * t + level), obs=y)
+
+
+def test_a_bayesian_regression_is_searched_with_its_priors_ignored_in_any_units():
+    rng = np.random.default_rng(0)
+    a, b = rng.normal(size=(2, 6000))
+    x = coin(rng, expit(a))
+    data = pd.DataFrame({"a": 1000 * a + 5000, "b": b, "x": x, "y": coin(rng, expit(a - b + x))})
+    options = {"inputs": {"X": ["a", "b"], "t": "x", "y": "y"}, "confounded": []}
+    result = pb.bound(regression, data, ACE, assume=pb.Keep("y"), **options)
+    assert ends(result) == pytest.approx([np.mean(expit(a - b + 1) - expit(a - b))] * 2, abs=0.04)
+    with pytest.raises(ValueError, match="has a prior and no value"):
+        pb.bound(regression, data, ACE, assume=pb.Keep("y", search=["effect"]), **options)
+
+
+def test_a_mechanism_that_cannot_fit_is_refuted_and_an_unknown_parameter_is_an_error():
+    with pytest.raises(pb.Refuted, match=r"Keep\('y'\)"):
+        pb.bound(confounded, instrumented(), ACE, assume=pb.Keep("y", search="slope"))
+    with pytest.raises(ValueError, match="Did you mean 'slope'"):
+        pb.bound(confounded, instrumented(), ACE, assume=pb.Keep("y", search="slop"))

@@ -1,0 +1,63 @@
+import math
+
+import numpy as np
+import pytest
+from matplotlib.figure import Figure
+from truth import BOW, ends, table, trial
+
+import pyrobound as pb
+from pyrobound.fitting import kernels
+
+X, Y = pb.Var("x"), pb.Var("y")
+ACE, PAIR = pb.ace("x", "y"), table([[300, 200], [100, 400]], "xy")
+
+
+def drawn(found):
+    ax = found.plot(Figure().subplots())
+    ax.figure.canvas.draw()
+    return ax
+
+
+def test_a_list_of_doses_is_fitted_once_and_gives_what_each_gives_alone(monkeypatch):
+    data, graph, fits, fit = trial(), "{z c} -> y", [], kernels.fit_law
+    asked = pb.dose_response("c", "y", np.linspace(-1, 1, 5))
+    monkeypatch.setattr(kernels, "fit_law", lambda *args, **more: fits.append(args) or fit(*args, **more))
+    band = pb.bound(graph, data, asked)
+    assert len(fits) == 1
+    assert ends(band[3]) == ends(pb.bound(graph, data, asked[3]))
+    assert band.to_frame().index.tolist() == [-1, -0.5, 0, 0.5, 1]
+    assert drawn(band).get_xlabel() == "c"
+
+
+def test_names_stay_text_in_a_plot():
+    found = pb.bound(BOW, PAIR, {r"$\oops$ <b>": ACE, "odds": 1 / ACE}, counts="n")
+    assert [label.get_text() for label in drawn(found).get_yticklabels()] == [r"$\oops$ <b>", "odds"]
+
+
+def test_a_ladder_shows_what_each_assumption_buys_and_a_refuted_rung_is_a_row():
+    steps = [pb.Monotone("y", "x"), pb.E(Y.do(x=1)) <= 0.6, pb.E(Y.do(x=1)) <= 0.2]
+    found = pb.ladder(BOW, PAIR, ACE, steps, counts="n")
+    frame = found.to_frame()
+    assert frame[["lower", "upper"]].to_numpy()[:3] == pytest.approx(np.array([[-0.3, 0.7], [0, 0.7], [0, 0.4]]))
+    assert frame.status.tolist() == ["sharp", "sharp", "sharp", "refuted"]
+    assert isinstance(found[3], pb.Refuted)
+    assert [text.get_text() for text in drawn(found).texts] == ["refuted by the data"]
+
+
+def test_a_sweep_finds_its_tipping_point_between_the_values_given():
+    """At gamma = 3 the unseen means are both 0.4 from the seen ones, which cancels the gap."""
+    found = pb.sweep(BOW, PAIR, ACE, lambda gamma: pb.Sensitivity("x", gamma), [5, 1, 2], counts="n")
+    assert found.tipping_point == pytest.approx(3, abs=0.01)
+    assert drawn(found).get_xlabel() == "gamma"
+    harm = pb.sweep(BOW, PAIR, ACE, lambda cap: pb.P(Y.do(x=1) < Y.do(x=0)) <= cap, [0, 1], threshold=-0.2, counts="n")
+    assert harm.verdict == "The answer is above -0.2 unless cap exceeds 0.199."
+    assert math.isnan(
+        pb.sweep(BOW, PAIR, ACE, lambda gamma: pb.Sensitivity("x", gamma), [1, 2], counts="n").tipping_point
+    )
+
+
+def test_every_entry_is_checked_before_any_is_worked_on():
+    with pytest.raises(ValueError, match="'w', which is not in the model"):
+        pb.bound(BOW, PAIR, [ACE, pb.ace("w", "y")], counts="n")
+    with pytest.raises(ValueError, match="list is empty"):
+        pb.bound(BOW, PAIR, [], counts="n")
