@@ -14,7 +14,7 @@ from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Status, wit
 
 # From the strongest claim to the weakest.
 STATUSES: list[Status] = ["sharp", "certified", "estimated", "searched", "unconverged"]
-# An end must be tighter by this share of the query's spread to displace one that came earlier.
+# An end must be tighter by this share of the query's spread to displace one that uses more.
 TIE = 2e-5
 # Two answers whose ends cross by no more than this many rough standard errors are taken to touch.
 TOUCHING_ERRORS = 8
@@ -40,6 +40,11 @@ class Found:
         return bool(self.ignored(problem)) or self.view.graph != problem.graph or self.view.samples != problem.samples
 
 
+def _rank(solution: Solution) -> int:
+    """An answer that rests on the graph says more than one that only happens to be as narrow."""
+    return ["sharp", "estimated", "searched", "certified", "unconverged"].index(solution.status)
+
+
 def weakest(*solutions: Solution, point: bool) -> Status:
     status = max((each.status for each in solutions), key=STATUSES.index)
     return "searched" if status == "estimated" and not point else status
@@ -63,7 +68,8 @@ def overlap(problem: Problem, found: Sequence[Found]) -> Solution:
 
     def tightest(end: End) -> Found:
         reach = [SIGNS[end] * getattr(each.solution.answer, end) for each in found]
-        return next(each for each, far in zip(found, reach, strict=True) if far <= min(reach) + TIE * spread)
+        tied = [each for each, far in zip(found, reach, strict=True) if far <= min(reach) + TIE * spread]
+        return min(tied, key=lambda each: (len(each.ignored(problem)), each.partial(problem), _rank(each.solution)))
 
     chosen = {end: tightest(end) for end in ENDS}
     lower, upper = (chosen[end].solution for end in ENDS)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from types import UnionType
@@ -57,8 +58,6 @@ def routes(problem: Problem, programmes: bool) -> Iterator[Route]:
     """With `programmes`, the exact engine is among them."""
     restrictions, studies = problem.restrictions, functools.cache(lambda: list(single_studies(problem)))
     discrete, full = problem.data.discrete(problem.relevant), exact_view(problem)
-    if not (problem.treatments or discrete):
-        yield from (Route(using(each, Sloped), rowwise.solve) for each in studies())
     if restrictions.linear or restrictions.additive:
         yield from (Route(using(each, Linear, Additive), rowwise.solve) for each in studies())
     if restrictions.kept:
@@ -68,8 +67,7 @@ def routes(problem: Problem, programmes: bool) -> Iterator[Route]:
     if programmes and discrete:
         yield Route(full, functools.partial(_exact, filled=True))
     for study in studies():
-        if restrictions.slopes:
-            yield Route(using(study, Sloped), rowwise.solve)
+        yield Route(using(study, Sloped), rowwise.solve)
         yield Route(using(study), chain.solve)
         yield Route(using(study, Linear), _adversarial)
     if programmes:
@@ -79,7 +77,6 @@ def routes(problem: Problem, programmes: bool) -> Iterator[Route]:
                 yield Route(view, _exact)
             elif not (view.contrast and view.plain) or view.restrictions.slopes or view.restrictions.excesses:
                 yield from _coarse(view)
-    yield from (Route(using(each, Sloped), rowwise.solve) for each in studies())
 
 
 def _exact(problem: Problem, filled: bool = False, effort: Effort = QUICK) -> ExactSearch:
@@ -144,9 +141,15 @@ class Routed(Staged):
             )
 
     def _settles(self, found: Found) -> bool:
-        if found.solution.status not in ("sharp", "estimated") or found.ignored(self.problem):
+        solution, restrictions = found.solution, found.view.restrictions
+        if found.ignored(self.problem):
             return False
-        return is_point(found.solution.answer) or not found.partial(self.problem)
+        if solution.status == "searched" and (restrictions.additive or restrictions.kept):
+            # With no range, the other routes have nothing to add to a finite answer.
+            return math.isfinite(sum(solution.answer)) and not restrictions.ranges
+        return solution.status in ("sharp", "estimated") and (
+            is_point(solution.answer) or not found.partial(self.problem)
+        )
 
     def _take(self, route: Route) -> Work:
         work = route.start(route.view)

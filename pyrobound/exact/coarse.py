@@ -32,7 +32,9 @@ ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS = 4, 3, 48
 # Each bin of an instrument multiplies the treatment's response types.
 INSTRUMENT_BINS = 4
 # Levels are halved until the programme has no more columns than this, which takes about a second.
-MOST_COLUMNS = 40_000
+MOST_COLUMNS = 20_000
+# So many levels leave no room to keep hidden causes apart.
+EFFORT = replace(QUICK, apart=0)
 
 
 def coarse_view(problem: Problem) -> Problem:
@@ -60,14 +62,8 @@ def solve(problem: Problem) -> Work:
     """`problem` is a coarse view."""
     size = min(sample.data.size for sample in problem.samples)
     count = int(np.clip(math.sqrt(size) / ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS))
-    while True:
-        discrete, bins = _coarsen(problem, count)
-        with contextlib.suppress(*[Unsuitable] * (count > FEWEST_LEVELS)):
-            search = ExactSearch(discrete, QUICK, bins)
-            if count == FEWEST_LEVELS or search.width <= MOST_COLUMNS:
-                break
-        count = max(count // 2, FEWEST_LEVELS)
-    sides = [ExactSearch(discrete, QUICK, replace(bins, side=side)) for side in (0, 1) if bins.edges] or [search]
+    discrete, bins, search = _finest(problem, count)
+    sides = [ExactSearch(discrete, EFFORT, replace(bins, side=side)) for side in (0, 1) if bins.edges] or [search]
     for each in dict.fromkeys([search, *sides]):
         yield from each.stages()
     found, least, most = (each.solution("") for each in (search, sides[0], sides[-1]))
@@ -85,6 +81,18 @@ def solve(problem: Problem) -> Work:
             *[f"{', '.join(rounded)} took only some of its values, in the witnesses too."] * bool(rounded),
         ),
     )
+
+
+def _finest(problem: Problem, count: int) -> tuple[Problem, Bins, ExactSearch]:
+    while True:
+        discrete, bins = _coarsen(problem, count)
+        with contextlib.suppress(Unsuitable):
+            search = ExactSearch(discrete, EFFORT, bins)
+            if search.system.width <= MOST_COLUMNS and (len(search.system.blocks) < 2 or EFFORT.allows(search.system)):
+                return discrete, bins, search
+        if count == FEWEST_LEVELS:
+            raise Unsuitable("its programme would be too large")
+        count = max(count // 2, FEWEST_LEVELS)
 
 
 def _proves(least: Solution, most: Solution) -> Interval:

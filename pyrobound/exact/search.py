@@ -57,8 +57,8 @@ class ExactSearch(Staged):
         return all(len(each.gears) + 1 >= len(self.reduction.causes(frozenset(each.parents))) for each in gearings)
 
     @property
-    def width(self) -> int:
-        return self._merged.system.width
+    def system(self) -> System:
+        return self._merged.system
 
     @property
     def has_witnesses(self) -> bool:

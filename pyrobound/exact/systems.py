@@ -50,6 +50,8 @@ def fitting_system(reduction: Reduction, demands: Demands) -> System:
 
 def geared_system(reduction: Reduction, most_columns: int) -> System | None:
     """The graph's own programme, if it has one of this size."""
+    if not most_columns:
+        return None
     options, sloped = [], {variable for variable, _ in reduction.restrictions.slopes}
     for district in reduction.unknown:
         merged, causes = _merged(reduction, district), reduction.causes(district)

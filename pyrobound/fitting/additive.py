@@ -53,9 +53,12 @@ class Curve:
     parents: Sequence[Column]
     weights: Floats
     doubts: Floats
+    rows: tuple[Values, Floats] | None = None  # the data, and the basis there, which every query needs
     contradiction: str = ""
 
     def basis(self, given: Values) -> Floats:
+        if self.rows and all(given[column.name] is self.rows[0][column.name] for column in self.parents):
+            return self.rows[1]
         return np.hstack(
             [
                 _crossed(_shapes(column, given[column.name]), [at for at in self.parents if at is not column], given)
@@ -86,6 +89,7 @@ def fit_curve(graph: Graph, data: Data, variable: str, moved: frozenset[str]) ->
     if curve.basis({name: data.values[name][:1] for name in parents}).size > MOST_TERMS:
         raise NotIdentified("it has too many parents for a function of them all to be fitted")
 
+    curve = replace(curve, rows=(data.values, curve.basis(data.values)))
     root, column = np.sqrt(data.weight), data.columns[variable]
     wanted, instruments = root[:, None] * curve.basis(data.values), _instruments(data, roles, movers, parents)
     rest = span([smooth_terms(data, name) for name in (*roles.others, *roles.controls)], data.weight)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,22 +18,33 @@ EVERYTHING: Span = (-np.inf, np.inf)
 def times(first: Span, second: Span) -> Span:
     """Zero times an infinite end is zero."""
     with np.errstate(invalid="ignore"):
-        corners = [np.multiply(one, other) for one in first for other in second]
-    corners = [np.where(np.isnan(corner), 0, corner) for corner in np.broadcast_arrays(*corners)]
-    return np.minimum.reduce(corners), np.maximum.reduce(corners)
+        corners = [np.multiply(one, other) for one in _ends(first) for other in _ends(second)]
+    corners = [np.where(np.isnan(corner), 0, corner) for corner in corners]
+    return functools.reduce(np.minimum, corners), functools.reduce(np.maximum, corners)
+
+
+def _ends(span: Span) -> Sequence[Any]:
+    """A point is held as the same object twice, which halves the work on it."""
+    return span[:1] if span[0] is span[1] else span
+
+
+def _span(ends: Sequence[Any]) -> Span:
+    return ends[0], ends[-1]
 
 
 def plus(first: Span, second: Span) -> Span:
+    if first[0] is first[1] and second[0] is second[1]:
+        return _span([first[0] + second[0]])
     return first[0] + second[0], first[1] + second[1]
 
 
 def minus(first: Span, second: Span) -> Span:
-    return first[0] - second[1], first[1] - second[0]
+    return plus(first, _span([-end for end in _ends(second)][::-1]))
 
 
 def meet(first: Span, second: Span) -> Span:
     """The overlap of the two, or the nearest end of the first if they have none."""
-    return np.clip(second[0], *first), np.clip(second[1], *first)
+    return second if first is EVERYTHING else _span([np.clip(end, *first) for end in _ends(second)])
 
 
 def span(expression: Any, value_of: Callable[[Var], Span], gap: Callable[[Var, Var], Span] | None = None) -> Span:
@@ -50,8 +62,8 @@ def span(expression: Any, value_of: Callable[[Var], Span], gap: Callable[[Var, V
                 total = plus(total, times((shared, shared), gap(first[1], second[1])))
     for weight, part in parts.values():
         if weight:
-            low, high = _part(part, value_of, gap)
-            total = plus(total, (weight * low, weight * high) if weight > 0 else (weight * high, weight * low))
+            ends = [weight * end for end in _ends(_part(part, value_of, gap))]
+            total = plus(total, _span(ends if weight > 0 else ends[::-1]))
     return total
 
 

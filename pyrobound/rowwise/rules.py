@@ -40,21 +40,29 @@ class Rule:
 
     def step(self, start: Spans, end: Spans, gaps: Spans) -> Span:
         """The change in the variable, when its parents go from `start` to `end`, by `gaps`."""
+        if self.equation is not None and all(low is high for at in (start, end) for low, high in at.values()):
+            change = self._moved_part(end) - self._moved_part(start)
+            if not np.isnan(change).any():
+                return change, change
         low, high = functools.reduce(plus, (times(self.slopes[name], gap) for name, gap in gaps.items()), (0.0, 0.0))
         if self.equation is None:
             return low, high
-        ends = np.broadcast_arrays(
-            *(np.atleast_1d(at) for spans in (start, end) for name in gaps for at in spans[name])
-        )
         with np.errstate(invalid="ignore"):
-            lows, highs = np.array(ends[::2]), np.array(ends[1::2])
-            points = np.split(np.where(np.isfinite(lows), lows, 0), 2)
-        before, after = (self.equation.moved_part(dict(zip(gaps, each, strict=True))) for each in points)
-        known = (lows == highs).all(0) & ~np.isnan(after - before)
-        return np.where(known, after - before, low), np.where(known, after - before, high)
+            change = self._moved_part(end) - self._moved_part(start)
+        known = functools.reduce(
+            np.logical_and, (np.equal(*at) for at in (*start.values(), *end.values())), ~np.isnan(change)
+        )
+        return np.where(known, change, low), np.where(known, change, high)
+
+    def _moved_part(self, spans: Spans) -> Floats:
+        assert self.equation is not None
+        lows = np.broadcast_arrays(*(np.atleast_1d(low) for low, _ in spans.values()))
+        return self.equation.moved_part(dict(zip(spans, lows, strict=True)))
 
     def within(self, span: Span) -> Span:
         """The part of a span that the variable can take. An equation that gives one value is believed."""
+        if self.equation is not None and span[0] is span[1]:
+            return span
         low, high = np.clip(span[0], *self.limits), np.clip(span[1], *self.limits)
         if self.equation is not None:
             return np.where(span[0] == span[1], span, (low, high))  # type: ignore[return-value]

@@ -111,13 +111,13 @@ def _fit_equations(problem: Problem) -> tuple[Equations, list[str]]:
 
 def _leanings(problem: Problem, equations: Equations) -> dict[End, Equations]:
     """For each end, the equations with what the data leave open in them turned towards it."""
-    found = {end: dict(equations) for end in ENDS}
+    found, units = {end: dict(equations) for end in ENDS}, _units(problem, problem.data, equations, finite=True)
     for name, curve in equations.items():
         if isinstance(curve, Curve) and len(curve.doubts):
 
             def value(mix: Floats, name: str = name, curve: Curve = curve) -> float:
-                units = _units(problem, problem.data, {**equations, name: curve.leaning(mix)}, finite=True)
-                return _most(units, problem.expression)
+                rule = replace(units.rules[name], equation=curve.leaning(mix))
+                return _most(Units(units.worlds, units.data, {**units.rules, name: rule}, {}), problem.expression)
 
             slope = np.array([*map(value, np.eye(len(curve.doubts)))]) - value(np.zeros(len(curve.doubts)))
             for end in ENDS:

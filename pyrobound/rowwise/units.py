@@ -68,9 +68,10 @@ class Units:
         """Units with a value for every copy. Each in turn takes that which leaves the expression the most room to rise."""
         units = self
         for copy in sorted(self.worlds.copies, key=lambda copy: not copy.natural):
-            low, high = np.broadcast_arrays(*units.value(copy), self.data.weight)[:2]
-            if copy.level is not None or np.array_equal(low, high):
+            low, high = units.value(copy)
+            if copy.level is not None or low is high or np.array_equal(low, high):
                 continue
+            low, high, _ = np.broadcast_arrays(low, high, self.data.weight)
             levels = self.rules[copy.variable].levels[1:-1]
             tried = [high, low, *(np.clip(level, low, high) for level in levels if len(levels) < MOST_TRIED)]
             best, most = high, np.full(len(high), -np.inf)
