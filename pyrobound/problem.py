@@ -13,7 +13,8 @@ from pyrobound.assumptions import ANY, Assumption, Mismeasured, Restrictions, re
 from pyrobound.data import Data, Sample
 from pyrobound.graph.mixed import Graph
 from pyrobound.model import Reading
-from pyrobound.query import Expression, Mean, Query, Var, summands
+from pyrobound.query import Expression, Mean, Query, Var, summands, variables
+from pyrobound.query.expressions import bent
 from pyrobound.solution import Interval
 
 
@@ -158,6 +159,18 @@ class Problem:
     def relevant(self) -> frozenset[str]:
         """The query's variables and their causes."""
         return self.graph.ancestors(*self.named)
+
+    @property
+    def spread(self) -> float:
+        """A rough unit for a single mean: the standard deviation of its largest part."""
+        columns, parts = self.data.columns, summands(self.expression)
+        sizes = [
+            abs(weight)
+            * max((1.0 if name in bent(part, {name}) else columns[name].spread for name in names), default=0)
+            for weight, part in parts
+            for names in [{each.name for each in variables(part)}]
+        ]
+        return max(sizes) or 1.0
 
     def range(self, name: str) -> Interval:
         """The declared range, or else the default one."""

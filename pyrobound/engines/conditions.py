@@ -12,6 +12,7 @@ import numpy as np
 from pyrobound.assumptions import Sensitivity
 from pyrobound.engines.fractions import never
 from pyrobound.fitting.partition import quantiles
+from pyrobound.graph.identify import hedge
 from pyrobound.graph.mixed import Graph, unused_name
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Mean, Query, Var, evaluate, variables
@@ -143,7 +144,8 @@ def _on_compliers(problem: Problem, expression: Expression, events: Sequence[Exp
     aside = graph.subgraph(graph.observed, without=[(instrument, treatment)]).descendants(instrument)
     if (least < 0 if rises else most > 0) or aside & {treatment, outcome}:
         return None
-    if problem.data.discrete(problem.relevant - {outcome}):
+    identified = not problem.data.incomplete and hedge(graph, instrument, [treatment, outcome]) is None
+    if not identified or problem.data.discrete(problem.relevant - {outcome}):
         return None
     top, bottom = (
         Var(name).do({instrument: first}) - Var(name).do({instrument: second}) for name in (outcome, treatment)

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 from pyrobound.assumptions import About, Assumption, Mismeasured, Range, Selected
 from pyrobound.problem import Problem
-from pyrobound.query import summands, variables
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Status, witness_from
 
 # From the strongest claim to the weakest.
@@ -17,7 +16,7 @@ STATUSES: list[Status] = ["sharp", "certified", "estimated", "searched", "unconv
 # An end must be tighter by this share of the query's spread to displace one that uses more.
 TIE = 2e-5
 # Two answers whose ends cross by no more than this many rough standard errors are taken to touch.
-TOUCHING_ERRORS = 8
+TOUCHING_ERRORS = 12
 
 
 @dataclass(frozen=True, eq=False)
@@ -61,10 +60,7 @@ def all_prove(solutions: Sequence[Solution]) -> Interval:
 def overlap(problem: Problem, found: Sequence[Found]) -> Solution:
     if refuted := [each for each in found if each.solution.refuted]:
         found = refuted[:1]
-    spread = sum(
-        abs(weight) * max((problem.data.columns[each.name].spread for each in variables(part)), default=0)
-        for weight, part in summands(problem.expression)
-    )
+    spread = problem.spread
 
     def tightest(end: End) -> Found:
         reach = [SIGNS[end] * getattr(each.solution.answer, end) for each in found]

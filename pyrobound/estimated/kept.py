@@ -12,7 +12,7 @@ from scipy import linalg, optimize, special
 from pyrobound.compiler.model import CausalModel
 from pyrobound.data import Floats, stream
 from pyrobound.estimated.chain import Chain, Kernels
-from pyrobound.estimated.kept_law import Evidence, KeptResponse
+from pyrobound.estimated.kept_law import ATOMS, STRETCHES, Evidence, KeptResponse
 from pyrobound.fitting.critic import FALSE_ALARMS
 from pyrobound.fitting.kernels import Kernel
 from pyrobound.graph.mixed import unused_name
@@ -22,18 +22,15 @@ from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work
 
 # Slopes are taken by differences, so each searched number costs a run of the model at each step.
 MOST_SEARCHED = 16
-# Distances are in standard deviations of the mechanism's output: that of a difference, the least and the first step,
-# and that past which the data evidently do not stop the search.
-NUDGE, LEAST_STEP, FIRST_STEP, OPEN_ENDED = 0.04, 0.004, 0.1, 50.0
-# The ends may break each constraint by this many standard errors more than the best fit does.
-SLACK = 0.5
-MOST_STEPS, RESTARTS = 60, 3
+# The step of a difference, in standard deviations of the mechanism's output.
+NUDGE = 0.04
+# Strides of the query, in standard deviations of its outcome: the least, the first, and one that nothing has stopped.
+LEAST_STRIDE, FIRST_STRIDE, OPEN_ENDED = 0.01, 0.05, 10.0
+# The ends may add this much to the best fit's sum of squared excesses.
+SLACK = 2.0
+MOST_STEPS, MOST_STRIDES, RESTARTS = 8, 30, 3
 
 Function = Callable[[Floats], Floats]
-
-
-def _slopes(function: Function, at: Floats, nudge: float = NUDGE) -> Floats:
-    return np.stack([function(at + step) - function(at - step) for step in nudge / 2 * np.eye(len(at))], -1) / nudge
 
 
 @dataclass(frozen=True, eq=False)
@@ -58,21 +55,45 @@ class Frame:
         return cls(origin, used[:, None] * turns / np.sqrt(np.maximum(spreads, (NUDGE / 30) ** 2)))
 
 
+def _descend(gaps: Function, frame: Frame, enough: float = 0.0) -> Floats:
+    """Parameters at which the gaps' squares have about their least sum, or one below `enough`."""
+
+    @functools.cache
+    def at(*place: float) -> Floats:
+        found = np.nan_to_num(gaps(frame(np.array(place))), nan=1e3, posinf=1e3, neginf=-1e3)
+        return found * (found @ found >= enough)
+
+    def slopes(place: Floats) -> Floats:
+        # The gaps are counts of rows, so a smaller step would see only noise.
+        here = at(*place)
+        moved = [at(*place + step) if here.any() else here for step in NUDGE / 2 * np.eye(len(place))]
+        return (np.stack(moved, axis=1) - here[:, None]) / (NUDGE / 2)
+
+    options = {"xtol": 1e-2, "ftol": 3e-2, "max_nfev": MOST_STEPS}
+    return frame(optimize.least_squares(lambda place: at(*place), 0 * frame.origin, slopes, **options).x)
+
+
 @dataclass(frozen=True, eq=False)
 class Fit:
     evidence: Evidence
-    frame: Frame  # about the best fit
+    theta: Floats
     excesses: Floats
 
     @property
     def fails(self) -> bool:
-        return bool(self.excesses.max(initial=0) > -special.ndtri(FALSE_ALARMS / max(len(self.excesses), 1)))
+        tests = max(len(self.excesses), 1) * ATOMS / STRETCHES
+        return bool(self.excesses.max(initial=0) > -special.ndtri(FALSE_ALARMS / tests))
 
 
 def _fit(evidence: Evidence, seed: int) -> Generator[str, None, Fit]:
-    start, rng, found = evidence.mechanism.start, stream(seed, "restarts"), []
+    start, rng, found = evidence.mechanism.start, stream(seed, "restarts"), list[Fit]()
     if not len(start):
-        return Fit(evidence, Frame(start, np.zeros((0, 0))), np.zeros(0))
+        return Fit(evidence, start, np.zeros(0))
+    # The parameters that fit can then lie in far-apart regions, and a search that missed one would be too narrow.
+    if evidence.confounded and not evidence.instrumented:
+        raise Unsuitable("a confounded parent has no instrument, so no search of its parameters can be trusted")
+    if evidence.confounded and evidence.data.columns[evidence.name].kind != "continuous":
+        raise Unsuitable("the variable is both confounded and discrete, so no search of its parameters can be trusted")
     if len(start) > MOST_SEARCHED:
         raise ValueError(
             f"Keep({evidence.name!r}) would search {len(start)} numbers, and the limit is {MOST_SEARCHED}. Name fewer "
@@ -83,51 +104,80 @@ def _fit(evidence: Evidence, seed: int) -> Generator[str, None, Fit]:
             f"The parameters that Keep({evidence.name!r}) searches do not move it. Use the values that pyro.param "
             "returns, or a PyroModule; or pass search=()."
         )
-
-    def descend(gaps: Function, origin: Floats) -> Floats:
-        frame = Frame.around(evidence, origin)
-
-        def at(place: Floats) -> Floats:
-            return np.nan_to_num(gaps(frame(place)), nan=1e3, posinf=1e3, neginf=-1e3)
-
-        options = {"xtol": 1e-2, "ftol": 1e-2, "max_nfev": MOST_STEPS // 3}
-        return frame(optimize.least_squares(at, 0 * origin, functools.partial(_slopes, at), **options).x)
-
     for _ in range(RESTARTS):
         yield f"fitting the parameters of {evidence.name}"
-        best = descend(evidence.rough_gaps, descend(evidence.rough_gaps, start))
-        best = descend(lambda theta: np.maximum(evidence.excesses(theta), 0), best)
-        found.append(Fit(evidence, Frame.around(evidence, best), np.maximum(evidence.excesses(best), 0)))
+        for gaps in (evidence.rough_gaps, evidence.rough_gaps, evidence.excesses):
+            start = _descend(gaps, Frame.around(evidence, start))
+        found.append(Fit(evidence, start, evidence.excesses(start)))
         if not found[-1].fails:
             break
-        start = found[0].frame(rng.normal(size=len(start)))
+        start = Frame.around(evidence, found[0].theta)(rng.normal(size=len(start)))
     return min(found, key=lambda fit: fit.excesses @ fit.excesses)
 
 
-def _push(gain: Function, excess: Function, size: int) -> Generator[str, None, tuple[Floats, bool]]:
-    """Linear programmes in a trust region. Gives the best place that fits, and whether the search came to rest."""
-    place, reach, slopes = np.zeros(size), FIRST_STEP, None
-    best, most = place, gain(place)
-    now, over = most, excess(place)
-    for _ in range(MOST_STEPS):
-        yield "searching the parameters"
-        rise, tilt = slopes = slopes or (_slopes(gain, place), _slopes(excess, place))
-        # A curved edge of the fit is crossed by each step along it, so some excess is only priced, and not barred.
-        price = np.linalg.norm(rise) * NUDGE
-        limits = [*[(-reach, reach)] * size, (0, None)]
-        step = optimize.linprog([*-rise, price], np.column_stack([tilt, -np.ones(len(tilt))]), -over, bounds=limits).x
-        if reach < LEAST_STEP or not rise @ step[:-1] + price * (max(over.max(), 0) - step[-1]) > price / 100:
-            return best, True
-        tried, beyond = gain(place + step[:-1]), excess(place + step[:-1])
-        if tried - price * max(beyond.max(), 0) > now - price * max(over.max(), 0):
-            place, now, over, slopes, reach = place + step[:-1], tried, beyond, None, 2.5 * np.abs(step[:-1]).max()
-            if now > most and over.max() <= SLACK:
-                best, most = place, now
-        else:
-            reach = np.abs(step[:-1]).max() / 3
-        if np.abs(best).max() > OPEN_ENDED:
-            break
-    return best, False
+@dataclass(frozen=True, eq=False)
+class Family:
+    """The query and the fit, as functions of all the searched parameters in one vector."""
+
+    chain: Chain
+    fitted: Kernels
+    fits: Sequence[Fit]
+
+    def parts(self, theta: Floats) -> list[tuple[Evidence, Floats]]:
+        parts = np.split(theta, np.cumsum([len(fit.theta) for fit in self.fits])[:-1])
+        return [(fit.evidence, part) for fit, part in zip(self.fits, parts, strict=True)]
+
+    def kernels(self, theta: Floats) -> Kernels:
+        kept = {
+            each.name: Kernel(each.name, {name: name for name in each.parents}, each.law(part), np.zeros(0))
+            for each, part in self.parts(theta)
+        }
+        return {**self.fitted, **kept}
+
+    def excesses(self, theta: Floats) -> Floats:
+        return np.concatenate([each.excesses(part) for each, part in self.parts(theta) if len(part)])
+
+    def frame(self, theta: Floats) -> Frame:
+        return Frame(
+            theta, linalg.block_diag(*(Frame.around(*each).axes for each in self.parts(theta) if len(each[1])))
+        )
+
+    def push(self, theta: Floats, end: End) -> Generator[str, None, tuple[Floats, bool]]:
+        """Ask for ever further values of the query, and refit to each. Also says whether the fit put a stop to that."""
+        problem, rng = self.chain.problem, stream(self.chain.problem.seed, end)
+        most = sum(fit.excesses @ fit.excesses for fit in self.fits) + SLACK
+
+        def gain(at: Floats) -> float:
+            return SIGNS[end] * self.chain.value(self.kernels(at))[0] / problem.spread
+
+        def gaps(goal: float, stride: float, at: Floats) -> Floats:
+            return np.append(self.excesses(at), 2 * SLACK * max(goal - gain(at), 0) / stride)
+
+        best, stride, restarts = gain(theta), FIRST_STRIDE, RESTARTS * (len(theta) > 1)
+        frame = self.frame(theta)
+        for _ in range(MOST_STRIDES):
+            yield f"searching for the {end} end"
+            tried = _descend(functools.partial(gaps, best + stride, stride), frame, most - SLACK / 2)
+            reached, excesses = gain(tried), self.excesses(tried)
+            further = reached - best if excesses @ excesses <= most else 0
+            if further > 0:
+                theta, best = tried, reached
+            frame, stride = self.frame(theta), stride * (2 if further > stride / 2 else 1 / 3)
+            if stride < LEAST_STRIDE and restarts:
+                # The way on may lie round a bend, or in another region.
+                frame, stride, restarts = self.frame(frame(rng.normal(size=len(theta)))), LEAST_STRIDE * 2, restarts - 1
+            if not LEAST_STRIDE <= stride <= OPEN_ENDED:
+                break
+        return theta, stride < LEAST_STRIDE
+
+    def witness(self, thetas: Mapping[End, Floats], end: End) -> CausalModel:
+        data = self.chain.problem.data
+        responses = {
+            each.name: KeptResponse(each, part, data, unused_name(f"noise of {each.name}", data.columns))
+            for each, part in self.parts(thetas[end])
+            if each.confounded
+        }
+        return self.chain.witness(self.kernels(thetas[end]), responses)
 
 
 def solve(problem: Problem) -> Work:
@@ -141,58 +191,28 @@ def solve(problem: Problem) -> Work:
         if key not in problem.data.fits:
             problem.data.fits[key] = yield from _fit(Evidence(problem, name), problem.seed)
         fits.append(problem.data.fits[key])
-    frame = Frame(np.concatenate([fit.frame.origin for fit in fits]), linalg.block_diag(*(f.frame.axes for f in fits)))
-
-    def thetas(place: Floats) -> list[tuple[Fit, Floats]]:
-        return list(zip(fits, np.split(frame(place), np.cumsum([len(fit.frame.origin) for fit in fits])), strict=False))
-
-    def kernels(place: Floats) -> Kernels:
-        return fitted | {fit.evidence.name: _kernel(fit.evidence, theta) for fit, theta in thetas(place)}
-
-    def excess(place: Floats) -> Floats:
-        gaps = [fit.evidence.excesses(theta) - fit.excesses - SLACK for fit, theta in thetas(place) if len(theta)]
-        return np.concatenate(gaps)
-
-    def gain(sign: float, place: Floats) -> Floats:
-        return np.array(sign * chain.value(kernels(place))[0])
-
-    size = len(frame.origin)
-    central = chain.solution(kernels(np.zeros(size)))
-    places, rested = dict.fromkeys(ENDS, np.zeros(size)), dict.fromkeys(ENDS, True)
-    for end in ENDS if size else ():
-        places[end], rested[end] = yield from _push(functools.partial(gain, SIGNS[end]), excess, size)
-    values = [chain.value(kernels(places[end])) for end in ENDS]
+    family, best = Family(chain, fitted, fits), np.concatenate([fit.theta for fit in fits])
+    thetas, found = dict.fromkeys(ENDS, best), chain.solution(family.kernels(best))
+    found = replace(found, witness=functools.partial(family.witness, thetas))
+    if not len(best):
+        return found
+    failed, rested = [fit.evidence.name for fit in fits if fit.fails], {}
+    for end in ENDS:
+        thetas[end], rested[end] = yield from family.push(best, end)
+    values = [chain.value(family.kernels(thetas[end])) for end in ENDS]
     inner = Interval(*(value for value, *_ in values))
-    answer = central.answer.hull(inner, *(ends for _, ends, _ in values))
-    outer = widest(problem).hull(answer) if size else central.outer
-    answer = Interval(*(found if rested[end] else limit for end, found, limit in zip(ENDS, answer, outer, strict=True)))
+    answer = found.answer.hull(inner, *(ends for _, ends, _ in values))
+    outer = widest(problem).hull(answer)
     notes = [f"The search found no {end} limit, so that end is the outer one." for end in ENDS if not rested[end]]
-    failed = [f"Keep({fit.evidence.name!r})" for fit in fits if fit.fails]
+    trusted = list(rested.values())
     return replace(
-        central,
-        answer=answer,
+        found,
+        answer=Interval(*np.where(trusted, answer, outer).tolist()),
         inner=inner,
         outer=outer,
-        status="searched" if size and central.status != "unconverged" else central.status,
-        witness=functools.partial(_witness, chain, {end: (kernels(at), thetas(at)) for end, at in places.items()}),
-        identified=not size,
-        recheck=functools.partial(widest, problem) if size else central.recheck,
-        notes=(*central.notes, *notes),
-        refuted=failed[0] + ": no parameters were found that fit. Search more of them, or change the mechanism"
-        if failed
-        else "",
+        status="searched" if any(trusted) and found.status != "unconverged" else "unconverged",
+        identified=False,
+        recheck=functools.partial(widest, problem),
+        notes=(*found.notes, *notes),
+        refuted=f"Keep({failed[0]!r}): no parameters were found that fit. Search more, or change it" if failed else "",
     )
-
-
-def _kernel(evidence: Evidence, theta: Floats) -> Kernel:
-    return Kernel(evidence.name, {name: name for name in evidence.parents}, evidence.law(theta), np.zeros(0))
-
-
-def _witness(chain: Chain, ends: Mapping[End, tuple[Kernels, Sequence[tuple[Fit, Floats]]]], end: End) -> CausalModel:
-    data, (kernels, thetas) = chain.problem.data, ends[end]
-    responses = {
-        name: KeptResponse(fit.evidence, theta, data, unused_name(f"noise of {name}", data.columns))
-        for fit, theta in thetas
-        if fit.evidence.confounded and (name := fit.evidence.name)
-    }
-    return chain.witness(kernels, responses)

@@ -23,8 +23,10 @@ from pyrobound.fitting.partition import bins, partition
 from pyrobound.model.mechanism import KeptMechanism
 from pyrobound.problem import Problem
 
-# Evenly spread draws of the noise, and the ranks among them that are tested.
-ATOMS, CUTS = 128, 8
+# Evenly spread draws of the noise, and the stretches of their ranks that each give one constraint.
+ATOMS, STRETCHES = 128, 4
+# Few rows lie at the outermost ranks, so their share is not taken to be known better than that of an eighth.
+LEAST_VARIANCE = 0.11
 # A mean uses more draws than that while there are few rows, and one run of the model takes this many in all.
 MOST_ATOMS, MOST_RUN = 4096, 2**18
 # The rows that the fit looks at, and the fewer that set its start and its scale.
@@ -89,6 +91,7 @@ class Evidence:
         shared = frozenset().union(*(each for each in graph.causes.values() if name in each))
         free = data.ordered(graph.ancestors(name) - graph.descendants(name, *shared))
         self.confounded = not set(self.parents) <= set(free)
+        self.instrumented = all(graph.ancestors(parent) & {*free} for parent in self.parents)
         rows, labels = self.data, [np.zeros(len(self.data), int)]
         for each in free:
             column, values = data.columns[each], rows.values[each]
@@ -118,26 +121,27 @@ class Evidence:
         discrete = self.data.columns[self.name].kind != "continuous"
         return np.append(np.sqrt(weight) * gaps, 0 if discrete else 0.2 * np.log(spreads[0] / spreads[1]))
 
-    def spans(self, law: KeptLaw, data: Data, cuts: int) -> tuple[Floats, Floats, Floats]:
-        """Whether each row's noise surely lies below each cut, and above it; and the draws, in their order."""
+    def spans(self, law: KeptLaw, data: Data) -> tuple[Ints, Ints, Floats]:
+        """How many of the sorted draws surely lie below each row's noise, and how many above it; and the draws."""
         atoms, seen = law.sorted_atoms(ATOMS), data.values[self.name][:, None]
-        table = law.table(self._given(data), len(data), atoms).reshape(len(data), cuts, -1)
-        least, most = np.minimum.accumulate(table.min(2)[:, ::-1], 1)[:, ::-1], np.maximum.accumulate(table.max(2), 1)
+        first, cell = data.cells(self.parents)
+        table = law.table({name: data.values[name][first] for name in self.parents}, len(first), atoms)[cell]
         slack = 1e-5 * (self.spread + np.abs(seen))
-        return seen < least[:, 1:] - slack, seen > most[:, :-1] + slack, atoms
+        under, over = table < seen - slack, table[:, ::-1] > seen + slack
+        return np.where(under.all(1), ATOMS, under.argmin(1)), np.where(over.all(1), ATOMS, over.argmin(1)), atoms
 
     def excesses(self, theta: Floats) -> Floats:
         """How far each constraint is broken, in standard errors."""
-        law, ranks = self.law(theta), np.arange(1, CUTS) / CUTS
-        below, above, _ = self.spans(law, self.data, CUTS)
-        error = np.sqrt(ranks * (1 - ranks) / self.sizes + ATOMS**-2.0)
-        found = [(self.groups @ below - ranks) / error, (self.groups @ above - (1 - ranks)) / error]
+        law, shares, found = self.law(theta), np.arange(1, ATOMS + 1) / ATOMS, []
+        error = np.sqrt(np.maximum(shares * (1 - shares), LEAST_VARIANCE) / self.sizes + ATOMS**-2.0)
+        for beyond in self.spans(law, self.data)[:2]:
+            # The share of each group that surely lies among the outermost draws, for each number of those.
+            inside = np.cumsum([np.bincount(ATOMS - beyond, group, ATOMS + 1) for group in self.groups], axis=1)
+            found.append(((inside[:, :-1] - shares) / error).reshape(len(self.groups), STRETCHES, -1).max(2))
         if not self.confounded:
             gaps = self.groups @ (self.data.values[self.name] - law.mean(self._given(self.data), len(self.data)))
-            found += [
-                sign * gaps[:, None] * np.sqrt(np.minimum(self.sizes, MOST_ROWS)) / self.spread for sign in (1, -1)
-            ]
-        return np.concatenate([each.ravel() for each in found])
+            found += [sign * gaps * np.sqrt(np.minimum(self.sizes[:, 0], MOST_ROWS)) / self.spread for sign in (1, -1)]
+        return np.maximum(np.concatenate([each.ravel() for each in found]), 0)
 
 
 class KeptResponse(Part):
@@ -146,9 +150,9 @@ class KeptResponse(Part):
     def __init__(self, evidence: Evidence, theta: Floats, data: Data, site: str) -> None:
         super().__init__()
         self.law, self.reads = evidence.law(theta), (*evidence.parents, site)
-        below, above, self.atoms = evidence.spans(self.law, data, ATOMS)
-        first, self.kind = distinct([above.sum(1), ATOMS - 1 - below.sum(1)], len(data))
-        ends = np.sort([above[first].sum(1), ATOMS - 1 - below[first].sum(1)], axis=0)[..., None]
+        under, over, self.atoms = evidence.spans(self.law, data)
+        first, self.kind = distinct([under, over], len(data))
+        ends = np.sort([under[first], ATOMS - 1 - over[first]], axis=0).clip(0, ATOMS - 1)[..., None]
         shares = np.exp(-2.0 * np.abs(np.arange(ATOMS) - np.arange(ATOMS).clip(*ends))) + 1e-30
         for _ in range(BALANCING_ROUNDS):
             shares /= np.bincount(self.kind, data.weight) @ shares

@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -24,6 +24,7 @@ from pyrobound.fitting.partition import hats, quantiles
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Var, variables
 from pyrobound.query.expressions import COMPARISONS, bent
+from pyrobound.query.spans import span
 from pyrobound.solution import Interval, Solution, Unsuitable, Work
 from pyrobound.views import hide
 
@@ -33,6 +34,8 @@ ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS = 4, 3, 48
 INSTRUMENT_BINS = 4
 # Levels are halved until the programme has no more columns than this, which takes about a second.
 MOST_COLUMNS = 20_000
+# With more rows than this, their noise is below the error of the rounding.
+MOST_NOISY_ROWS = 1e7
 # So many levels leave no room to keep hidden causes apart.
 EFFORT = replace(QUICK, apart=0)
 
@@ -63,13 +66,23 @@ def solve(problem: Problem) -> Work:
     size = min(sample.data.size for sample in problem.samples)
     count = int(np.clip(math.sqrt(size) / ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS))
     discrete, bins, search = _finest(problem, count)
-    sides = [ExactSearch(discrete, EFFORT, replace(bins, side=side)) for side in (0, 1) if bins.edges] or [search]
-    for each in dict.fromkeys([search, *sides]):
-        yield from each.stages()
-    found, least, most = (each.solution("") for each in (search, sides[0], sides[-1]))
+    found, least, most = yield from _solve(search, bins)
     outer = Interval(least.outer.lower, most.outer.upper).hull(found.inner)
-    rounded = [name for name in problem.graph.observed if not problem.data.columns[name].discrete]
     point = outer.upper - outer.lower <= 1e-9 * max(map(abs, outer))
+    if not point and size < MOST_NOISY_ROWS:
+        # So many levels fit some of the noise, which narrows the bounds. On half of the rows it does so by the root of
+        # two more, and that gap shows how much to give back.
+        halves = []
+        for half in (0, 1):
+            with contextlib.suppress(Unsuitable):
+                _, low, high = yield from _solve(
+                    ExactSearch(_half(discrete, half), EFFORT, bins), bins, witnessed=False
+                )
+                halves.append(Interval(low.outer.lower, high.outer.upper))
+        given_back = (outer - np.mean(halves or [outer], axis=0)) / (math.sqrt(2) - 1)
+        limits = span(problem.expression, lambda each: problem.range(each.name))
+        outer = outer.hull(Interval(*np.clip(outer + given_back * (given_back * [-1, 1] > 0), *limits)))
+    rounded = [name for name in problem.graph.observed if not problem.data.columns[name].discrete]
     return replace(
         found,
         answer=outer,
@@ -81,6 +94,23 @@ def solve(problem: Problem) -> Work:
             *[f"{', '.join(rounded)} took only some of its values, in the witnesses too."] * bool(rounded),
         ),
     )
+
+
+def _solve(search: ExactSearch, bins: Bins, witnessed: bool = True) -> Generator[str, None, list[Solution]]:
+    """The solution at the levels themselves, and those with the least and the most payoff in each bin."""
+    sides = [ExactSearch(search.problem, EFFORT, replace(bins, side=side)) for side in (0, 1) if bins.edges] or [search]
+    wanted = [search if witnessed else sides[0], sides[0], sides[-1]]
+    for each in dict.fromkeys(wanted):
+        yield from each.stages()
+    return [each.solution("") for each in wanted]
+
+
+def _half(problem: Problem, half: int) -> Problem:
+    def rows(data: Data) -> Data:
+        kept = np.flatnonzero(data.halves[half])
+        return data.taken(kept, data.halves[half][kept], data.size / 2) if len(kept) else data
+
+    return replace(problem, samples=tuple(replace(each, data=rows(each.data)) for each in problem.samples))
 
 
 def _finest(problem: Problem, count: int) -> tuple[Problem, Bins, ExactSearch]:

@@ -73,17 +73,20 @@ def test_an_instrument_pins_down_parameters_that_start_wrong():
     assert result.verify()
 
 
-def test_without_an_instrument_the_kept_law_of_the_hidden_cause_still_limits_the_effect():
-    """With x = 1 for the lowest or the highest half of the noise, the seen gap is off by 2 sd sqrt(2 / pi)."""
+def test_a_hidden_cause_that_could_hide_any_slope_leaves_no_confident_answer():
+    """The residual is Gaussian at every slope, so every slope fits."""
 
     def model():
         u = pyro.sample("u", dist.Normal(0.0, 1.0))
-        x = pyro.sample("x", dist.Bernoulli(logits=u))
-        pyro.deterministic("y", pyro.param("slope", torch.tensor(0.0)) * x + u)
+        x = pyro.sample("x", dist.Normal(u, 1.0))
+        slope, loading = pyro.param("slope", torch.tensor(0.0)), pyro.param("loading", torch.tensor(1.0))
+        pyro.deterministic("y", slope * x + loading * u)
 
-    u = np.random.default_rng(0).normal(size=6000)
-    data = pd.DataFrame({"x": 1 * (u > 0), "y": 2.0 * (u > 0) + u})
-    assert ends(pb.bound(model, data, ACE, assume=pb.Keep("y"))) == pytest.approx([2, 2], abs=0.15)
+    u, noise = np.random.default_rng(0).normal(size=(2, 2000))
+    data = pd.DataFrame({"x": u + noise, "y": 3 * u + noise})
+    result = pb.bound(model, data, pb.ace("x", "y", 1, 0), assume=pb.Keep("y"))
+    assert ends(result) == (-np.inf, np.inf)
+    assert any("has no instrument" in note for note in result.notes)
 
 
 def regression(X, t, y=None):
