@@ -106,7 +106,9 @@ def combine(problem: Problem, symbol: str, *sides: Side) -> Solution:
 
     def attained(end: End) -> Attained:
         value = both(lambda each: Interval(*[getattr(each.inner, end)] * 2)).lower
-        if split or (len(free) < 2 and math.isfinite(value)):
+        # A witness of a relaxed problem need not give the other side the value that the whole problem does.
+        faithful = len(parts) == 1 or (len(free) < 2 and leader.status in ("sharp", "estimated"))
+        if split or (faithful and math.isfinite(value)):
             return Attained(value, leader, end)
         return replayed(problem, answer, [(leader, end), *((each, at) for _, each in free[::-1] for at in ENDS)])
 

@@ -17,7 +17,7 @@ import numpy as np
 
 from pyrobound.assumptions import Lipschitz
 from pyrobound.data import Column, Data, Floats, Sample
-from pyrobound.exact.branching import QUICK
+from pyrobound.exact.branching import Effort
 from pyrobound.exact.search import ExactSearch
 from pyrobound.exact.worlds import Bins
 from pyrobound.fitting.partition import hats, quantiles
@@ -36,8 +36,8 @@ INSTRUMENT_BINS = 4
 MOST_COLUMNS = 20_000
 # With more rows than this, their noise is below the error of the rounding.
 MOST_NOISY_ROWS = 1e7
-# So many levels leave no room to keep hidden causes apart.
-EFFORT = replace(QUICK, apart=0)
+# So many levels leave no room to keep hidden causes apart, and make each of the polynomial solver's nodes slow.
+EFFORT = Effort(apart=0, columns=300, products=150, nodes=20)
 
 
 def coarse_view(problem: Problem) -> Problem:
