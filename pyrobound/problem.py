@@ -152,13 +152,9 @@ class Problem:
         return {name: [at for key, at in found if key == name and not isinstance(at, Expression)] for name, _ in found}
 
     @cached_property
-    def named(self) -> frozenset[str]:
-        return self.treatments | {each.name for each in self.encoded.variables(nested=True)}
-
-    @cached_property
     def relevant(self) -> frozenset[str]:
         """The query's variables and their causes."""
-        return self.graph.ancestors(*self.named)
+        return self.graph.ancestors(*self.encoded.named)
 
     @property
     def spread(self) -> float:

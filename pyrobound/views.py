@@ -6,11 +6,12 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import replace
 
-from pyrobound.assumptions import About, Assumption, Linear, Mismeasured, Range, Selected, Sloped
+from pyrobound.assumptions import About, Assumption, Compared, Linear, Mismeasured, Range, Selected, Sloped
 from pyrobound.data import Sample
 from pyrobound.fitting.independence import dependent
 from pyrobound.graph.mixed import Graph
 from pyrobound.problem import Problem
+from pyrobound.query import Query
 
 
 def hide(problem: Problem, names: frozenset[str]) -> Problem:
@@ -24,6 +25,8 @@ def hide(problem: Problem, names: frozenset[str]) -> Problem:
     edges = [(first, second) for first, second in pairs if dependent(data, first, second)]
 
     def holds(assumption: Assumption) -> bool:
+        if isinstance(assumption, Compared):
+            return names.isdisjoint(assumption.excesses[0].named)
         if not isinstance(assumption, About):
             return True
         lost = graph.parents(assumption.variable) & names
@@ -44,18 +47,23 @@ def hide(problem: Problem, names: frozenset[str]) -> Problem:
 def single_studies(problem: Problem) -> Iterator[Problem]:
     """Each study that can speak for the query alone, less the doubtful columns that the query does not name."""
     for sample in problem.samples:
-        if not _speaks(problem, sample):
-            continue
-        alone = problem
-        if len(problem.samples) > 1 or sample.randomized:
-            alone = problem.on(sample.data, problem.graph.intervened(sample.randomized))
-        doubtful = sample.data.incomplete.union(problem.restrictions.error_rates)
-        yield hide(alone, doubtful.intersection(problem.graph.observed) - problem.named)
+        if _speaks(problem.graph, sample, problem.encoded):
+            doubtful = sample.data.incomplete.union(problem.restrictions.error_rates)
+            yield hide(_alone(problem, sample), doubtful.intersection(problem.graph.observed) - problem.encoded.named)
 
 
-def _speaks(problem: Problem, sample: Sample) -> bool:
+def _alone(problem: Problem, sample: Sample) -> Problem:
+    if len(problem.samples) == 1 and not sample.randomized:
+        return problem
+    view = problem.assuming(
+        lambda each: not isinstance(each, Compared) or _speaks(problem.graph, sample, each.excesses[0])
+    )
+    return view.on(sample.data, problem.graph.intervened(sample.randomized))
+
+
+def _speaks(graph: Graph, sample: Sample, query: Query) -> bool:
     """A trial says nothing of the values that its treatments would have had."""
-    return problem.named <= sample.present and all(
-        sample.randomized & problem.graph.ancestors(each.name) <= set(dict(each.settings))
-        for each in problem.encoded.variables(nested=True)
+    return query.named <= sample.present and all(
+        sample.randomized & graph.ancestors(each.name) <= set(dict(each.settings))
+        for each in query.variables(nested=True)
     )

@@ -41,6 +41,11 @@ class Query(ABC):
     def variables(self, nested: bool = False) -> list[Var]:
         return [each for mean in self.means() for part in mean.parts for each in variables(part, nested)]
 
+    @property
+    def named(self) -> frozenset[str]:
+        """The variables that it reads or sets."""
+        return frozenset(name for each in self.variables(nested=True) for name in (each.name, *dict(each.settings)))
+
     def _with(self, symbol: str, other: Any) -> Query:
         if not isinstance(other, Real) and (symbol == "*" or not isinstance(other, Query)):
             raise TypeError("Queries can be added, subtracted and divided, and combined with numbers.")
