@@ -138,7 +138,8 @@ def check(seed):
     if other.status == "sharp" and not results[-1].outer.holds(other.outer, 1e-3):
         faults.append(f"{other} is wrongly called sharp")
     for result in (*results, other):
-        faults += [f"{truth:.4f} is outside {result}"] * (not result.lower - 1e-4 <= truth <= result.upper + 1e-4)
+        slack = 1e-4 if result.proven else 1e-3  # an estimate averages over quantiles
+        faults += [f"{truth:.4f} is outside {result}"] * (not result.lower - slack <= truth <= result.upper + slack)
     for wide, narrow in itertools.pairwise(results):
         faults += [f"{narrow} is wider than {wide}"] * (
             narrow.lower < wide.lower - 1e-3 or narrow.upper > wide.upper + 1e-3

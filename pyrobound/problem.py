@@ -57,7 +57,7 @@ class Problem:
 
     @property
     def limits(self) -> list[Expression]:
-        """Expressions whose means are at most zero. Comparisons, too, have been taken apart before an engine is asked."""
+        """Expressions whose means are at most zero. Comparisons, too, have been taken apart by then."""
         return [mean.expression for excess in self.restrictions.excesses for mean in excess.means()]
 
     @property

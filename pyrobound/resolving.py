@@ -126,7 +126,7 @@ class Encoder:
             if not (column.discrete and set(column.levels) <= {0, 1}):
                 raise ValueError(
                     f"{column.name!r} is {column.describe()}. Say which two levels to compare, as in "
-                    "ace(treatment, outcome, treated, control), or make it a boolean column."
+                    "ace(treatment, outcome, treated, control). An outcome of pns, pn or ps must be 0/1 or boolean."
                 )
         for event in mean.events:
             self._event(event)

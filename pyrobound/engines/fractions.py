@@ -21,7 +21,7 @@ from pyrobound.query import Expression, Mean
 from pyrobound.query.spans import span
 from pyrobound.solution import ENDS, EVERYTHING, SIGNS, End, Interval, Solution, Work
 
-# A linear programme's secants end in a few steps. Where the solver cannot close its gaps, each is slow and gains little.
+# A linear programme's secants end in a few steps. Where the solver leaves gaps, each is slow and gains little.
 MOST_SECANTS, FEW_SECANTS = 12, 3
 # Relative to the numerator's size, a value below the first is zero. Ends that are not sharp are sought to the second.
 ZERO, ROUGHLY = 1e-9, 2e-3

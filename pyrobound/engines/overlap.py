@@ -73,8 +73,8 @@ def overlap(problem: Problem, found: Sequence[Found]) -> Solution:
     notes = [note for each in used for note in each.solution.notes]
     if answer.lower > answer.upper + TOUCHING_ERRORS * spread / math.sqrt(min(s.data.size for s in problem.samples)):
         notes.append(
-            f"Some of the assumptions or studies give {lower.answer}, and others give {upper.answer}. They disagree, so "
-            "the answer spans both."
+            f"Some of the assumptions or studies give {lower.answer}, and others give {upper.answer}. They "
+            "disagree, so the answer spans both."
         )
         answer, chosen = lower.answer.hull(upper.answer), {"lower": chosen["upper"], "upper": chosen["lower"]}
     inner = Interval(*(getattr(chosen[end].solution.inner, end) for end in ENDS))

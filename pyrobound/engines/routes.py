@@ -72,7 +72,11 @@ def routes(problem: Problem, programmes: bool) -> Iterator[Route]:
         yield Route(using(study, Linear), _adversarial)
     if programmes:
         # Less to work with can still prove more, where the solver cannot finish the whole.
-        for view in (each for whole in (problem, *studies()) for each in (exact_view(whole), using(whole))):
+        for view in (
+            each
+            for whole in (problem, *studies())
+            for each in (exact_view(whole), using(whole, Compared), using(whole))
+        ):
             if discrete:
                 yield Route(view, _exact)
             elif not (view.contrast and view.plain) or view.restrictions.slopes or view.restrictions.excesses:

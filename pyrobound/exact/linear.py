@@ -59,7 +59,7 @@ class Constraints:
 
 
 class Programme:
-    """`point`, `spare` and `prices` are those of the last solve. The first must be `fit`, unless `start` already fits."""
+    """Its fields are those of the last solve. The first must be `fit`, unless `start` already fits."""
 
     point: Point
     spare: Floats

@@ -17,10 +17,12 @@ from pyrobound.fitting.critic import FALSE_ALARMS
 from pyrobound.fitting.linear import NotIdentified, Roles, find_roles, hansen, smooth_terms, span
 from pyrobound.graph.mixed import Graph
 
-# A number's curve is made of bumps at these places and of this width, in its squashed standard deviations.
-BUMPS, BUMP_WIDTH = np.linspace(-3, 3, 9), 0.9
-# Prior sizes in standard deviations of the variable: of a bump, and of terms that the data alone must decide.
-BUMP_SIZE, OPEN_SIZE = 1.0, 300.0
+# Prior sizes are in standard deviations of the variable. This one is for terms that the data alone must decide.
+OPEN_SIZE = 300.0
+# A number's curve is a cubic, which follows its tails, plus bumps. These are the sizes of its three powers;
+POWER_SIZES = np.array([OPEN_SIZE, 1.0, 0.1])
+# and the places, width and size of its broad and its fine bumps, along its squashed standard deviations.
+BUMPS = ((np.linspace(-3, 3, 9), 0.9, 1.0), (np.linspace(-2.5, 2.5, 13), 0.4, 0.1))
 # The bounds span this many standard deviations of what the prior decides.
 REACH = 2.0
 # Directions that move the function by less than the first are dropped. Past the second it is not identified.
@@ -35,8 +37,9 @@ def _shapes(column: Column, values: Floats) -> Floats:
     """Terms for any smooth function of one column, each scaled by its prior size."""
     if column.discrete:
         return OPEN_SIZE * column.terms(values, by_level=True)
-    bumps = np.exp(-0.5 * np.square((column.squash(values)[:, None] - BUMPS) / BUMP_WIDTH))
-    return np.hstack([OPEN_SIZE * column.terms(values), BUMP_SIZE * bumps])
+    squashed = column.squash(values)[:, None]
+    bumps = (size * np.exp(-0.5 * np.square((squashed - places) / width)) for places, width, size in BUMPS)
+    return np.hstack([POWER_SIZES * column.terms(values) ** [1, 2, 3], *bumps])
 
 
 def _crossed(terms: Floats, columns: Sequence[Column], given: Values) -> Floats:

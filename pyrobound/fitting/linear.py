@@ -61,7 +61,7 @@ class NotIdentified(Exception):
 
 @dataclass(frozen=True)
 class Roles:
-    """Given `controls`, the residual is independent of `valid`. The other two split the parents that are no controls."""
+    """Given `controls`, the residual is independent of `valid`. The other two split the remaining parents."""
 
     slopes: tuple[str, ...]  # those that an intervention moves
     others: tuple[str, ...]

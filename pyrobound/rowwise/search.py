@@ -33,9 +33,9 @@ def solve(problem: Problem) -> Solution:
     for end, leaning in _leanings(problem, equations).items():
         goal = SIGNS[end] * problem.expression
         data = _worst_records(problem, leaning, goal)
-        ends.append(SIGNS[end] * _most(_units(problem, data, leaning), goal))
+        ends.append(SIGNS[end] * _most(_units(problem, data, leaning), goal) + 0.0)
         chosen[end] = _units(problem, data, leaning, finite=True).pushed(goal)
-        attained.append(SIGNS[end] * _most(chosen[end], goal))
+        attained.append(SIGNS[end] * _most(chosen[end], goal) + 0.0)
     inner = Interval(*attained).hull()
     answer = Interval(*ends).hull(inner)
     slack = CLOSE * max(*map(abs, inner), *(problem.data.columns[name].spread for name in problem.outcomes))
@@ -126,7 +126,7 @@ def _leanings(problem: Problem, equations: Equations) -> dict[End, Equations]:
 
 
 def _worst_records(problem: Problem, equations: Equations, goal: Expression) -> Data:
-    """The data with gaps where errors would raise the goal most, and a blank row for the units that were not recorded."""
+    """The data with gaps where errors would raise the goal most, and a blank row for the unrecorded units."""
     data, rates, selected = problem.data, problem.restrictions.error_rates, problem.restrictions.selected
     if doubted := problem.relevant.intersection(rates):
         rows, blank = np.tile(np.arange(len(data)), 2), np.repeat([False, True], len(data))

@@ -65,7 +65,7 @@ class Units:
         return meet(apart, self._step(end, start)) if end.inputs and start.inputs else apart
 
     def pushed(self, expression: Expression) -> Units:
-        """Units with a value for every copy. Each in turn takes that which leaves the expression the most room to rise."""
+        """Units with a value for every copy. Each in turn takes that which lets the expression rise most."""
         units = self
         for copy in sorted(self.worlds.copies, key=lambda copy: not copy.natural):
             low, high = units.value(copy)
