@@ -82,6 +82,13 @@ class Chain:
         pairs = {(each.variable, each) for member in members for each in (member, *member.inputs.values())}
         sources = dict(pairs | set(copy.inputs.items()))
         clash = len(sources) < len(pairs | set(copy.inputs.items())) or self.factors.setdefault(name, factor) != factor
+        # Setting a member would cut this factor off from it in a witness.
+        cut = (
+            dict(each.settings)
+            for each in self.problem.encoded.variables(nested=True)
+            if name in graph.ancestors(each.name)
+        )
+        clash |= any(name not in held and factor.members & run.keys() & held.keys() for held in cut)
         if clash or any(each.natural and each.variable in graph.descendants(*run) for each in sources.values()):
             raise confounded
         return sources
