@@ -120,12 +120,12 @@ class Population:
 
 
 def check(seed):
-    """The problem's name, its result, and what is wrong with it."""
+    """The problem's name, its result, what is wrong with it, and whether a witness misses the data."""
     people = Population(seed)
     name, damage = people.rng.choice(list(QUERIES)), people.rng.choice(DAMAGES)
     query, (graph, studies, known) = QUERIES[name], people.records(damage)
     if np.isnan(truth := people.truth(query)):
-        return f"{name}, {damage}", None, []
+        return f"{name}, {damage}", None, [], False
     harmed = pb.P(Y.do(x=1) < Y.do(x=0))
     true = [*people.monotone, *[harmed <= people.truth(harmed) + 0.02] * (people.rng.random() < 0.25)]
     kinds = {"y": "continuous"} if people.levels["y"] > 2 else {}
@@ -134,6 +134,9 @@ def check(seed):
         for data, claims in ((studies[:1], []), (studies, true))
     ]
     faults = [fault for each in results for fault in pickle.loads(pickle.dumps(each)).verify().faults]
+    # A continuous outcome can be left with few levels, and a witness then has no more.
+    misfits = [fault for fault in faults if "misses the data" in fault and kinds]
+    faults, rough = [fault for fault in faults if fault not in misfits], bool(misfits)
     other = pb.bound(graph, studies, query, assume=[*known, *true], kinds=kinds, engine="adversarial", progress=False)
     if other.status == "sharp" and not results[-1].outer.holds(other.outer, 1e-3):
         faults.append(f"{other} is wrongly called sharp")
@@ -144,7 +147,7 @@ def check(seed):
         faults += [f"{narrow} is wider than {wide}"] * (
             narrow.lower < wide.lower - 1e-3 or narrow.upper > wide.upper + 1e-3
         )
-    return f"{name}, {damage}", results[-1], faults
+    return f"{name}, {damage}", results[-1], faults, rough
 
 
 def main():
@@ -156,10 +159,11 @@ def main():
     tally, seconds = collections.Counter(), []
     for seed in range(options.first, options.first + options.problems):
         start = time.perf_counter()
-        name, result, faults = check(seed)
+        name, result, faults, rough = check(seed)
         seconds.append(time.perf_counter() - start)
         tally[f"status {result.status}" if result else "the query has no value"] += 1
         tally["with a fault"] += bool(faults)
+        tally["with a witness that is only roughly like the data"] += rough
         if options.each or faults:
             print(seed, name, result, f"{seconds[-1]:.2f} s", *faults, flush=True)
     for fact, count in sorted(tally.items()):
