@@ -37,6 +37,8 @@ def test_a_true_assumption_or_study_keeps_the_truth_and_never_widens(seed):
         ([pb.Lipschitz("y", "x", 0.5)], (0, 0)),
         ([pb.Lipschitz("y", "x", 0.5), pb.Range("y", 0, 1)], (-0.15, 0.35)),
         (SELECTION, (-0.3, 0.4)),
+        ([pb.E(Y.do(x=1)) / pb.E(Y.do(x=0)) <= 2], (-0.3, 0.45)),
+        ([1 / pb.E(Y.do(x=0)) <= 2], (-0.3, 0.4)),
         ([*SELECTION, pb.Monotone("y", "x")], (0, 0.4)),
         ([pb.E(Y.do(x=0)) == 0.5], (-0.1, 0.4)),
         ([pb.Sensitivity("x", 2), pb.Monotone("y", "x")], (0.15, 0.55)),

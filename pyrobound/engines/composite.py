@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Generator
 from dataclasses import replace
+from typing import Any
 
 from pyrobound.assumptions import Compared
 from pyrobound.engines.arithmetic import combine, is_point
@@ -13,6 +14,7 @@ from pyrobound.engines.fractions import ZERO, never, payoffs, ratio
 from pyrobound.engines.overlap import STATUSES
 from pyrobound.problem import Problem
 from pyrobound.query import Combined, Expression, Mean, Query
+from pyrobound.query.means import OPERATIONS
 from pyrobound.solution import ENDS, EVERYTHING, Contradiction, Interval, Solution, Staged, Status, Work
 
 
@@ -77,12 +79,13 @@ class Composite(Staged):
     def _limit(self, problem: Problem, comparison: Compared) -> Generator[str, None, Mean]:
         """A single mean with the sign of the problem's query."""
         query = problem.encoded if isinstance(problem.encoded, Mean) else (yield from self._folded(problem))
-        if isinstance(query, Mean):
-            return Mean(query.numerator)
-        raise ValueError(
-            f"The assumption {comparison!r} has several conditions or denominators that the data do not fix. Multiply "
-            "it out, or compare under one condition."
-        )
+        top, bottom = _fraction(query, comparison)
+        if isinstance(query, Combined) and bottom is not None:
+            least, most = (yield from self._mean(problem, bottom)).outer
+            if least < 0 < most:
+                raise ValueError(f"The denominator in {comparison!r} can have either sign. Multiply it out.")
+            top = top if most > 0 else -top
+        return Mean(top if isinstance(top, Expression) else top + 0 * bottom)
 
     def _mean(self, problem: Problem, expression: Expression) -> Work:
         search = self._engine(problem.asking(expression))
@@ -143,3 +146,22 @@ class Composite(Staged):
             return Mean(mean.numerator / chance) if chance else mean
 
         return problem.encoded.with_means(fold)
+
+
+def _fraction(query: Query | float, comparison: Compared) -> tuple[Any, Any]:
+    """The query as one mean over another. A number, or a mean with no condition, is over nothing."""
+    if isinstance(query, Mean):
+        return query.numerator, query.given
+    if not isinstance(query, Combined):
+        return query, None
+    (top, bottom), (other, under) = _fraction(query.left, comparison), _fraction(query.right, comparison)
+    if query.symbol == "*":
+        return top * other, bottom
+    if repr(bottom) == repr(under):
+        return (top, other) if query.symbol == "/" else (OPERATIONS[query.symbol](top, other), bottom)
+    if query.symbol != "/" and not isinstance(query.right, Query):
+        return OPERATIONS[query.symbol](top, other * bottom), bottom
+    raise ValueError(
+        f"The assumption {comparison!r} has several conditions or denominators that the data do not fix. Multiply it "
+        "out, or compare under one condition."
+    )

@@ -72,7 +72,12 @@ def restate(problem: Problem) -> Restated:
     events, notes = conjuncts(mean.given), []
     early = [each for each in events if not any(part.settings or part.name in moved for part in variables(each))]
     if early:
-        problem = _among(problem, functools.reduce(operator.and_, early))
+        whole, problem = problem, _among(problem, functools.reduce(operator.and_, early))
+        notes += [
+            f"{each!r} was not used, because the condition names more than that treatment's parents."
+            for each in whole.assumptions
+            if each not in problem.assumptions
+        ]
         events = [each for each in events if not any(each is other for other in early)]
         notes.append("The witnesses describe only the units that meet the condition on covariates.")
     encoded = _on_treated(problem, mean.expression, events)

@@ -1,4 +1,4 @@
-"""Every way to bound one mean, from the one that can use the most to the one that always works."""
+"""Every way to bound one mean, in the order in which they are tried."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ from pyrobound.engines.both import well_filled
 from pyrobound.engines.overlap import Found, overlap
 from pyrobound.estimated import chain, kept, sensitivity
 from pyrobound.exact import coarse
-from pyrobound.exact.branching import QUICK, Effort
+from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
 from pyrobound.problem import Problem
 from pyrobound.rowwise import search as rowwise
@@ -83,8 +83,9 @@ def routes(problem: Problem, programmes: bool) -> Iterator[Route]:
                 yield from _coarse(view)
 
 
-def _exact(problem: Problem, filled: bool = False, effort: Effort = QUICK) -> ExactSearch:
-    search = ExactSearch(problem, effort)
+def _exact(problem: Problem, filled: bool = False) -> ExactSearch:
+    """With `filled`, thin tables are left until the fitted laws have been tried."""
+    search = ExactSearch(problem, QUICK)
     if filled and not well_filled(search.reduction):
         raise Unsuitable("")
     return search
