@@ -183,9 +183,9 @@ def _with_recorded_nodes(reading: Reading, proxies: Mapping[str, str], flags: Se
 
 
 def _check_query(problem: Problem) -> None:
-    for mean in problem.encoded.means():
-        parts = [(weight, repr(part)) for weight, part in summands(mean.expression) if isinstance(part, Var)]
-        if isinstance(problem.encoded, Mean) and len(parts) == 2 and parts[0] == (-parts[1][0], parts[1][1]):
+    if isinstance(problem.encoded, Mean):
+        parts = [(weight, repr(part)) for weight, part in summands(problem.encoded.expression) if isinstance(part, Var)]
+        if len(parts) == 2 and parts[0] == (-parts[1][0], parts[1][1]):
             raise ValueError(f"The treated and control levels are the same in {problem.query}. Give two that differ.")
     for outcome in problem.outcomes:
         low, high = problem.range(outcome)

@@ -15,6 +15,7 @@ from pyrobound.graph.mixed import Graph
 from pyrobound.model import Reading
 from pyrobound.query import Expression, Mean, Query, Var, summands, variables
 from pyrobound.query.expressions import bent
+from pyrobound.query.spans import span
 from pyrobound.solution import Interval
 
 
@@ -74,9 +75,9 @@ class Problem:
         kept = tuple(filter(wanted, self.assumptions))
         return self if len(kept) == len(self.assumptions) else replace(self, assumptions=kept)
 
-    def on(self, data: Data, graph: Graph | None = None) -> Problem:
+    def on(self, data: Data, graph: Graph) -> Problem:
         """The problem on one table that was only observed."""
-        return replace(self, data=data, samples=(Sample(data),), graph=graph or self.graph)
+        return replace(self, data=data, samples=(Sample(data),), graph=graph)
 
     @property
     def plain(self) -> bool:
@@ -143,7 +144,7 @@ class Problem:
     @cached_property
     def treatments(self) -> frozenset[str]:
         """The variables that the query sets."""
-        return frozenset(name for each in self.encoded.variables(nested=True) for name, _ in each.settings)
+        return frozenset(self.settings)
 
     @property
     def settings(self) -> dict[str, list[float]]:
@@ -173,6 +174,10 @@ class Problem:
         column = self.data.columns[name]
         default = ANY if name in self.rangeless else (column.low, column.high)
         return Interval(*self.restrictions.ranges.get(name, default))
+
+    def span(self, expression: Expression) -> Interval:
+        """All that the ranges let an expression be."""
+        return Interval(*map(float, span(expression, lambda each: self.range(each.name))))
 
     def finite_range(self, name: str) -> Interval:
         """The range, with a stand-in beyond the data for an end that is infinite."""

@@ -6,11 +6,12 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from pyrobound.data import Data
 from pyrobound.query import Query
 
+T = TypeVar("T")
 End = Literal["lower", "upper"]
 Status = Literal["sharp", "certified", "estimated", "searched", "unconverged", "unchecked"]
 ENDS: tuple[End, End] = ("lower", "upper")
@@ -88,6 +89,15 @@ def witness_from(sources: Mapping[End, tuple[Solution, End]], end: End) -> Any:
 
 
 Work = Generator[str, None, Solution]  # it yields the name of each stage
+
+
+def finish(stages: Generator[Any, None, T]) -> T:
+    """Take all the steps at once, and give what they return."""
+    try:
+        while True:
+            next(stages)
+    except StopIteration as finished:
+        return finished.value
 
 
 def projection_note(moved: float, refuted: bool, claims: Sequence[str] = ()) -> str:

@@ -12,7 +12,7 @@ import numpy as np
 
 from pyrobound.data import Column, Data, Floats, Ints, Values
 from pyrobound.fitting.formula import Experiment
-from pyrobound.fitting.partition import hats, quantiles
+from pyrobound.fitting.partition import quantiles, round_at_random
 from pyrobound.problem import Problem
 
 # There is a response type for each pair of points, so the search grows with the square of this.
@@ -50,10 +50,8 @@ class Grid:
         """
         point, share = np.zeros(len(rows), int), np.ones(len(rows))
         for name, knots in self.knots.items():
-            below, upper = hats(values[name][rows], knots)
-            shares = share[:, None] * np.stack([1 - upper, upper], axis=1)
-            piece, side = np.nonzero(shares)
-            rows, point, share = rows[piece], point[piece] * len(knots) + below[piece] + side, shares[piece, side]
+            piece, knot, part = round_at_random(values[name][rows], knots)
+            rows, point, share = rows[piece], point[piece] * len(knots) + knot, share[piece] * part
         return rows, point, share
 
     def holds(self, values: Values) -> bool:

@@ -13,7 +13,7 @@ from pyrobound.adversarial.plan import Plan, make_plan, plain_plan
 from pyrobound.adversarial.verdict import Outcome, judge
 from pyrobound.graph.instruments import Instruments
 from pyrobound.problem import Problem
-from pyrobound.solution import Interval, Solution, Staged, Work
+from pyrobound.solution import Interval, Solution, Staged, Work, finish
 
 
 class Search(Staged):
@@ -34,13 +34,9 @@ class Search(Staged):
         """`stopped` says why the work ended. An unfinished search gives bounds that need no fit and no instrument."""
         if self._solution is not None:
             return self._solution
-        stages = self._solve(plain_plan(self.problem), Instruments())
-        try:
-            while True:
-                next(stages)
-        except StopIteration as finished:
-            note = "The search was cut short. The bounds and the witnesses use the outcome's range, and not the graph."
-            return replace(finished.value, status="unconverged", stopped=stopped, notes=(note,))
+        found = finish(self._solve(plain_plan(self.problem), Instruments()))
+        note = "The search was cut short. The bounds and the witnesses use the outcome's range, and not the graph."
+        return replace(found, status="unconverged", stopped=stopped, notes=(note,))
 
     def _run(self) -> Generator[str]:
         self._solution = yield from self._search()

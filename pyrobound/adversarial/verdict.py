@@ -6,7 +6,6 @@ import functools
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from pyrobound.adversarial.board import Board
 from pyrobound.adversarial.checks import restore_infinities, saturated
@@ -14,7 +13,7 @@ from pyrobound.adversarial.ends import Ends
 from pyrobound.adversarial.plan import Plan
 from pyrobound.adversarial.witness import build_witness
 from pyrobound.compiler.fitted import fit_bystanders
-from pyrobound.compiler.model import CausalModel, measure, replay
+from pyrobound.compiler.model import CausalModel, draw_units, measure
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import broken_independences
 from pyrobound.fitting.kernels import Kernel
@@ -127,11 +126,9 @@ def _replay(outcome: Outcome) -> tuple[Interval, float]:
     for end, claimed in list(zip(ENDS, ends.attained, strict=True))[: 1 if alike else 2]:
         model = build_witness(problem, plan, board, ends.mixtures[end], end)
         found, error = measure(model, problem.encoded, problem.seed)
-        with torch.no_grad():
-            drawn = replay(model, model.draw_latents(FIT_UNITS, problem.seed))
         error *= FAITHFUL_ERRORS if faithful else 1
         values.append(claimed if abs(found - claimed) <= error + 1e-9 * board.scale else found)
-        misfits.append(distance(problem.data, {name: value.numpy() for name, value in drawn.items()}, problem.seed))
+        misfits.append(distance(problem.data, draw_units(model, FIT_UNITS, problem.seed), problem.seed))
     return Interval(min(values), max(values)), max(misfits)
 
 

@@ -137,5 +137,5 @@ def fit_bystanders(problem: Problem, modelled: Iterable[str]) -> list[Kernel]:
     graph, data = problem.graph, problem.data
     causes = graph.ancestors(*modelled)
     order = sorted(causal_order(graph, list(data.columns)), key=lambda name: name not in causes)
-    complete = replace(problem, data=data.once("filled", data.filled))
+    complete = replace(problem, data=data.filled)
     return [factor_kernel(complete, factor) for factor in factorise(graph, order, set(order) - causes)]

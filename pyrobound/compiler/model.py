@@ -14,7 +14,7 @@ import torch
 from pyro.nn import PyroModule
 from pyro.poutine.messenger import Messenger
 
-from pyrobound.data import Column
+from pyrobound.data import Column, Values
 from pyrobound.graph.mixed import Graph, unused_name
 from pyrobound.query import Combined, Expression, Mean, Query, Var, evaluate
 from pyrobound.query.means import OPERATIONS
@@ -154,6 +154,12 @@ def replay(model: CausalModel, latents: Tensors, do: Mapping[str, Any] | None = 
     """Run the model on these units."""
     units = len(next(iter(latents.values())))
     return pyro.poutine.condition(pyro.poutine.do(model, data=_held(do or {})), data=dict(latents))(units)
+
+
+def draw_units(model: CausalModel, n: int, seed: int) -> Values:
+    """Evenly spread units, as arrays that a critic can set beside the data."""
+    with torch.no_grad():
+        return {name: value.double().numpy() for name, value in replay(model, model.draw_latents(n, seed)).items()}
 
 
 def unit_values(model: CausalModel, latents: Tensors, expression: Expression) -> torch.Tensor:

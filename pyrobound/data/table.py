@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
@@ -44,16 +45,17 @@ class Data:
         """The weights of the two halves, one row each."""
         return self.weight * np.stack([self.first_half, 1 - self.first_half])
 
-    @property
+    @cached_property
     def incomplete(self) -> frozenset[str]:
         """The columns that have missing values."""
-        return self.once("incomplete", lambda: frozenset(k for k, at in self.values.items() if np.isnan(at).any()))
+        return frozenset(name for name, values in self.values.items() if np.isnan(values).any())
 
     def once(self, key: Hashable, work: Callable[[], T]) -> T:
         if key not in self.fits:
             self.fits[key] = work()
         return self.fits[key]
 
+    @cached_property
     def filled(self) -> Data:
         """The data with each missing value at its column's least, for where its value does not matter."""
         if not self.incomplete:

@@ -42,7 +42,7 @@ def start(problem: Problem, engine: Engine) -> Steps:
     query, for_mean = problem.encoded, functools.partial(_for_mean, engine)
     if isinstance(query, Mean) and query.given is None and not problem.restrictions.excesses:
         return for_mean(problem)
-    return Composite(problem, for_mean, {"auto": _not_tabular, "exact": lambda _: False}.get(engine, bool))
+    return Composite(problem, for_mean, functools.partial(_restating, engine))
 
 
 def _for_mean(engine: Engine, problem: Problem) -> Staged:
@@ -63,8 +63,10 @@ def _is_plain_effect(problem: Problem) -> bool:
     return simple and problem.plain and problem.contrast is not None and problem.contrast.weights == (1, -1)
 
 
-def _not_tabular(problem: Problem) -> bool:
+def _restating(engine: Engine, problem: Problem) -> bool:
     """Whether the exact engine would leave the query to the others, or use less than they do."""
+    if engine != "auto":
+        return engine != "exact"
     parts = [part for mean in problem.encoded.means() for part in mean.parts]
     view = exact_view(problem.asking(sum(parts[1:], parts[0])))
     try:

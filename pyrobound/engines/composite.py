@@ -15,7 +15,7 @@ from pyrobound.engines.overlap import STATUSES
 from pyrobound.problem import Problem
 from pyrobound.query import Combined, Expression, Mean, Query
 from pyrobound.query.means import OPERATIONS
-from pyrobound.solution import ENDS, EVERYTHING, Contradiction, Interval, Solution, Staged, Status, Work
+from pyrobound.solution import ENDS, EVERYTHING, Contradiction, Interval, Solution, Staged, Status, Work, finish
 
 
 class Composite(Staged):
@@ -56,14 +56,12 @@ class Composite(Staged):
         if self._solution:
             return self._solution
         # Each mean's engine has a valid answer before its first step.
-        self._stopped, stages = stopped, self._whole(self.problem.assuming(lambda each: not isinstance(each, Compared)))
+        self._stopped = stopped
         try:
-            while True:
-                next(stages)
-        except StopIteration as finished:
-            return replace(finished.value, answer=finished.value.outer, status="unconverged", stopped=stopped)
+            found = finish(self._whole(self.problem.assuming(lambda each: not isinstance(each, Compared))))
         finally:
             self._stopped = ""
+        return replace(found, answer=found.outer, status="unconverged", stopped=stopped)
 
     def _whole(self, problem: Problem) -> Work:
         bare, assumptions = problem.assuming(lambda each: not isinstance(each, Compared)), []

@@ -13,7 +13,7 @@ from pyrobound.assumptions import Sensitivity
 from pyrobound.engines.fractions import never
 from pyrobound.fitting.partition import quantiles
 from pyrobound.graph.identify import hedge
-from pyrobound.graph.mixed import Graph, unused_name
+from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Mean, Query, Var, evaluate, variables
 from pyrobound.query.expressions import conjuncts
@@ -100,8 +100,7 @@ def _among(problem: Problem, event: Expression) -> Problem:
         raise never(problem)
     causes = graph.ancestors(*names)
     tied = causes.union(*(children for children in graph.causes.values() if children & causes))
-    edges = [edge for edge in graph.edges if edge[0] not in graph.hidden]
-    graph = Graph.from_causes(graph.observed, edges, {**graph.causes, unused_name("condition", graph.nodes): tied})
+    graph = graph.with_causes({**graph.causes, unused_name("condition", graph.nodes): tied})
     # The limit on the odds holds given the treatment's parents, and not given anything more.
     view = problem.assuming(lambda each: not isinstance(each, Sensitivity) or names <= graph.parents(each.variable))
     return view.on(data.once(repr(event), lambda: data.where(rows)), graph.project())

@@ -18,7 +18,6 @@ from pyrobound.engines.arithmetic import Attained, assemble, combine, is_point, 
 from pyrobound.engines.overlap import intersect
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Mean
-from pyrobound.query.spans import span
 from pyrobound.solution import ENDS, EVERYTHING, SIGNS, End, Interval, Solution, Work
 
 # A linear programme's secants end in a few steps. Where the solver leaves gaps, each is slow and gains little.
@@ -36,9 +35,7 @@ def never(problem: Problem) -> ValueError:
 
 def payoffs(problem: Problem) -> Interval:
     """All that the query could be, whatever the data."""
-    if not isinstance(problem.encoded, Mean):
-        return EVERYTHING
-    return Interval(*map(float, span(problem.encoded.expression, lambda each: problem.range(each.name))))
+    return problem.span(problem.encoded.expression) if isinstance(problem.encoded, Mean) else EVERYTHING
 
 
 @dataclass(frozen=True, eq=False)

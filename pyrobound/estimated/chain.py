@@ -8,10 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from pyrobound.compiler.fitted import Draw, Lookup, factor_kernel, kernel_mechanism, uniform
-from pyrobound.compiler.model import CausalModel, Mechanism, Part, natural, replay
+from pyrobound.compiler.model import CausalModel, Mechanism, Part, draw_units, natural
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.kernels import Kernel, expand, fit_kernel, trusted_grade
 from pyrobound.fitting.laws import MeanAndResidual
@@ -21,7 +20,6 @@ from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
 from pyrobound.query import Var, evaluate, variables
 from pyrobound.query.expressions import bent, monomials
-from pyrobound.query.spans import span
 from pyrobound.query.worlds import Copy, Worlds
 from pyrobound.rowwise.search import widest
 from pyrobound.solution import End, Interval, Solution, Status, Unsuitable, Work
@@ -49,9 +47,7 @@ class Chain:
         self.terms = [self._term(weight, part) for weight, part in monomials(problem.expression)]
 
     def _term(self, weight: float, part: Any) -> Term:
-        graph, worlds = self.problem.graph, Worlds(self.problem.graph)
-        for each in variables(part):
-            worlds.of(each)
+        graph, worlds = self.problem.graph, Worlds(self.problem.graph, part)
         moved = [copy for copy in worlds.copies if copy.level is None and not copy.natural]
         moved.sort(key=lambda copy: self.order.index(copy.variable))
         names = frozenset(copy.variable for copy in moved)
@@ -137,23 +133,19 @@ class Chain:
         weight = branches.weight * np.bincount(cell, data.weight)[branches.start]
         payoff = term.weight * evaluate(term.part, lambda each: branches.values[_key(worlds.of(each))])
         unknown = branches.doubt > trusted_grade(weight @ (branches.doubt == SCARCE))
-        ends = span(term.weight * term.part, lambda each: problem.range(each.name))
+        ends = problem.span(term.weight * term.part)
         low, high = (float(weight @ np.where(unknown, end, payoff)) for end in ends)
         return float(np.sum(weight * payoff)), (low, high), branches.exact
 
-    def faults(self, kernels: Kernels, witness: CausalModel | None = None) -> Iterator[str]:
+    def faults(self, kernels: Kernels) -> Iterator[str]:
         problem = self.problem
         for name, kernel in kernels.items():
             if kernel.law.misfit > MOST_MISFIT:
                 yield f"the fitted law of {name} misses held-out rows by {kernel.law.misfit:.2f} standard deviations"
         drawn = {copy.variable for term in self.terms for copy in term.moved if not self._is_mean(term, copy)}
         if any(isinstance(kernels[name].law, MeanAndResidual) for name in drawn):
-            model = witness or self.witness(kernels)
-            with torch.no_grad():
-                values = replay(model, model.draw_latents(FIT_UNITS, problem.seed))
-            gap = distance(
-                problem.data, {name: values[name].numpy() for name in problem.relevant - self.known}, problem.seed
-            )
+            values = draw_units(self.witness(kernels), FIT_UNITS, problem.seed)
+            gap = distance(problem.data, {name: values[name] for name in problem.relevant - self.known}, problem.seed)
             if gap > MOST_MISFIT:
                 yield f"a witness misses the data by {gap:.2f} standard deviations"
 

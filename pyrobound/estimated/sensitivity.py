@@ -41,6 +41,9 @@ class Fitted:
 
     def unknown(self, dose: float) -> Floats:
         """The rows without this dose for which the data hold none alike with it."""
+        return self.problem.data.once(("unknown", self.kernel.law, dose), lambda: self._unknown(dose))
+
+    def _unknown(self, dose: float) -> Floats:
         data = self.problem.data
         doubt = self.kernel.doubt(self.given(dose), len(data)) * (data.values[self.problem.treatment] != dose)
         return doubt > trusted_grade(data.weight @ (doubt == SCARCE))
@@ -61,9 +64,12 @@ class Fitted:
         filled = np.where(had, outcome, np.where(rest, guess, problem.range(problem.outcome)[int(sign > 0)]))
         return float(data.weight @ filled)
 
-    @functools.cached_property
+    @property
     def ranks(self) -> Floats:
-        """The least and the most rank that each row's outcome has in its own law."""
+        """The least and the most rank that each row's outcome has in its own law. No gamma changes those."""
+        return self.problem.data.once(("ranks", self.kernel.law), self._ranks)
+
+    def _ranks(self) -> Floats:
         data, found = self.problem.data, np.zeros((2, len(self.problem.data)))
         outcome, given = data.values[self.problem.outcome], self.kernel.given(data.values)
         for rank, below in zip(found, (np.less, np.less_equal), strict=True):

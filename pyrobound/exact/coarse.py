@@ -9,22 +9,21 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from pyrobound.assumptions import Lipschitz
-from pyrobound.data import Column, Data, Floats, Sample
+from pyrobound.data import Column, Data, Floats
 from pyrobound.exact.branching import Effort
 from pyrobound.exact.search import ExactSearch
 from pyrobound.exact.worlds import Bins
-from pyrobound.fitting.partition import hats, quantiles
+from pyrobound.fitting.partition import quantiles, round_at_random
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Var, variables
 from pyrobound.query.expressions import COMPARISONS, bent
-from pyrobound.query.spans import span
 from pyrobound.solution import Interval, Solution, Unsuitable, Work
 from pyrobound.views import hide
 
@@ -66,7 +65,10 @@ def solve(problem: Problem) -> Work:
     size = min(sample.data.size for sample in problem.samples)
     count = int(np.clip(math.sqrt(size) / ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS))
     discrete, bins, search = _finest(problem, count)
-    found, least, most = yield from _solve(search, bins)
+    yield from search.stages()
+    # Bins need a further search with the least payoff in each, and one with the most.
+    found, sides = search.solution(""), [0, 1] if bins.edges else []
+    least, most = (yield from _solve(discrete, bins, sides)) or (found, found)
     outer = Interval(least.outer.lower, most.outer.upper).hull(found.inner)
     point = outer.upper - outer.lower <= 1e-9 * max(map(abs, outer))
     if not point and size < MOST_NOISY_ROWS:
@@ -75,12 +77,10 @@ def solve(problem: Problem) -> Work:
         halves = []
         for half in (0, 1):
             with contextlib.suppress(Unsuitable):
-                _, low, high = yield from _solve(
-                    ExactSearch(_half(discrete, half), EFFORT, bins), bins, witnessed=False
-                )
-                halves.append(Interval(low.outer.lower, high.outer.upper))
+                ends = yield from _solve(_half(discrete, half), bins, sides or [None])
+                halves.append(Interval(ends[0].outer.lower, ends[-1].outer.upper))
         given_back = (outer - np.mean(halves or [outer], axis=0)) / (math.sqrt(2) - 1)
-        limits = span(problem.expression, lambda each: problem.range(each.name))
+        limits = problem.span(problem.expression)
         outer = outer.hull(Interval(*np.clip(outer + given_back * (given_back * [-1, 1] > 0), *limits)))
     rounded = [name for name in problem.graph.observed if not problem.data.columns[name].discrete]
     return replace(
@@ -96,13 +96,11 @@ def solve(problem: Problem) -> Work:
     )
 
 
-def _solve(search: ExactSearch, bins: Bins, witnessed: bool = True) -> Generator[str, None, list[Solution]]:
-    """The solution at the levels themselves, and those with the least and the most payoff in each bin."""
-    sides = [ExactSearch(search.problem, EFFORT, replace(bins, side=side)) for side in (0, 1) if bins.edges] or [search]
-    wanted = [search if witnessed else sides[0], sides[0], sides[-1]]
-    for each in dict.fromkeys(wanted):
-        yield from each.stages()
-    return [each.solution("") for each in wanted]
+def _solve(problem: Problem, bins: Bins, sides: Sequence[int | None]) -> Generator[str, None, list[Solution]]:
+    searches = [ExactSearch(problem, EFFORT, replace(bins, side=side)) for side in sides]
+    for search in searches:
+        yield from search.stages()
+    return [search.solution("") for search in searches]
 
 
 def _half(problem: Problem, half: int) -> Problem:
@@ -133,7 +131,7 @@ def _coarsen(problem: Problem, count: int) -> tuple[Problem, Bins]:
     data, expressions = problem.data, [problem.expression, *problem.limits]
     continuous = data.ordered(name for name in problem.graph.observed if not data.columns[name].discrete)
     binned = set().union(*(bent(expression, set(continuous)) for expression in expressions))
-    tables, edges = [data, *(sample.data for sample in problem.samples)], {}
+    tables, edges = {each: each for each in (data, *(sample.data for sample in problem.samples))}, {}
     for name in continuous:
         (low, high), seen, instrument = (
             problem.finite_range(name),
@@ -144,17 +142,18 @@ def _coarsen(problem: Problem, count: int) -> tuple[Problem, Bins]:
         knots = quantiles(data.values[name][seen], data.weight[seen], shares)
         if instrument:
             points = np.unique([low, *knots[2:-1], high])
-            tables = [_binned(each, name, points, knots[1 : len(points)]) for each in tables]
+            tables = {key: _binned(each, name, points, knots[1 : len(points)]) for key, each in tables.items()}
         elif name in binned:
             # A value that the query names, or that many rows share, gets a bin to itself.
             exact = np.clip([high, *knots[1:][np.diff(knots) == 0], *_thresholds(expressions, name)], low, high)
             tops = np.unique(np.clip([low, *knots[1:-1], *exact, *np.nextafter(exact, -np.inf)], low, high))
             edges[name] = np.append(low, np.nextafter(tops[:-1], np.inf)), tops
-            tables = [_binned(each, name, _middles(data, name, *edges[name]), tops[:-1]) for each in tables]
+            points = _middles(data, name, *edges[name])
+            tables = {key: _binned(each, name, points, tops[:-1]) for key, each in tables.items()}
         else:
-            tables = [_rounded(each, name, np.unique([low, *knots[1:-1], high])) for each in tables]
-    samples = tuple(Sample(each, sample.randomized) for each, sample in zip(tables[1:], problem.samples, strict=True))
-    return replace(problem, data=tables[0], samples=samples), Bins(edges)
+            tables = {key: _rounded(each, name, np.unique([low, *knots[1:-1], high])) for key, each in tables.items()}
+    samples = tuple(replace(sample, data=tables[sample.data]) for sample in problem.samples)
+    return replace(problem, data=tables[data], samples=samples), Bins(edges)
 
 
 def _thresholds(parts: list[Any], name: str) -> Iterator[float]:
@@ -195,8 +194,5 @@ def _binned(data: Data, name: str, points: Floats, tops: Floats) -> Data:
 
 
 def _rounded(data: Data, name: str, knots: Floats) -> Data:
-    below, share = hats(np.nan_to_num(data.values[name], nan=knots[0]), knots)
-    shares = np.stack([1 - share, share], axis=1)
-    row, side = np.nonzero(shares)
-    pieces = data.taken(row, data.weight[row] * shares[row, side], data.size)
-    return _with_levels(pieces, name, knots, knots[below[row] + side])
+    row, knot, share = round_at_random(np.nan_to_num(data.values[name], nan=knots[0]), knots)
+    return _with_levels(data.taken(row, data.weight[row] * share, data.size), name, knots, knots[knot])

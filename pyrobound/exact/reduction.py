@@ -150,7 +150,7 @@ def _tabulate(
     domains = {name: _domain(problem, name, [level for key, level in settings if key == name]) for name in order}
     treatments = frozenset(dict(settings)).union(*(sample.randomized for sample in problem.samples)).intersection(order)
     unsure = doubtful(first.data, graph, restrictions)
-    tables, notes = join_dependent_roots(Tables(graph, order, first.data.filled(), domains), treatments)
+    tables, notes = join_dependent_roots(Tables(graph, order, first.data.filled, domains), treatments)
     before = upstream(tables.graph, treatments, first.randomized)
     if before & unsure:
         return replace(tables, graph=with_one_law(tables.graph, before)), frozenset(), tuple(notes)

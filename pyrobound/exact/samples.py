@@ -46,11 +46,10 @@ def show(sample: Sample, tables: Tables, restrictions: Restrictions) -> Showing:
         # The joint table takes the law of its inputs from the data, so none of them may follow from its members.
         wanted = graph.parents(*tainted) & graph.descendants(*tainted)
     order = [name for name in tables.order if name in graph.observed]
-    return Showing(sample, replace(tables, graph=graph, order=order, data=sample.data.filled()), tainted)
+    return Showing(sample, replace(tables, graph=graph, order=order, data=sample.data.filled), tainted)
 
 
 def with_one_law(graph: Graph, members: frozenset[str]) -> Graph:
     """The graph in which these upstream variables may have any joint law."""
-    edges = [edge for edge in graph.edges if edge[1] not in members and edge[0] not in graph.hidden]
     causes = {name: children for name, children in graph.causes.items() if not children <= members}
-    return Graph.from_causes(graph.observed, edges, {**causes, unused_name("context", graph.nodes): members})
+    return graph.with_causes({**causes, unused_name("context", graph.nodes): members}, cut=members)

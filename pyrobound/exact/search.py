@@ -22,7 +22,7 @@ from pyrobound.exact.tables import Array, contract
 from pyrobound.exact.witness import Solved, build_witness
 from pyrobound.exact.worlds import Bins
 from pyrobound.problem import Problem
-from pyrobound.solution import ENDS, SIGNS, Contradiction, End, Interval, Solution, Staged, projection_note
+from pyrobound.solution import ENDS, SIGNS, Contradiction, End, Interval, Solution, Staged, finish, projection_note
 
 _NO_BINS = Bins()
 
@@ -102,8 +102,8 @@ class ExactSearch(Staged):
 
     def solution(self, stopped: str) -> Solution:
         # Witnesses need laws that fit, so that much is done whatever the time.
-        for _ in () if self.has_witnesses else self._solver.fit():
-            pass
+        if not self.has_witnesses:
+            finish(self._solver.fit())
         problem, solver, reduction = self.problem, self._solver, self.reduction
         inner = _reported(reduction, solver.inner, solver.scale).hull()
         outer = self.so_far.hull(inner)
@@ -164,8 +164,7 @@ class ExactSearch(Staged):
 
 def _fitted(reduction: Reduction, demands: Demands) -> Solver:
     solver = Solver(fitting_system(reduction, demands), Interval(0, 0), 1.0, QUICK)
-    for _ in solver.fit():
-        pass
+    finish(solver.fit())
     return solver
 
 

@@ -56,7 +56,7 @@ class Bins:
 
 
 def unfold(weight: float, part: Any, graph: Graph, domains: Mapping[str, Floats], bins: Bins) -> Term:
-    worlds = Worlds(graph)
+    worlds = Worlds(graph, part)
     asked = {worlds.of(outcome): outcome.name for outcome in variables(part)}
     sources: dict[object, Hashable] = {}
     copies: list[Copy] = []

@@ -48,6 +48,14 @@ def renumber(label: Ints) -> Ints:
     return (np.cumsum(np.bincount(label) > 0) - 1)[label]
 
 
+def round_at_random(values: Floats, knots: Floats) -> tuple[Ints, Ints, Floats]:
+    """Split each value between the knots around it, keeping its mean: the place, knot and share of each piece."""
+    below, upper = hats(values, knots)
+    shares = np.stack([1 - upper, upper], axis=1)
+    place, side = np.nonzero(shares)
+    return place, below[place] + side, shares[place, side]
+
+
 def hats(values: Floats, knots: Floats) -> tuple[Ints, Floats]:
     """The knot below each value, and the share that the next knot must get for the mean to stay as it is."""
     if len(knots) == 1:

@@ -129,12 +129,16 @@ class Graph:
         edges = [edge for edge in self.edges if kept.issuperset(edge) and edge not in cut]
         return Graph.from_causes(kept, edges, {name: children & kept for name, children in self.causes.items()})
 
+    def with_causes(self, causes: dict[str, frozenset[str]], cut: frozenset[str] = frozenset()) -> Graph:
+        """A projected graph with these hidden causes in place of its own, and no other edge into the nodes in `cut`."""
+        edges = [edge for edge in self.edges if edge[1] not in cut and edge[0] not in self.hidden]
+        return Graph.from_causes(self.observed, edges, causes)
+
     def intervened(self, nodes: frozenset[str]) -> Graph:
         """A projected graph in which nothing causes these nodes."""
         if nodes.isdisjoint(self.observed):
             return self
-        edges = [edge for edge in self.edges if edge[1] not in nodes and edge[0] not in self.hidden]
-        return Graph.from_causes(self.observed, edges, {name: each - nodes for name, each in self.causes.items()})
+        return self.with_causes({name: each - nodes for name, each in self.causes.items()}, cut=nodes)
 
     def with_inputs(self, members: frozenset[str]) -> Graph:
         """These nodes of a projected graph, with their other parents as unconfounded roots."""
@@ -164,8 +168,7 @@ class Graph:
             names.get(component) or unused_name("<->".join(sorted(component)), self.nodes): component
             for component in projected.components()
         }
-        edges = [edge for edge in projected.edges if edge[0] not in projected.hidden]
-        return Graph.from_causes(self.observed, edges, merged)
+        return projected.with_causes(merged)
 
     def separated(self, first: Iterable[str], second: Iterable[str], given: Iterable[str] = ()) -> bool:
         """Whether `given` m-separates the two sets."""

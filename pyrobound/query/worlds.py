@@ -23,13 +23,15 @@ class Copy:
 class Worlds:
     """Worlds share a copy wherever they give its equation the same inputs.
 
-    >>> worlds = Worlds(Graph(edges=[("c", "y"), ("x", "y")]))
+    >>> worlds = Worlds(Graph(edges=[("c", "y"), ("x", "y")]), Var("y").do(x=1))
     >>> worlds.of(Var("y").do(x=1)).inputs["c"] is worlds.of(Var("c"))
     True
     """
 
-    def __init__(self, graph: Graph) -> None:
+    def __init__(self, graph: Graph, expression: Any) -> None:
         self.graph, self._copies, self._found = graph, dict[Hashable, Copy](), dict[Hashable, Copy]()
+        for outcome in variables(expression):
+            self.of(outcome)
 
     @property
     def copies(self) -> list[Copy]:

@@ -5,9 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
-import torch
-
-from pyrobound.compiler.model import measure, replay
+from pyrobound.compiler.model import draw_units, measure
 from pyrobound.fitting.critic import MOST_MISFIT, distance
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, Interval, Solution
@@ -51,9 +49,7 @@ def verify(problem: Problem, solution: Solution) -> Verification:
         attained.append(value)
         if value != claimed and not abs(value - claimed) <= ERRORS * error + slack:
             faults.append(f"the {end} witness gives {value:.5g}, not {claimed:.5g}")
-        with torch.no_grad():
-            drawn = replay(model, model.draw_latents(FIT_UNITS, seed))
-        shown = {name: values.double().numpy() for name, values in drawn.items() if name not in unchecked}
+        shown = {name: values for name, values in draw_units(model, FIT_UNITS, seed).items() if name not in unchecked}
         tables = (
             [solution.rows[end]]
             if solution.rows.get(end)

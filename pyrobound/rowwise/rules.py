@@ -40,19 +40,19 @@ class Rule:
 
     def step(self, start: Spans, end: Spans, gaps: Spans) -> Span:
         """The change in the variable, when its parents go from `start` to `end`, by `gaps`."""
-        if self.equation is not None and all(low is high for at in (start, end) for low, high in at.values()):
-            change = self._moved_part(end) - self._moved_part(start)
-            if not np.isnan(change).any():
-                return change, change
-        low, high = functools.reduce(plus, (times(self.slopes[name], gap) for name, gap in gaps.items()), (0.0, 0.0))
         if self.equation is None:
-            return low, high
+            return self._by_slopes(gaps)
         with np.errstate(invalid="ignore"):
             change = self._moved_part(end) - self._moved_part(start)
-        known = functools.reduce(
-            np.logical_and, (np.equal(*at) for at in (*start.values(), *end.values())), ~np.isnan(change)
-        )
+        loose = (np.equal(low, high) for low, high in (*start.values(), *end.values()) if low is not high)
+        known = functools.reduce(np.logical_and, loose, ~np.isnan(change))
+        if known.all():
+            return change, change
+        low, high = self._by_slopes(gaps)
         return np.where(known, change, low), np.where(known, change, high)
+
+    def _by_slopes(self, gaps: Spans) -> Span:
+        return functools.reduce(plus, (times(self.slopes[name], gap) for name, gap in gaps.items()), (0.0, 0.0))
 
     def _moved_part(self, spans: Spans) -> Floats:
         assert self.equation is not None

@@ -13,7 +13,7 @@ from pyrobound.data import Data, Floats
 from pyrobound.fitting.additive import Curve, fit_curve
 from pyrobound.fitting.linear import Equation, NotIdentified, fit_equation
 from pyrobound.problem import Problem
-from pyrobound.query import Expression, Var, variables
+from pyrobound.query import Expression, Var
 from pyrobound.query.worlds import Worlds
 from pyrobound.rowwise.rules import Rule
 from pyrobound.rowwise.units import Units
@@ -40,10 +40,11 @@ def solve(problem: Problem) -> Solution:
     answer = Interval(*ends).hull(inner)
     slack = CLOSE * max(*map(abs, inner), *(problem.data.columns[name].spread for name in problem.outcomes))
     point, closed = answer.upper - answer.lower <= slack, inner.holds(answer, slack)
-    status: Status = "sharp" if point or (closed and _saturated(problem)) else "certified"
+    saturated = _saturated(problem)
+    status: Status = "sharp" if point or (closed and saturated) else "certified"
     if equations:
         status = "estimated" if point else "searched"
-    if not (point or equations or _saturated(problem)):
+    if not (point or equations or saturated):
         notes.append(
             "Each row was bounded by itself, as if one hidden cause acted on everything, and the witnesses are such "
             "models. The graph claims more, so its sharp bounds may be narrower."
@@ -78,9 +79,7 @@ def widest(problem: Problem) -> Interval:
 
 
 def _units(problem: Problem, data: Data, equations: Equations, finite: bool = False) -> Units:
-    worlds = Worlds(problem.graph)
-    for each in variables(problem.expression):
-        worlds.of(each)
+    worlds = Worlds(problem.graph, problem.expression)
     for copy in worlds.copies:
         worlds.of(Var(copy.variable))
     rules = {name: Rule.of(problem, name, equations.get(name), finite) for name in problem.graph.observed}
@@ -111,15 +110,13 @@ def _fit_equations(problem: Problem) -> tuple[Equations, list[str]]:
 
 def _leanings(problem: Problem, equations: Equations) -> dict[End, Equations]:
     """For each end, the equations with what the data leave open in them turned towards it."""
-    found, units = {end: dict(equations) for end in ENDS}, _units(problem, problem.data, equations, finite=True)
+    found = {end: dict(equations) for end in ENDS}
     for name, curve in equations.items():
         if isinstance(curve, Curve) and len(curve.doubts):
-
-            def value(mix: Floats, name: str = name, curve: Curve = curve) -> float:
-                rule = replace(units.rules[name], equation=curve.leaning(mix))
-                return _most(Units(units.worlds, units.data, {**units.rules, name: rule}, {}), problem.expression)
-
-            slope = np.array([*map(value, np.eye(len(curve.doubts)))]) - value(np.zeros(len(curve.doubts)))
+            units = _units(problem, problem.data, equations, finite=True)
+            leaned = (curve.leaning(mix) for mix in (np.zeros(len(curve.doubts)), *np.eye(len(curve.doubts))))
+            centre, *values = (_most(units.with_equation(name, each), problem.expression) for each in leaned)
+            slope = np.array(values) - centre
             for end in ENDS:
                 found[end][name] = curve.leaning(SIGNS[end] * slope / (np.linalg.norm(slope) or 1))
     return found  # type: ignore[return-value]

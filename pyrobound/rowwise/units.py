@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 
 from pyrobound.data import Data, Floats
+from pyrobound.fitting.additive import Curve
 from pyrobound.query import Expression, Var
 from pyrobound.query.spans import EVERYTHING, Span, meet, minus, plus, span
 from pyrobound.query.worlds import Copy, Worlds
@@ -35,6 +37,15 @@ class Units:
             self._values[copy] = self._value(copy)
         return self._values[copy]
 
+    def anchors(self, name: str) -> list[Copy]:
+        """The copies that limit a variable's others: its natural one, and then those that are pinned."""
+        return list(dict.fromkeys([self.worlds.of(Var(name)), *(pin for pin in self.pins if pin.variable == name)]))
+
+    def with_equation(self, name: str, equation: Curve) -> Units:
+        return Units(
+            self.worlds, self.data, {**self.rules, name: replace(self.rules[name], equation=equation)}, self.pins
+        )
+
     def _value(self, copy: Copy) -> Span:
         name, rule = copy.variable, self.rules[copy.variable]
         if copy.level is not None:
@@ -47,7 +58,7 @@ class Units:
                 np.isnan(values), rule.limits[1], values
             )
         found = EVERYTHING
-        for anchor in dict.fromkeys([self.worlds.of(Var(name)), *(pin for pin in self.pins if pin.variable == name)]):
+        for anchor in self.anchors(name):
             found = meet(found, plus(self.value(anchor), self._step(copy, anchor)))
         return rule.within(found)
 

@@ -12,7 +12,6 @@ from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
 from pyrobound.data import Floats, Ints, Values
 from pyrobound.graph.mixed import unused_name
 from pyrobound.problem import Problem
-from pyrobound.query import Var
 from pyrobound.query.spans import EVERYTHING, meet, plus
 from pyrobound.query.worlds import Copy
 from pyrobound.rowwise.rules import Rule
@@ -45,10 +44,9 @@ def build_witness(problem: Problem, chosen: Mapping[End, Units], end: End) -> Ca
     units, data, mechanisms = chosen[end], chosen[end].data, []
     draw = Draw(unused_name("shared", data.columns), data)
     for name in problem.graph.observed:
-        copies = dict.fromkeys([units.worlds.of(Var(name)), *(pin for pin in units.pins if pin.variable == name)])
         anchors = [
             ({parent: _column(units, at) for parent, at in copy.inputs.items()}, _column(units, copy))
-            for copy in copies
+            for copy in units.anchors(name)
         ]
         mechanisms.append(Mechanism(name, draw, AnchoredResponse(units.rules[name], anchors)))
     return CausalModel(data.columns, [uniform(draw.reads[0], 1)], mechanisms, problem.settings)
