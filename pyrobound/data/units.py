@@ -40,6 +40,11 @@ class Units:
         """The number of distinct rows."""
         return len(self.repeats) if self.members is None else self.members.shape[1]
 
+    @property
+    def membership(self) -> sparse.csr_array:
+        """The share of each distinct row that lies in each unit, with or without clusters."""
+        return sparse.eye_array(self.length, format="csr") if self.members is None else self.members
+
     def totals(self, amounts: Floats) -> Floats:
         """Amounts by distinct row, summed by unit."""
         return amounts if self.members is None else self.members @ amounts

@@ -23,6 +23,9 @@ class Error:
     ratios: tuple[tuple[Error, Error], ...] = ()
     # The errors of other models that nearly attain the end, shifted by how far they fall short. Any may be the best.
     rivals: tuple[Error, ...] = ()
+    # The variance that equal residuals would give; and the sum of its parts' squares over their degrees of freedom.
+    design_variance: float = 0.0
+    design_noise: float = 0.0
 
     @classmethod
     def of(cls, data: Data, amounts: Floats, rows: Ints | slice = slice(None)) -> Error:
@@ -42,6 +45,11 @@ class Error:
         """The standard deviation of the part that is a sum over rows."""
         return math.sqrt(sum(units.totals(each) ** 2 @ (1 / units.repeats) for units, each in self.scores.items()))
 
+    @property
+    def freedom(self) -> float:
+        """Welch and Satterthwaite's degrees of freedom for that."""
+        return max(self.design_variance, self.spread**2) ** 2 / self.design_noise if self.design_noise else math.inf
+
     def __add__(self, other: Error) -> Error:
         both = {units: self.scores.get(units, 0) + each for units, each in other.scores.items()}
         return Error(
@@ -53,14 +61,18 @@ class Error:
             tuple(
                 each + replace(rest, rivals=()) for own, rest in ((self, other), (other, self)) for each in own.rivals
             ),
+            self.design_variance + other.design_variance,
+            self.design_noise + other.design_noise,
         )
 
     def __mul__(self, factor: float) -> Error:
         return Error(
             {units: factor * each for units, each in self.scores.items()},
             factor * self.shift,
-            factor**2 * self.variance,
+            factor**2 * self.variance if factor else 0.0,
             abs(factor) * self.unseen,
             tuple((top * factor, bottom) for top, bottom in self.ratios),
             tuple(each * factor for each in self.rivals),
+            factor**2 * self.design_variance,
+            factor**4 * self.design_noise,
         )

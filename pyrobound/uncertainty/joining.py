@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from operator import add
 
 import numpy as np
 
@@ -90,13 +91,13 @@ class Moved:
 
 @dataclass(frozen=True, eq=False)
 class Added:
-    """Draws with a further error at each end."""
+    """Draws of a single mean with a further error at each end. The two are summed row by row, so they can cancel."""
 
     sampling: Sampling
     errors: Callable[[], Sequence[Error]]
 
     def __call__(self, noise: Noise) -> Draws:
-        return noise(self.sampling) + np.array([noise.linear(each) for each in self.errors()])
+        return replace(noise, added=list(map(add, noise.added, self.errors())))(self.sampling)
 
 
 @dataclass(frozen=True, eq=False)

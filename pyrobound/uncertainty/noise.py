@@ -11,6 +11,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
+from operator import add
 
 import numpy as np
 from scipy import special
@@ -24,6 +25,8 @@ Sampling = Callable[["Noise"], Draws]
 OUTWARD = np.array([[-1.0], [1.0]])
 # A part of an error below this share of it is rounding.
 ROUNDED = 1e-7
+# Student's quantiles are worked out at these, and joined by lines.
+NORMAL_SCORES = np.linspace(-6, 6, 241)
 
 
 @lru_cache(maxsize=2)
@@ -40,9 +43,10 @@ class Noise:
     count: int
     seed: int
     cautious: bool
-    _bases: dict[Units, list[tuple[Floats, Floats]]] = field(default_factory=dict, init=False)
+    added: Sequence[Error] = (Error(), Error())  # to the error of each end that is drawn
+    _bases: dict[Units, list[tuple[Floats, Floats]]] = field(default_factory=dict)
+    _turns: Iterator[int] = field(default_factory=itertools.count)
     _drawn: dict[Sampling, Draws] = field(default_factory=dict, init=False)
-    _turns: Iterator[int] = field(default_factory=itertools.count, init=False)
 
     def normal(self) -> Floats:
         """Fresh draws. Each further turn of one shuffled list is as good as independent of the others."""
@@ -62,7 +66,7 @@ class Noise:
     def around(self, ends: Sequence[float], errors: Sequence[Error]) -> Draws:
         """Draws of two ends that have these errors."""
         loose, draws = self.normal(), np.zeros((2, self.count))
-        for drawn, sign, end, error in zip(draws, OUTWARD[:, 0], ends, errors, strict=True):
+        for drawn, sign, end, error in zip(draws, OUTWARD[:, 0], ends, map(add, errors, self.added), strict=True):
             drawn += end
             if math.isinf(end) or math.isinf(error.variance):
                 drawn[:] = end if math.isinf(end) else sign * math.inf
@@ -80,10 +84,10 @@ class Noise:
 
     def linear(self, error: Error) -> Floats:
         """Draws of the part of an error that is a sum over rows."""
-        shift = np.full(self.count, error.shift * self.cautious)
-        return sum((self._summed(units, scores) for units, scores in error.scores.items()), shift)
+        shift, freedom = np.full(self.count, error.shift * self.cautious), error.freedom
+        return sum((self._summed(units, scores, freedom) for units, scores in error.scores.items()), shift)
 
-    def _summed(self, units: Units, scores: Floats) -> Floats:
+    def _summed(self, units: Units, scores: Floats, freedom: float) -> Floats:
         """With the skew that the Bayesian bootstrap would give, and Student's tails where few units carry the sum."""
         totals, repeats = units.totals(scores), units.repeats
         size, count = math.sqrt(totals**2 @ (1 / repeats)), repeats.sum()
@@ -93,11 +97,9 @@ class Noise:
         normal, skew = self._projected(units, each * np.sqrt(repeats)), float(repeats @ (each**2 * each))
         if self.cautious:
             # Satterthwaite's degrees of freedom, for the part of the variance's noise that skew does not account for.
-            freedom = min(count - 1, 2 / max(repeats @ np.square(each**2) - skew**2 - 1 / count, 1 / count**2))
-            # Fisher's expansion of Student's quantiles.
-            square = normal**2
-            tails = (square + 1) / (4 * freedom) + ((5 * square + 16) * square + 3) / (96 * freedom**2)
-            normal = normal * (1 + tails) * math.sqrt(count / (count - 1))
+            by_kurtosis = 2 / max(repeats @ np.square(each**2) - skew**2 - 1 / count, 1 / count**2)
+            student = special.stdtrit(max(min(freedom, count - 1, by_kurtosis), 1), special.ndtr(NORMAL_SCORES))
+            normal = np.interp(normal, NORMAL_SCORES, student) * math.sqrt(count / (count - 1))
         # Wilson and Hilferty's cube, multiplied out so that it holds at no skew too.
         bend = skew / 3
         centred = normal - bend
