@@ -13,6 +13,7 @@ from pyrobound.data import Kind
 from pyrobound.engines import Engine
 from pyrobound.graphs.mixed import Graph
 from pyrobound.isolation import isolated
+from pyrobound.nuisance.folds import FOLDS
 from pyrobound.posing import Claims, Frames, Inputs, Sharing, Source, claims_in
 from pyrobound.query import Query
 from pyrobound.report.bounds import Bounds
@@ -42,6 +43,9 @@ def bound(  # type: ignore[misc]
     model_kwargs: Mapping[str, Any] | None = None,
     engine: Engine = "auto",
     sharing: Sharing | None = None,
+    learners: Any = None,
+    folds: int = FOLDS,
+    repeats: int | None = None,
     seed: int = 0,
     time_limit: float | None = None,
     progress: bool | None = None,
@@ -66,11 +70,14 @@ def bound(  # type: ignore[misc]
         model_kwargs: Its other arguments.
         engine: "auto" uses all that suit. "exact" and "adversarial" force one. "paper" carries no guarantee.
         sharing: "cause" gives each hidden cause one latent site, and "component" each c-component.
+        learners: A scikit-learn regressor and classifier, which take the place of the default stack.
+        folds: Those of the cross-fitting.
+        repeats: How often the cross-fitting is repeated. By default an adjustment repeats it while the seed matters.
         seed: The same seed gives the same answer.
         time_limit: Seconds after which no further step starts. As after Ctrl-C, `stopped` then says so.
         progress: Whether to show a progress bar. By default a terminal or a notebook gets one after a second.
         executor: Runs the entries of a list, and the diagrams of a PAG, side by side. The numbers do not change.
-        device: "cuda" trains and runs the networks on a GPU. The linear programmes stay on the processor.
+        device: "cuda" adds a neural network to the stack, and trains it on a GPU. All else stays on the processor.
 
     Raises:
         Refuted: The data contradict a constraint that the bound relies on.
@@ -82,7 +89,8 @@ def bound(  # type: ignore[misc]
     """
     rows = {"counts": counts, "weights": weights, "cluster": cluster, "kinds": kinds}
     reading = {"confounded": confounded, "hidden": hidden, "inputs": inputs, "model_kwargs": model_kwargs}
-    work = {"sharing": sharing, "seed": seed, "device": device}
+    work: dict[str, Any] = {"sharing": sharing, "seed": seed, "device": device}
+    work |= {"learners": learners, "folds": folds, "repeats": repeats}
     session = Session.open(model, data, engine, time_limit, progress, executor, **work, **rows, **reading)
     if isinstance(query, list | tuple | Mapping):
         return session.table(query, assume)

@@ -16,6 +16,7 @@ from pyrobound.data import Data, Kind, Sample, Study, read_studies
 from pyrobound.graphs.mixed import Graph
 from pyrobound.isolation import check_device
 from pyrobound.model import Reading, read
+from pyrobound.nuisance.folds import FOLDS, CrossFitting, Learners
 from pyrobound.problem import Problem
 from pyrobound.query import Comparison, Mean, Query, Var, summands
 from pyrobound.query.limits import refuse_intricate
@@ -63,6 +64,9 @@ class Source:
     sharing: Sharing = "cause"
     seed: int = 0
     device: str = "cpu"
+    learners: Any = None
+    folds: int = FOLDS
+    repeats: int | None = None
     _reads: dict[Hashable, Read] = field(default_factory=dict, init=False)
     # A copy with another graph on the same nodes shares these.
     _tables: dict[Hashable, tuple[Data, tuple[Sample, ...]]] = field(default_factory=dict, repr=False)
@@ -102,7 +106,7 @@ class Source:
             encode(query),
             (*stated, *compared),
             restrictions.linear | restrictions.additive | kept,
-            self.seed,
+            self.fitting,
             refuted,
             check_device(self.device),
         )
@@ -123,6 +127,11 @@ class Source:
             require_order(found.data.columns[name])
         outside, refuted = _outside_ranges(found.data, restrictions)
         return self._read(claims, outside), stated, refuted
+
+    @functools.cached_property
+    def fitting(self) -> CrossFitting:
+        learners = None if self.learners is None else Learners.read(self.learners)
+        return CrossFitting(self.seed, self.folds, self.repeats, learners)
 
     @functools.cached_property
     def studies(self) -> list[Study]:

@@ -13,6 +13,7 @@ from pyrobound.assumptions import ANY, Assumption, Mismeasured, Restrictions, re
 from pyrobound.data import Data, Sample
 from pyrobound.graphs.mixed import Graph
 from pyrobound.model import Reading
+from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.query import Expression, Mean, Query, Var, summands, variables
 from pyrobound.query.expressions import bent
 from pyrobound.query.spans import span
@@ -42,9 +43,13 @@ class Problem:
     encoded: Query  # in numbers and codes
     assumptions: tuple[Assumption, ...]
     rangeless: frozenset[str]  # the variables that have no default range
-    seed: int
+    fitting: CrossFitting
     refuted: str = ""  # a declared range that the data leave; they have then been clipped to it
     device: str = "cpu"
+
+    @property
+    def seed(self) -> int:
+        return self.fitting.seed
 
     @cached_property
     def restrictions(self) -> Restrictions:

@@ -174,9 +174,11 @@ class Encoder:
         def encode(side: Any) -> Any:
             if isinstance(side, Var):
                 return self._outcome(side)
-            return (
-                self._level(columns[0].name, side, "level") if equality or isinstance(side, str) else self._number(side)
-            )
+            if equality or isinstance(side, str):
+                return self._level(columns[0].name, side, "level")
+            # In single precision, the value that was meant as 0.1 lies above it.
+            values, cut = self.data.values[columns[0].name], self._number(side)
+            return next(iter(values[same_value(values, cut) & (values == np.float32(cut))].tolist()), cut)
 
         return Apply(part.symbol, *map(encode, sides))
 

@@ -84,12 +84,20 @@ class Solution:
 
     @property
     def proven(self) -> bool:
-        return self.answer == self.outer and self.status != "unchecked"
+        return self.answer == self.outer and self.status not in ("unchecked", "estimated")
 
     def cut_short(self, stopped: str) -> Solution:
         """Work that did not end answers with its outer interval."""
         sampling = Moved(self.sampling, self.answer, self.outer)
         return replace(self, answer=self.outer, sampling=sampling, status="unconverged", stopped=stopped)
+
+    def widened(self, misfit: float, spread: float) -> Solution:
+        """A witness that misses the data by so many standard deviations may miss the query by as many."""
+        lower, upper = self.answer.lower - misfit * spread, self.answer.upper + misfit * spread
+        answer = Interval(max(lower, self.outer.lower), min(upper, self.outer.upper))
+        note = f"A witness misses the data by {misfit:.2f} standard deviations, so each end was widened by as many."
+        sampling = Moved(self.sampling, self.answer, answer)
+        return replace(self, answer=answer, sampling=sampling, status="searched", notes=(*self.notes, note))
 
     def proves(self) -> Interval:
         return self.recheck() if self.recheck else self.outer

@@ -90,7 +90,7 @@ def make_design(problem: Problem, plan: Plan, instruments: Instruments) -> Desig
     balanced = set(plan.context(problem.treatment).values()) <= set(instruments.controls)
     if most_groups < 2 or not (balanced or cell_by_cell(data, instruments, most_groups)):
         return make_design(problem, plan, Instruments())
-    strata = stratify(data, instruments, _signal(problem, plan), most_groups, problem.seed)
+    strata = stratify(data, instruments, _signal(problem, plan), most_groups, problem.fitting)
     groups = strata.group_of.max() + 1
 
     def affordable(grid: Grid, count: int) -> bool:
@@ -123,4 +123,5 @@ def _signal(problem: Problem, plan: Plan) -> Floats:
         column, values = data.columns[name], data.values[name]
         blocks.append(np.where(np.isnan(values)[:, None], 0, column.features(np.nan_to_num(values))[:, -1:] / 2))
     had = data.values[problem.treatment][:, None] == problem.doses
-    return (had[:, :, None] * np.hstack(blocks)[:, None, :]).reshape(len(data), -1)
+    signal = (had[:, :, None] * np.hstack(blocks)[:, None, :]).reshape(len(data), -1)
+    return signal[:, 1:] if had.any(1).all() else signal  # with two doses, one's share gives the other's

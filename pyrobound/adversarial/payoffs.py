@@ -9,8 +9,8 @@ import numpy as np
 from pyrobound.adversarial.frontier import Grid
 from pyrobound.adversarial.plan import Plan
 from pyrobound.data import Floats, Ints, Values
-from pyrobound.fitting.kernels import expand, trusted_grade
-from pyrobound.fitting.overlap import SCARCE
+from pyrobound.fitting.kernels import expand
+from pyrobound.fitting.overlap import SCARCE, trusted_grade
 from pyrobound.problem import Problem
 from pyrobound.solution import Interval
 

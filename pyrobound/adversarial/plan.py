@@ -107,7 +107,9 @@ def make_plan(problem: Problem, use_linear: bool = True) -> Generator[str, None,
     if frontier and hedge(graph, treatment, frontier) is None:
         yield f"fitting the law of {', '.join(frontier)}"
         try:
-            plan = replace(plan, formula=apply_formula(graph, data, treatment, problem.doses, frontier, problem.seed))
+            plan = replace(
+                plan, formula=apply_formula(graph, data, treatment, problem.doses, frontier, problem.fitting)
+            )
         except NoOverlap:
             notes.append(
                 f"The graph identifies the law of {', '.join(frontier)} under the intervention, but the data lack "

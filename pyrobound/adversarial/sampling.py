@@ -21,6 +21,7 @@ from pyrobound.fitting.linear import Equation
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, SIGNS, End, Interval, finish
 from pyrobound.uncertainty.errors import Error
+from pyrobound.uncertainty.groups import error_within
 from pyrobound.uncertainty.joining import tightest_end
 from pyrobound.uncertainty.noise import OUTWARD, Draws, Noise
 
@@ -94,9 +95,13 @@ def _of_rows(plan: Plan, board: Board, values: Floats) -> Error:
     group, stratum, unit = board.group, board.layout.stratum, board.piece_unit
     means = np.bincount(group, board.weight[WHOLE] * values)
     within = board.stratum_weight[stratum[group]] * (values - means[group])
+    varies = np.bincount(group, np.abs(within)) > 1e-12
+    reach = (board.stratum_weight[stratum] * varies)[group]
     share = board.piece_weight / np.bincount(group[unit], board.piece_weight)[group[unit]]
     between = Error.of_mean(plan.data, board.layout.over_groups(means)[board.design.strata.stratum])
-    return Error.of(plan.data, share * within[unit], board.piece_row) + between
+    rows, strata = len(plan.data), board.design.strata
+    weight, scores = (np.bincount(board.piece_row, share * each[unit], rows) for each in (reach, within))
+    return error_within(plan.data, strata.group, weight, scores) + between
 
 
 def _unseen(problem: Problem, plan: Plan, board: Board) -> float:

@@ -72,7 +72,7 @@ class Search(Staged):
 
     def _solve(self, plan: Plan, instruments: Instruments) -> Work:
         yield "grouping the rows"
-        # A row in both halves would be grouped by networks that had seen it, and its noise would narrow the ends.
+        # A row in both halves would be grouped by regressions that had seen it, and its noise would narrow the ends.
         plan = replace(plan, data=plan.data.parted) if instruments.moving else plan
         design = make_design(self.problem, plan, instruments)
         if design.strata.learnt:

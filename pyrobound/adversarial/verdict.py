@@ -19,7 +19,7 @@ from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import broken_independences
 from pyrobound.fitting.kernels import Kernel
 from pyrobound.fitting.laws import MeanAndResidual
-from pyrobound.fitting.overlap import NOT_EXTRAPOLATED
+from pyrobound.fitting.overlap import overlap_note
 from pyrobound.graphs.identify import hedge
 from pyrobound.problem import Problem
 from pyrobound.rowwise.search import widest, widest_sampling
@@ -41,17 +41,22 @@ class Outcome:
 
     @property
     def proven(self) -> bool:
-        """Whether the critics' bound rests on no fitted equation and no sampling. A fitted propensity is allowed."""
+        """Whether the critics' bound rests on no fitted law and no sampling."""
         plan, board = self.plan, self.board
-        fitted = any(law.fitted for kernel in plan.kernels for law in kernel.laws)
+        fitted = board.design.strata.fitted or any(law.fitted for kernel in plan.kernels for law in kernel.laws)
         return board.payoffs.exact and not (fitted or board.thinned) and (plan.formula is None or plan.formula.exact)
 
     @property
+    def lacking(self) -> float:
+        """The largest share of the units whose outcome the data leave open at one dose, though the graph would not."""
+        board, experiments = self.board, self.plan.formula.experiments if self.plan.formula else ()
+        shares = [each.weight @ np.isnan(column) for each in experiments for column in each.values.values()]
+        mass = np.bincount(board.context[board.piece_unit], board.piece_weight, len(board.payoffs.unknown))
+        return float(max([*shares, *(mass @ board.payoffs.unknown.max(2) / mass.sum())]))
+
+    @property
     def gaps(self) -> bool:
-        """Whether the data leave open something that the graph would identify."""
-        experiments = self.plan.formula.experiments if self.plan.formula else ()
-        unknown = any(np.isnan(column).any() for each in experiments for column in each.values.values())
-        return unknown or bool(self.board.payoffs.unknown.any())
+        return self.lacking > 0 or bool(self.board.payoffs.unknown.any())
 
     @property
     def identified(self) -> bool:
@@ -79,14 +84,15 @@ def judge(outcome: Outcome) -> Solution:
     problem, plan, board, ends = outcome.problem, outcome.plan, outcome.board, outcome.ends
     inner, misfit = _replay(outcome)
     answer = restore_infinities(problem, plan, board, ends.bound.hull(inner))
-    notes, faults = [*plan.notes, *_notes(outcome)], _faults(outcome, misfit)
+    notes, failed = [*plan.notes, *_notes(outcome)], not ends.converged
+    widen = misfit > MOST_MISFIT and not failed and _rests_on_shape(outcome)
     outer = answer if outcome.proven else widest(problem).hull(answer)
     closed = max(inner.lower - answer.lower, answer.upper - inner.upper) <= 1e-6 * board.scale
     status: Status
     stopped = "converged"
-    if faults:
-        status, answer, stopped = "unconverged", outer, faults[0]
-        notes += [f"The answer is the outer interval, because {fault}." for fault in faults]
+    if failed:
+        status, answer, stopped = "unconverged", outer, "the search did not settle"
+        notes.append(f"The answer is the outer interval, because {stopped}.")
     elif outcome.proven:
         whole = not (board.rounded or board.design.strata.coarse) and saturated(problem, plan, board)
         status = "sharp" if closed and (whole or (outcome.identified and not outcome.gaps)) else "certified"
@@ -94,7 +100,7 @@ def judge(outcome: Outcome) -> Solution:
         status = "estimated" if outcome.identified and not outcome.gaps else "searched"
     if status == "sharp":
         inner = answer
-    if misfit > MOST_MISFIT and not faults:
+    if misfit > MOST_MISFIT and not (failed or widen):
         notes.append(f"A witness is only roughly like the data: it misses them by {misfit:.2f} standard deviations.")
     if plan.frontier and not outcome.identified and not saturated(problem, plan, board):
         notes.append(
@@ -102,7 +108,7 @@ def judge(outcome: Outcome) -> Solution:
             "the treatment act on each of its effects directly. The witnesses do the same. The graph claims more, so "
             "its sharp bounds may be narrower."
         )
-    return Solution(
+    solution = Solution(
         answer,
         inner,
         outer,
@@ -110,14 +116,15 @@ def judge(outcome: Outcome) -> Solution:
         stopped,
         outcome.witness,
         outcome.identified,
-        widest_sampling(problem, answer) if faults else GameSampling(problem, plan, board, ends, answer),
-        outcome.recheck if outcome.proven and not faults else functools.partial(widest, problem),
+        widest_sampling(problem, answer) if failed else GameSampling(problem, plan, board, ends, answer),
+        outcome.recheck if outcome.proven and not failed else functools.partial(widest, problem),
         False,
         _relied_on(outcome),
         (problem.outcome,) if status == "unconverged" else _ranges_used(outcome),
         tuple(notes),
         _refutation(outcome),
     )
+    return solution.widened(misfit, problem.spread) if widen else solution
 
 
 def _replay(outcome: Outcome) -> tuple[Interval, float]:
@@ -135,23 +142,13 @@ def _replay(outcome: Outcome) -> tuple[Interval, float]:
     return Interval(min(values), max(values)), max(misfits)
 
 
-def _faults(outcome: Outcome, misfit: float) -> list[str]:
+def _rests_on_shape(outcome: Outcome) -> bool:
+    """Whether a later step reads a whole fitted law. The bias of a fitted mean is allowed for in its own error."""
     problem, plan = outcome.problem, outcome.plan
-    faults = [] if outcome.ends.converged else ["the search did not settle"]
-    audits = {f"law of {kernel.variable}": max(law.misfit for law in kernel.laws) for kernel in plan.kernels}
-    audits["law of the instrument"] = outcome.board.design.strata.misfit
-    faults += [
-        f"the fitted {name} misses held-out rows by {error:.2f} standard deviations"
-        for name, error in audits.items()
-        if error > MOST_MISFIT
-    ]
-    # The answer rests on a kernel's whole law only where a later step reads it. The audits above cover the means.
     sampled = [*plan.tail[:-1], *(plan.formula.kernels if plan.formula else ())]
-    rests_on_shape = any(isinstance(kernel.law, MeanAndResidual) for kernel in sampled)
     # No model of the graph can fit data that break its independences, so that misfit is not the search's fault.
-    if misfit > MOST_MISFIT and rests_on_shape and not broken_independences(problem.graph, problem.data):
-        faults.append(f"a witness misses the data by {misfit:.2f} standard deviations")
-    return faults
+    fitted = any(isinstance(kernel.law, MeanAndResidual) for kernel in sampled)
+    return fitted and not broken_independences(problem.graph, problem.data)
 
 
 def _notes(outcome: Outcome) -> list[str]:
@@ -162,7 +159,7 @@ def _notes(outcome: Outcome) -> list[str]:
             f"{problem.outcome} is missing in {missing:.1%} of the data, and may be anywhere in its range there."
         )
     elif outcome.gaps:
-        notes.append(NOT_EXTRAPOLATED)
+        notes.append(overlap_note(outcome.lacking))
     if ends.unmatched:
         notes.append(projection_note(ends.unmatched, ends.contradicted))
     return notes

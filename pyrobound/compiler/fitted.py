@@ -125,7 +125,7 @@ def factor_kernel(problem: Problem, factor: Factor, *, mean_matters: bool = Fals
         problem.data,
         factor.variable,
         factor.given,
-        problem.seed,
+        problem.fitting,
         moved=problem.graph.descendants(*problem.treatments) - unmoved,
         keys={name: natural(name) for name in unmoved},
         mean_matters=mean_matters,

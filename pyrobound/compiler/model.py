@@ -78,9 +78,16 @@ class CausalModel(PyroModule):
         self.columns = {mechanism.variable: columns[mechanism.variable] for mechanism in mechanisms}
         self.latents = tuple(latents)
         self.mechanisms = torch.nn.ModuleList(mechanisms)
-        self._order = tuple(mechanisms)
+        self.order = tuple(mechanisms)
         self._exact = {name: np.union1d(column.points, (doses or {}).get(name, ())) for name, column in columns.items()}
         self._plate = unused_name("units", [*columns, *(latent.name for latent in latents)])
+
+    def with_mechanism(self, new: Mechanism) -> CausalModel:
+        """The same model, with another equation for one variable."""
+        mechanisms = [new if each.variable == new.variable else each for each in self.order]
+        return CausalModel(
+            self.columns, self.latents, mechanisms, {name: at.tolist() for name, at in self._exact.items()}
+        )
 
     @property
     def levels(self) -> dict[str, tuple[Any, ...]]:
@@ -91,7 +98,7 @@ class CausalModel(PyroModule):
     def graph(self) -> Graph:
         """The graph of this model, with its latent sites as hidden nodes."""
         inputs: dict[str, set[str]] = {}
-        for mechanism in self._order:
+        for mechanism in self.order:
             reads = {*mechanism.hypernetwork.reads, *mechanism.response_net.reads}
             inputs[natural(mechanism.variable)] = set().union(*(inputs.get(name, {name}) for name in reads))
         edges = [(parent, name) for name in self.columns for parent in inputs[natural(name)]]
@@ -105,7 +112,7 @@ class CausalModel(PyroModule):
         with plate:
             for latent in self.latents:
                 values[latent.name] = pyro.sample(latent.name, latent.law.expand([latent.size]).to_event(1))
-        for mechanism in self._order:
+        for mechanism in self.order:
             # A kept mechanism opens the user's own plate, so mechanisms run outside this one.
             name, hypernetwork = mechanism.variable, mechanism.hypernetwork
             if hypernetwork not in weights:

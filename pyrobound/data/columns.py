@@ -19,8 +19,6 @@ Kind = Literal["binary", "categorical", "ordinal", "count", "continuous"]
 MOST_ORDINAL_LEVELS = 20
 # More values than that are still levels if each has this many rows, since a table then beats any smoothing.
 ROWS_PER_LEVEL, MOST_NUMBERS = 200, 500
-# Each knot's feature is zero in most rows. Made this tall, it is learnt in about as many steps as the others.
-HAT_HEIGHT = 3.0
 # Each label is a feature of its own. A column with more than this is nearly always an identifier or free text.
 MOST_LABELS = 2000
 
@@ -68,7 +66,6 @@ class Column:
     spread: float
     squash: Squash
     rank: Ints  # each level's place by frequency, so that nothing depends on what the labels are
-    knots: tuple[float, ...] = ()  # where a number needs a feature of its own for each stretch of its range
 
     @property
     def discrete(self) -> bool:
@@ -82,9 +79,7 @@ class Column:
         """Unit-free features. Heavy tails appear both as they are and squashed."""
         standard = ((values - self.centre) / self.spread)[:, None]
         if not self.discrete:
-            place = np.interp(values, self.knots, np.arange(len(self.knots))) if self.knots else values
-            hats = np.maximum(1 - np.abs(place[:, None] - np.arange(len(self.knots))), 0)
-            return np.hstack([standard, self.squash(values)[:, None], HAT_HEIGHT * hats]).astype(np.float32)
+            return np.hstack([standard, self.squash(values)[:, None]]).astype(np.float32)
         marks = self.rank[self.index(values)][:, None] == np.arange(len(self.levels))
         if len(self.levels) <= 2:
             return marks[:, :1].astype(np.float32) * 2 - 1

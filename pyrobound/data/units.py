@@ -49,14 +49,15 @@ class Units:
         """Amounts by distinct row, summed by unit."""
         return amounts if self.members is None else self.members @ amounts
 
-    def _by_row(self, values: Floats) -> Floats:
+    def by_row(self, values: Floats) -> Floats:
+        """Values by unit, averaged over the units that each distinct row lies in."""
         return values if self.members is None else values @ self.members
 
     def halve(self, rng: np.random.Generator) -> Floats:
         """The share of each distinct row that lies in a random half of the units."""
         whole = np.maximum(self.repeats.round(), 1).astype(np.int64)
-        return np.minimum(self._by_row(rng.binomial(whole, 0.5) / whole), 1)
+        return np.minimum(self.by_row(rng.binomial(whole, 0.5) / whole), 1)
 
     def redraw(self, rng: np.random.Generator, draws: int) -> Floats:
         """Rubin's Bayesian bootstrap: a factor for the weight of each distinct row, one draw to a row."""
-        return self._by_row(rng.gamma(self.repeats, size=(draws, len(self.repeats))) / self.repeats)
+        return self.by_row(rng.gamma(self.repeats, size=(draws, len(self.repeats))) / self.repeats)

@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 
+from pyrobound.compiler.calibration import Calibrated
 from pyrobound.compiler.model import measure
 from pyrobound.engines.overlap import weakest
 from pyrobound.problem import Problem
-from pyrobound.query import Query
+from pyrobound.query import Combined, Query
 from pyrobound.query.spans import minus, plus, times
 from pyrobound.solution import ENDS, EVERYTHING, End, Interval, Solution, witness_from
 from pyrobound.uncertainty.noise import OUTWARD, Draws, Noise, Sampling
@@ -147,7 +148,10 @@ def combine(problem: Problem, symbol: str, *sides: Side) -> Solution:
     if symbol == "/" and solutions[-1].answer.lower < 0 < solutions[-1].answer.upper:
         found = replace(found, notes=(*found.notes, "The denominator can have either sign, so the ratio has no limit."))
     if not split:
-        return found
+        whole = Combined(symbol, *(side[0] if isinstance(side, tuple) else side for side in sides))
+        estimated = found.status == "estimated" and len(parts) > 1
+        witness = Calibrated(found.witness, whole, found.inner, problem.seed) if estimated else found.witness
+        return replace(found, witness=witness)
     note = f"The parts of the query were bounded on different rows, and the witnesses speak only for {asked}."
     return replace(
         found,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Generator
@@ -10,12 +11,13 @@ from dataclasses import replace
 from pyrobound.adversarial.ends import NOISY_GROUP
 from pyrobound.adversarial.search import Search
 from pyrobound.engines.overlap import all_prove, intersect, tightest
+from pyrobound.estimated import chain
 from pyrobound.exact.branching import GAP, QUICK
 from pyrobound.exact.reduction import Reduction
 from pyrobound.exact.search import ExactSearch
-from pyrobound.fitting.laws import ROWS_PER_CELL, SMALL_TABLE
+from pyrobound.nuisance.means import ROWS_PER_CELL, SMALL_TABLE
 from pyrobound.problem import Problem
-from pyrobound.solution import Interval, Solution, Staged, Unsuitable
+from pyrobound.solution import Interval, Solution, Staged, Unsuitable, Work
 
 
 def both(problem: Problem) -> Staged:
@@ -25,8 +27,19 @@ def both(problem: Problem) -> Staged:
     try:
         search = ExactSearch(problem, QUICK)
     except Unsuitable:
-        return Search(problem)
-    return Both(search) if well_filled(search.reduction) else Search(problem)
+        return Estimated(problem)
+    return Both(search) if well_filled(search.reduction) else Estimated(problem)
+
+
+class Estimated(Search):
+    """An effect that the data identify needs no search, unless they leave gaps that its witnesses do not span."""
+
+    def _search(self) -> Work:
+        with contextlib.suppress(Unsuitable):
+            found = yield from chain.solve(self.problem)
+            if found.inner == found.answer or found.inner.lower < found.inner.upper or not found.ranges_used:
+                return found
+        return (yield from super()._search())
 
 
 class Both(Staged):

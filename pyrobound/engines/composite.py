@@ -10,10 +10,11 @@ from typing import Any
 
 from pyrobound.assumptions import Compared
 from pyrobound.engines.arithmetic import combine, is_point
-from pyrobound.engines.conditions import Restated, near_points, restate
+from pyrobound.engines.conditions import Restated, restate
 from pyrobound.engines.fractions import ZERO, never, payoffs, ratio
 from pyrobound.engines.overlap import STATUSES
 from pyrobound.engines.shares import InLimits, InQuery, Share, shares_in
+from pyrobound.engines.windows import near_points
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Combined, Expression, Mean, Query
 from pyrobound.query.means import OPERATIONS

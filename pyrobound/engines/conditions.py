@@ -10,20 +10,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyrobound.assumptions import Sensitivity
-from pyrobound.data import Data, Floats, quantiles
+from pyrobound.data import Data, Floats
 from pyrobound.engines.fractions import never
+from pyrobound.estimated.adjustment import Adjustment
+from pyrobound.estimated.chain import Chain
 from pyrobound.graphs.identify import hedge
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Mean, Query, Var, evaluate, variables
 from pyrobound.query.expressions import conjuncts
-from pyrobound.solution import Interval
+from pyrobound.solution import Interval, Unsuitable
 from pyrobound.uncertainty.errors import Error
-
-# A continuous value that fewer rows than this share stands for the rows near it.
-FEWEST_AT_A_POINT = 5
-# Those are this share of the rows over their fifth root, the rate at which a local mean's bias and noise balance.
-NEAR_SHARE = 0.5
 
 Written = Callable[[Interval], list[Error]]
 
@@ -38,32 +35,6 @@ class Restated:
     written: Written | None = None  # the errors of estimates that were written into the query, given its answer
 
 
-def near_points(problem: Problem) -> Restated:
-    """No unit has exactly a given continuous value, so such a condition becomes a window round that value."""
-    data, notes = problem.data, []
-
-    def widened(event: Expression) -> Expression:
-        if not (isinstance(event, Apply) and event.symbol == "==" and isinstance(event.right, float)):
-            return event
-        if not (isinstance(event.left, Var) and data.columns[event.left.name].kind == "continuous"):
-            return event
-        gaps = np.nan_to_num(np.abs(data.values[event.left.name] - event.right), nan=np.inf)
-        if data.weight @ (gaps == 0) * data.size >= FEWEST_AT_A_POINT:
-            return event
-        reach = float(quantiles(gaps, data.weight, np.array(NEAR_SHARE * data.size**-0.2)))
-        notes.append(
-            f"The condition {event} has probability zero, so the units within {reach:.3g} of that value stand for it. "
-            "This takes the answer to change smoothly with that value."
-        )
-        return (event.left >= event.right - reach) & (event.left <= event.right + reach)
-
-    def restate(mean: Mean) -> Mean:
-        return mean if mean.given is None else Mean(mean.expression, _all([*map(widened, conjuncts(mean.given))]))
-
-    encoded = problem.encoded.with_means(restate)
-    return Restated(replace(problem, encoded=encoded), tuple(notes), True) if notes else Restated(problem)
-
-
 def restate(problem: Problem) -> Restated:
     """Take the rows that meet a condition on covariates; then write the treated's or compliers' effect without one."""
     restrictions, mean = problem.restrictions, problem.encoded
@@ -71,7 +42,11 @@ def restate(problem: Problem) -> Restated:
     assert mean.given is not None
     records = len(problem.samples) > 1 or problem.samples[0].randomized or restrictions.selected
     # Equations are alike for every unit, so the other rows tell of these too. Comparisons speak of all the rows.
-    if records or restrictions.error_rates or restrictions.excesses or problem.rangeless or restrictions.kept:
+    if records or restrictions.error_rates or restrictions.excesses or restrictions.linear or restrictions.kept:
+        return Restated(problem)
+    if weighted := _as_factor(problem):
+        return weighted
+    if problem.rangeless:
         return Restated(problem)
     moved = problem.graph.descendants(*problem.treatments) | problem.data.incomplete
     events, notes = conjuncts(mean.given), []
@@ -92,6 +67,24 @@ def restate(problem: Problem) -> Restated:
     return Restated(
         replace(problem, encoded=Mean(mean.expression, _all(events)) if encoded is None else encoded), tuple(notes)
     )
+
+
+def _as_factor(problem: Problem) -> Restated | None:
+    """Under adjustment, a condition on the covariates and the treatment is a factor, and all rows teach the fits."""
+    data, mean = problem.data, problem.encoded
+    assert isinstance(mean, Mean)
+    if any(each.settings or each.name in data.incomplete for each in variables(mean.given)):
+        return None
+    chosen = evaluate(mean.given, lambda each: data.values[each.name])
+    if not (share := float(data.weight @ chosen)):
+        raise never(problem)
+    weighted = problem.asking(mean.expression * mean.given / share)
+    try:
+        if Chain(weighted).tabular or not Adjustment(weighted):
+            return None
+    except Unsuitable:
+        return None
+    return Restated(weighted, written=functools.partial(_written, data, 0 * chosen, chosen / share))
 
 
 def _all(events: Sequence[Expression]) -> Expression | None:

@@ -25,6 +25,7 @@ from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.both import well_filled
 from pyrobound.engines.overlap import Found, overlap
 from pyrobound.estimated import chain, coupling, kept, sensitivity
+from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.exact import coarse
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
@@ -58,6 +59,9 @@ def routes(problem: Problem, programmes: bool) -> Iterator[Route]:
     """With `programmes`, the exact engine is among them."""
     restrictions, studies = problem.restrictions, functools.cache(lambda: list(single_studies(problem)))
     discrete, full = problem.data.discrete(problem.relevant), exact_view(problem)
+    if restrictions.additive and not restrictions.linear:
+        # Where covariates block every back door, each row's own function of its parents is one more regression.
+        yield from (Route(using(each, Additive), _adjusted) for each in studies())
     if restrictions.linear or restrictions.additive:
         yield from (Route(using(each, Linear, Additive), rowwise.solve) for each in studies())
     if restrictions.kept:
@@ -90,6 +94,11 @@ def _exact(problem: Problem, filled: bool = False) -> ExactSearch:
     if filled and not well_filled(search.reduction):
         raise Unsuitable("")
     return search
+
+
+def _adjusted(problem: Problem) -> Work:
+    Adjustment(problem)
+    return chain.solve(problem)
 
 
 def _adversarial(problem: Problem) -> Search:

@@ -2,28 +2,32 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from pyrobound.compiler.calibration import Calibrated
 from pyrobound.compiler.fitted import Draw, Lookup, factor_kernel, kernel_mechanism, uniform
 from pyrobound.compiler.model import CausalModel, Mechanism, Part, draw_units, natural
 from pyrobound.data import Floats, Ints
+from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.influence import Run
-from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel, trusted_grade
+from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel
 from pyrobound.fitting.laws import MeanAndResidual
-from pyrobound.fitting.overlap import NOT_EXTRAPOLATED, SCARCE
+from pyrobound.fitting.overlap import SCARCE, overlap_note, trusted_grade
 from pyrobound.graphs.factors import Factor, causal_order, factorise, last_factor
 from pyrobound.graphs.mixed import unused_name
+from pyrobound.nuisance.means import fills_table
 from pyrobound.problem import Problem
 from pyrobound.query import Var, evaluate, variables
-from pyrobound.query.expressions import bent, monomials
+from pyrobound.query.expressions import as_observed, bent, factors, monomials, product
 from pyrobound.query.worlds import Copy, Worlds
-from pyrobound.rowwise.search import widest, widest_sampling
+from pyrobound.rowwise.search import widest
 from pyrobound.solution import End, Interval, Solution, Status, Unsuitable, Work
 from pyrobound.uncertainty.errors import Error
 from pyrobound.uncertainty.noise import Around
@@ -38,9 +42,21 @@ class Term:
     worlds: Worlds
     moved: tuple[Copy, ...]  # the copies that need an equation, causes first
     sources: Mapping[Copy, Mapping[str, Copy]]  # what each of their factors is given
+    function: Any = None  # of the last copy alone; it is fitted as an outcome, and `part` holds the other factors
+
+    @property
+    def whole(self) -> Any:
+        return self.part if self.function is None else self.part * self.function
+
+    def fitted(self, copy: Copy) -> str:
+        """The name of what is fitted for this copy."""
+        return (
+            repr(as_observed(self.function)) if self.function is not None and copy is self.moved[-1] else copy.variable
+        )
 
     def payoff(self, branches: Branches) -> Floats:
-        return self.weight * evaluate(self.part, lambda each: branches.values[_key(self.worlds.of(each))])
+        paid = self.weight * evaluate(self.part, lambda each: branches.values[_key(self.worlds.of(each))])
+        return paid if self.function is None else paid * branches.values[_key(self.moved[-1])]
 
 
 class Chain:
@@ -65,7 +81,15 @@ class Chain:
         seen = {copy.variable for copy in worlds.copies if copy.natural}
         if graph.descendants(*names) & seen:
             raise Unsuitable("it reads a variable both as it is and as an intervention leaves it")
-        return Term(weight, part, worlds, tuple(moved), {copy: self._sources(copy, moved, worlds) for copy in moved})
+        term = Term(weight, part, worlds, tuple(moved), {copy: self._sources(copy, moved, worlds) for copy in moved})
+        if not moved or self.known or self._is_mean(term, last := moved[-1]):
+            return term
+        inside = [each for each in factors(part) if last in map(worlds.of, variables(each))]
+        alone = all(worlds.of(each) is last for each in variables(product(inside)))
+        if not alone or fills_table(self.problem.data, list(self.factors[last.variable].given)):
+            return term
+        rest = [each for each in factors(part) if not any(each is other for other in inside)]
+        return replace(term, part=product(rest), function=product(inside))
 
     def _sources(self, copy: Copy, moved: list[Copy], worlds: Worlds) -> dict[str, Copy]:
         """A factor is the same under an intervention if all its c-component's equations see one value of each input."""
@@ -99,20 +123,36 @@ class Chain:
     def _is_mean(self, term: Term, copy: Copy) -> bool:
         return copy is term.moved[-1] and copy.variable not in bent(term.part, {copy.variable})
 
+    @property
+    def tabular(self) -> bool:
+        """Whether every equation is a table, so that nothing is fitted."""
+        return all(fills_table(self.problem.data, list(each.given)) for each in self.factors.values())
+
     def fit(self) -> Generator[str, None, dict[str, Kernel]]:
-        problem, kernels = self.problem, {}
-        for name in problem.data.ordered(set(self.factors) - self.known):
-            yield f"fitting {name}"
-            uses = [(term, copy) for term in self.terms for copy in term.moved if copy.variable == name]
-            changed = {
-                other for term, copy in uses for other, source in term.sources[copy].items() if not source.natural
-            }
-            given, mean = self.factors[name].given, all(self._is_mean(*use) for use in uses)
-            keys = {other: natural(other) for other in given - problem.graph.parents(name) - changed}
-            kernels[name] = fit_kernel(
-                problem.data, name, given, problem.seed, moved=changed, keys=keys, mean_matters=mean
-            )
+        kernels = {}
+        for term in self.terms:
+            for copy in (each for each in term.moved if each.variable not in self.known):
+                if term.fitted(copy) not in kernels:
+                    yield f"fitting {term.fitted(copy)}"
+                    function = term.function if copy is term.moved[-1] else None
+                    kernels[term.fitted(copy)] = self._kernel(copy.variable, function)
         return kernels
+
+    def _kernel(self, name: str, function: Any = None) -> Kernel:
+        """The law of a variable, or the mean of a function of it."""
+        problem, data, fitted = self.problem, self.problem.data, name
+        uses = [(term, copy) for term in self.terms for copy in term.moved if copy.variable == name]
+        changed = {other for term, copy in uses for other, source in term.sources[copy].items() if not source.natural}
+        given = self.factors[name].given
+        mean = all(self._is_mean(term, copy) and term.fitted(copy) == name for term, copy in uses)
+        keys = {other: natural(other) for other in given - problem.graph.parents(name) - changed}
+        if function is not None:
+            fitted, values = unused_name(repr(as_observed(function)), data.columns), data.values[name]
+            data, mean = (
+                data.once(fitted, lambda: problem.data.with_column(fitted, evaluate(function, lambda _: values))),
+                True,
+            )
+        return fit_kernel(data, fitted, given, problem.fitting, moved=changed, keys=keys, mean_matters=mean)
 
     def value(self, kernels: Kernels) -> tuple[float, Interval, bool]:
         """The fitted value, what it can be where the data do not vouch for the fit, and whether nothing was sampled."""
@@ -124,7 +164,7 @@ class Chain:
         data, worlds = self.problem.data, term.worlds
         chain = [
             replace(
-                kernels[copy.variable],
+                kernels[term.fitted(copy)],
                 variable=_key(copy),
                 reads={name: _key(source) for name, source in term.sources[copy].items()},
             )
@@ -148,7 +188,7 @@ class Chain:
 
     def _payoffs(self, term: Term, trusted: int, branches: Branches) -> Floats:
         """The least and the most that each branch pays, a column each."""
-        ends = np.array(self.problem.span(term.weight * term.part))
+        ends = np.array(self.problem.span(term.weight * term.whole))
         return np.where(branches.doubt[:, None] > trusted, ends, np.reshape(term.payoff(branches), (-1, 1)))
 
     def errors(self, kernels: Kernels) -> list[Error]:
@@ -168,17 +208,23 @@ class Chain:
                 found[side] += of_laws[side] + Error.of_mean(self.problem.data, by_row)
         return found
 
-    def faults(self, kernels: Kernels) -> Iterator[str]:
+    def _lacking(self, kernels: Kernels) -> float:
+        """The largest share of any term's units that lack overlap."""
+        shares = []
+        for run, _ in (self._run(term, kernels) for term in self.terms):
+            branches = run.stages()[-1]
+            weight = branches.weight * run.weight[branches.start, 0]
+            shares.append(float(weight @ (branches.doubt > trusted_grade(weight @ (branches.doubt == SCARCE)))))
+        return max(shares)
+
+    def _misfit(self, kernels: Kernels) -> float:
+        """How far a witness is from the data, if the answer rests on the shape of a fitted law."""
         problem = self.problem
-        for name, kernel in kernels.items():
-            if kernel.law.misfit > MOST_MISFIT:
-                yield f"the fitted law of {name} misses held-out rows by {kernel.law.misfit:.2f} standard deviations"
         drawn = {copy.variable for term in self.terms for copy in term.moved if not self._is_mean(term, copy)}
-        if any(isinstance(kernels[name].law, MeanAndResidual) for name in drawn):
-            values = draw_units(self.witness(kernels), FIT_UNITS, problem.seed)
-            gap = distance(problem.data, {name: values[name] for name in problem.relevant - self.known}, problem.seed)
-            if gap > MOST_MISFIT:
-                yield f"a witness misses the data by {gap:.2f} standard deviations"
+        if not any(isinstance(kernels[name].law, MeanAndResidual) for name in drawn):
+            return 0.0
+        values = draw_units(self.witness(kernels), FIT_UNITS, problem.seed)
+        return distance(problem.data, {name: values[name] for name in problem.relevant - self.known}, problem.seed)
 
     def witness(self, kernels: Kernels, responses: Mapping[str, Part] | None = None) -> CausalModel:
         """Rows give all that the equations do not affect. `responses` take the place of kernels, and read the row."""
@@ -194,7 +240,8 @@ class Chain:
             if name not in later or name in (responses or {}):
                 mechanisms.append(Mechanism(name, draw, (responses or {}).get(name) or Lookup(data.values[name])))
                 continue
-            latent, mechanism = kernel_mechanism(problem, kernels.get(name) or factor_kernel(problem, others[name]))
+            kernel = factor_kernel(problem, others[name]) if name in others else kernels.get(name) or self._kernel(name)
+            latent, mechanism = kernel_mechanism(problem, kernel)
             latents.append(latent)
             mechanisms.append(mechanism)
         return CausalModel(data.columns, latents, mechanisms, problem.settings)
@@ -205,31 +252,47 @@ class Chain:
     def solution(self, kernels: Kernels) -> Solution:
         problem = self.problem
         value, answer, exact = self.value(kernels)
-        inner, faults = Interval(value, value), list(self.faults(kernels))
-        answer, gaps = answer.hull(inner), answer.lower < answer.upper
-        proven = exact and not any(kernel.law.fitted for kernel in kernels.values())
+        gaps, limits = answer.lower < answer.upper, problem.span(problem.expression)
+        fitted = any(kernel.law.fitted for kernel in kernels.values())
+        errors: Callable[[], list[Error]] = functools.partial(self.errors, kernels)
+        witness: Callable[[End], CausalModel] = functools.partial(self._either_witness, kernels)
+        ends, inner = answer, Interval(value, value)
+        if fitted and not self.known:
+            # The weighted residuals make the estimate doubly robust.
+            found = errors()
+            ends = Interval(*(end + each.shift for end, each in zip(answer, found, strict=True)))
+            answer, errors = (
+                Interval(*np.clip(ends, *limits)).hull(),
+                functools.partial(list, [replace(each, shift=0.0) for each in found]),
+            )
+            inner = Interval(*[float(np.clip(value + (found[0].shift + found[1].shift) / 2, *answer))] * 2)
+            witness = Calibrated(witness, problem.encoded, inner, problem.seed)
+        answer, proven = answer.hull(inner), exact and not fitted
         outer = answer if proven else widest(problem).hull(answer)
         status: Status = ("certified" if gaps else "sharp") if proven else "searched" if gaps else "estimated"
-        notes = [f"The answer is the outer interval, because {fault}." for fault in faults]
-        notes += [NOT_EXTRAPOLATED] * gaps
-        return Solution(
-            outer if faults else answer,
+        solution = Solution(
+            answer,
             inner,
             outer,
-            "unconverged" if faults else status,
-            faults[0] if faults else "converged",
-            functools.partial(self._either_witness, kernels),
+            status,
+            "converged",
+            witness,
             True,
-            widest_sampling(problem, outer) if faults else Around(answer, functools.partial(self.errors, kernels)),
+            Around(ends, errors),
             None if proven else functools.partial(widest, problem),
-            relied_on=tuple(filter(None, (kernel.smoothness(problem.data) for kernel in kernels.values()))),
-            ranges_used=problem.outcomes if gaps or faults else (),
-            notes=tuple(notes),
+            relied_on=tuple(dict.fromkeys(filter(None, (each.smoothness(problem.data) for each in kernels.values())))),
+            ranges_used=problem.outcomes if gaps else (),
+            notes=(overlap_note(self._lacking(kernels)),) if gaps else (),
         )
+        misfit = self._misfit(kernels)
+        return solution.widened(misfit, problem.spread) if misfit > MOST_MISFIT else solution
 
 
 def solve(problem: Problem) -> Work:
     chain = Chain(problem)
+    with contextlib.suppress(Unsuitable):
+        if not chain.tabular:
+            return (yield from Adjustment(problem).solve(functools.partial(chain.witness, {})))
     return chain.solution((yield from chain.fit()))
 
 

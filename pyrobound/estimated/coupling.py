@@ -19,12 +19,14 @@ from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
 from pyrobound.data import Floats, Ints, quantiles, stream
 from pyrobound.estimated.transport import answering, couple
 from pyrobound.fitting.arms import Arms, fit_arms
-from pyrobound.fitting.critic import MOST_MISFIT
-from pyrobound.fitting.kernels import trusted_grade
-from pyrobound.fitting.laws import Learned, Levels, MeanAndResidual, fit_law
-from pyrobound.fitting.overlap import LEAST_RATIO, NOT_EXTRAPOLATED, SCARCE
+from pyrobound.fitting.kernels import fit_kernel, smoothness
+from pyrobound.fitting.laws import Levels, MeanAndResidual
+from pyrobound.fitting.overlap import overlap_note
 from pyrobound.fitting.partition import partition
+from pyrobound.fitting.scores import Propensity
+from pyrobound.graphs.adjustment import back_door_set
 from pyrobound.graphs.mixed import unused_name
+from pyrobound.nuisance.means import fills_table
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var
 from pyrobound.query.spans import Span, span
@@ -55,13 +57,9 @@ class Pair:
         doses = tuple(sorted(set(levels)))
         if len(doses) != 2 or len(levels) != len(asked) or not np.isin(doses, data.values[treatment]).all():
             raise Unsuitable("")
-        cut = graph.subgraph(graph.observed, without=[(treatment, child) for child in graph.children(treatment)])
-        given = problem.relevant - graph.descendants(treatment)
-        usable = data.discrete([treatment]) and outcome not in given and math.isfinite(np.ptp(problem.range(outcome)))
-        if not (usable and cut.separated([treatment], [outcome], given)):
+        usable = data.discrete([treatment]) and math.isfinite(np.ptp(problem.range(outcome)))
+        if not usable or (given := back_door_set(graph, treatment, [outcome], set(), list(data.columns))) is None:
             raise Unsuitable("")
-        for name in data.ordered(given):
-            given -= {name} if cut.separated([name], [outcome], given - {name}) else set()
         return cls(treatment, outcome, doses, data.ordered(given))
 
     def spans(self, expression: Expression, first: Span, second: Span) -> Span:
@@ -154,26 +152,19 @@ def _witness(problem: Problem, pair: Pair, outcomes: Mapping[End, Floats], end: 
 
 
 def solve(problem: Problem) -> Work:
-    pair, data, seed = Pair.of(problem), problem.data, problem.seed
-    inputs, column = data.ordered([pair.treatment, *pair.covariates]), data.columns[pair.treatment]
+    pair, data = Pair.of(problem), problem.data
+    inputs = data.ordered([pair.treatment, *pair.covariates])
+    if fills_table(data, inputs):
+        raise Unsuitable("")
     yield f"fitting {pair.outcome}"
-    law = data.once((pair.outcome, inputs, seed), lambda: fit_law(data, pair.outcome, inputs, seed))
-    if not isinstance(law, Levels | MeanAndResidual):
-        raise Unsuitable("")
+    law = fit_kernel(data, pair.outcome, inputs, problem.fitting, moved=[pair.treatment]).law
+    assert isinstance(law, Levels | MeanAndResidual)
     yield f"fitting {pair.treatment}"
-    key = (pair.treatment, pair.covariates, seed)
-    taking = data.once(key, lambda: fit_law(data, pair.treatment, pair.covariates, seed))
-    assert isinstance(taking, Learned)
-    if taking.misfit > MOST_MISFIT:
-        raise Unsuitable("")
-    arms = data.once((pair, seed), lambda: fit_arms(law, pair.treatment, pair.doses, seed))
-    had = data.values[pair.treatment] == np.array(pair.doses)[:, None]
-    chances = taking.own_shares().T[column.index(np.array(pair.doses))]
-    least = LEAST_RATIO * (had @ data.weight)[:, None]
-    unknown = (chances < least).any(0)
-    unknown &= trusted_grade(data.weight @ unknown) < SCARCE
-    tilt = had / np.maximum(chances, least)
-    tilt /= np.maximum(tilt @ (data.weight * ~unknown) / max(data.weight @ ~unknown, 1e-300), 1e-300)[:, None]
+    arms = data.once((pair, problem.fitting), lambda: fit_arms(law, pair.treatment, pair.doses))
+    propensity = Propensity(data, pair.treatment, pair.covariates, problem.fitting)
+    weights = [propensity.arm(dose, np.ones(len(data))) for dose in pair.doses]
+    tilt, unknown = np.array([each.had + each.odds for each in weights]), weights[0].unknown | weights[1].unknown
+    unknown = unknown | np.any([each.had & (each.odds == 0) for each in weights], axis=0) * unknown.any()
     profile = np.hstack([*arms.shares] if isinstance(law, Levels) else [*arms.points[:, :, ::8]])
     fitted = Fitted(problem, pair, arms, tilt, unknown, partition(profile, data.weight, GROUPS))
     rows, outcomes = {}, {}
@@ -196,7 +187,7 @@ def solve(problem: Problem) -> Work:
         False,
         Around(found, functools.partial(list, [Error.of_mean(data, rows[end]) for end in ENDS])),
         functools.partial(widest, problem),
-        relied_on=(f"the law of {pair.treatment} is continuous in {', '.join(pair.covariates)}",),
+        relied_on=tuple(filter(None, [smoothness(data, pair.treatment, pair.covariates)])),
         ranges_used=(pair.outcome,),
-        notes=(NOT_EXTRAPOLATED,) * bool(unknown.any()),
+        notes=(overlap_note(data.weight @ unknown),) * bool(unknown.any()),
     )

@@ -8,21 +8,24 @@ formula gives a wider bound, so an error in the quantile leans outward.
 from __future__ import annotations
 
 import functools
+import itertools
 from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
+from scipy import special
 
+from pyrobound.compiler.calibration import Calibrated, Movable
 from pyrobound.compiler.fitted import Draw, Lookup, flatten, uniform
-from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors, measure
+from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
 from pyrobound.data import Floats, Ints, Values
-from pyrobound.fitting.critic import MOST_MISFIT
-from pyrobound.fitting.kernels import Kernel, fit_kernel, trusted_grade
-from pyrobound.fitting.laws import Law, Levels, Table, fit_law
-from pyrobound.fitting.overlap import LEAST_RATIO, NOT_EXTRAPOLATED, SCARCE
+from pyrobound.fitting.kernels import Kernel, fit_kernel
+from pyrobound.fitting.laws import Learned, Levels, Table
+from pyrobound.fitting.overlap import overlap_note
+from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.problem import Problem
-from pyrobound.rowwise.search import widest, widest_sampling
+from pyrobound.rowwise.search import widest
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work
 from pyrobound.uncertainty.errors import Error
 from pyrobound.uncertainty.noise import Around
@@ -36,7 +39,7 @@ class Fitted:
     problem: Problem
     gamma: float
     kernel: Kernel  # the outcome given the treatment and its parents
-    taken: Floats  # each row's chance of the treatment that it had
+    adjusted: Adjusted  # the query at a gamma of one
 
     def given(self, dose: float) -> Values:
         data = self.problem.data
@@ -44,47 +47,67 @@ class Fitted:
 
     def unknown(self, dose: float) -> Floats:
         """The rows without this dose for which the data hold none alike with it."""
-        return self.problem.data.once(("unknown", self.kernel.law, dose), lambda: self._unknown(dose))
+        return self.adjusted.fits[dose][0].unknown
 
-    def _unknown(self, dose: float) -> Floats:
-        data = self.problem.data
-        doubt = self.kernel.doubt(self.given(dose), len(data)) * (data.values[self.problem.treatment] != dose)
-        return doubt > trusted_grade(data.weight @ (doubt == SCARCE))
+    def end(self, end: End, limits: Interval) -> float:
+        """With the outcome anywhere within `limits` where it is unknown."""
+        data, total = self.problem.data, self.problem.effect.constant
+        for dose, weight in self.adjusted.weights.items():
+            sign = SIGNS[end] * np.sign(weight)
+            known = self._scores(dose, sign, self._cut(dose, sign))
+            total += weight * float(data.weight @ (known + self._open(dose, sign, limits)))
+        return total
 
-    def mean(self, dose: float, sign: float) -> float:
-        """The greatest mean at this dose; or with a negative sign, the least."""
-        return float(self.problem.data.weight @ self._rows(dose, sign, self.kernel.law))
+    def _open(self, dose: float, sign: float, limits: Interval) -> Floats:
+        return np.where(self.unknown(dose), limits[int(sign > 0)], 0.0)
 
-    def error(self, dose: float, sign: float) -> Error:
-        data, law = self.problem.data, self.kernel.law
-        if not np.isfinite(values := self._rows(dose, sign, law)).all():
-            return Error()
-        error, column = Error.of_mean(data, values), data.columns[self.problem.outcome]
-        if law.fitted or data.halves.sum(1).min() == 0:
+    def _scores(self, dose: float, sign: float, cut: Floats) -> Floats:
+        return self.adjusted.fits[dose][0].scores(self.adjusted.outcome, *self._tilted(dose, sign, cut))
+
+    def errors(self) -> list[Error]:
+        found = list(self.adjusted.allowances)
+        for (side, end), (dose, weight) in itertools.product(enumerate(ENDS), self.adjusted.weights.items()):
+            found[side] += self._error(dose, SIGNS[end] * np.sign(weight)) * weight
+        return found
+
+    def _error(self, dose: float, sign: float) -> Error:
+        problem, data, cut = self.problem, self.problem.data, self._cut(dose, sign)
+        error = self.adjusted.error(dose, *self._tilted(dose, sign, cut))
+        error += Error.of_mean(data, self._open(dose, sign, problem.range(problem.outcome)))
+        if self.kernel.law.fitted or data.halves.sum(1).min() == 0:
             return error
         # A table's own quantiles follow its noise, which narrows the bound. Each half's are tried on the other.
         halves = (data.taken(np.flatnonzero(half), half[half > 0], data.size / 2) for half in data.halves)
-        tried = [self._rows(dose, sign, Table(half, column.name, list(self.kernel.reads))) for half in halves]
-        crossed = sum(half @ rows for half, rows in zip(data.halves[::-1], tried, strict=True))
-        unseen = column.discrete * (column.high - column.low) * self.gamma / (self.taken.min() * data.rows) / 2
-        return replace(error, shift=sign * max(sign * (crossed - data.weight @ values), 0), unseen=unseen)
+        tables = (Table(half, problem.outcome, list(self.kernel.reads)) for half in halves)
+        cuts = (each.own_quantiles({problem.treatment: dose}, self._rank(sign), data) for each in tables)
+        crossed = sum(half @ self._scores(dose, sign, each) for half, each in zip(data.halves[::-1], cuts, strict=True))
+        column, odds = data.columns[problem.outcome], self.adjusted.fits[dose][0].odds
+        unseen = column.discrete * (column.high - column.low) * self.gamma * (1 + odds.max()) / data.rows / 2
+        shift = sign * max(sign * (crossed - data.weight @ self._scores(dose, sign, cut)), 0)
+        return replace(error, shift=shift, unseen=unseen)
 
-    def _rows(self, dose: float, sign: float, cutting: Law) -> Floats:
-        """Each row's part in that mean, with the quantiles taken from `cutting`."""
-        problem, gamma, law = self.problem, self.gamma, self.kernel.law
-        data, given = problem.data, self.given(dose)
-        outcome, had, unknown = data.values[problem.outcome], data.values[problem.treatment] == dose, self.unknown(dose)
-        cut = cutting.draw(given, np.full(len(data), gamma / (1 + gamma) if sign > 0 else 1 / (1 + gamma)))
-        tilted = outcome / gamma + (1 - 1 / gamma) * (cut + sign * (1 + gamma) * np.maximum(sign * (outcome - cut), 0))
-        # Rows with the dose stand in for the others by their odds. A guess from the fitted law takes most of the
-        # load, so that either of the two fits may be poor.
-        odds, rest = had * data.weight * (1 / np.maximum(self.taken, LEAST_RATIO * law.fitted) - 1), ~had & ~unknown
-        centre = law.mean(given, len(data))
-        terms = np.stack([np.ones(len(data)), cut - centre], axis=1)
-        guess = centre + terms @ np.linalg.lstsq(terms.T * odds @ terms, terms.T * odds @ (tilted - centre))[0]
-        filled = np.where(had, outcome, np.where(rest, guess, problem.range(problem.outcome)[int(sign > 0)]))
-        # These weighted residuals sum to nothing, but they carry the noise of the guess.
-        return filled + odds / data.weight * (tilted - guess)
+    def _rank(self, sign: float) -> float:
+        return self.gamma / (1 + self.gamma) if sign > 0 else 1 / (1 + self.gamma)
+
+    def _cut(self, dose: float, sign: float) -> Floats:
+        assert isinstance(self.kernel.law, Learned)
+        return self.kernel.law.own_quantiles({self.problem.treatment: dose}, self._rank(sign))
+
+    def _tilted(self, dose: float, sign: float, cut: Floats) -> tuple[Floats, Floats]:
+        """The outcome whose mean is the bound on the side of `sign`, and its regression."""
+        gamma, law, outcome, (arm, mean) = self.gamma, self.kernel.law, self.adjusted.outcome, self.adjusted.fits[dose]
+
+        def added(value: Floats, cut: Floats) -> Floats:
+            return (1 - 1 / gamma) * (cut - value + sign * (1 + gamma) * np.maximum(sign * (value - cut), 0))
+
+        terms = [np.ones(len(cut)), (cut - mean) / arm.data.columns[self.problem.outcome].spread]
+        terms.append((mean - mean.mean()) / arm.data.columns[self.problem.outcome].spread)
+        if isinstance(law, Levels):
+            shares = law.held_out_shares({self.problem.treatment: dose})
+            terms.append((shares * added(law.column.points, cut[:, None])).sum(1) / law.column.spread)
+        weighted = np.array(terms) * arm.odds * arm.data.weight
+        slopes = np.linalg.lstsq(weighted @ np.transpose(terms), weighted @ added(outcome, cut), rcond=1e-8)[0]
+        return outcome + added(outcome, cut), mean + slopes @ terms
 
     @property
     def ranks(self) -> Floats:
@@ -100,16 +123,19 @@ class Fitted:
         return found + np.array([[0], [0.5**RANK_STEPS]])
 
 
-class TiltedResponse(Part):
+class TiltedResponse(Movable):
     """The row's own outcome at its own dose. At the other, a quantile that rises or falls with that one's rank."""
 
-    def __init__(self, fitted: Fitted, end: End, site: str) -> None:
+    def __init__(self, fitted: Fitted, end: End, site: str, shift: float = 0.0) -> None:
         super().__init__()
         problem = fitted.problem
-        self.fitted, self.reads = fitted, (problem.treatment, site)
+        self.fitted, self.reads, self.end, self.shift = fitted, (problem.treatment, site), end, shift
         self.signs = {
             d: 1 if SIGNS[end] * w > 0 else -1 for d, w in zip(problem.doses, problem.effect.weights, strict=True)
         }
+
+    def moved(self, size: float) -> Part:
+        return TiltedResponse(self.fitted, self.end, self.reads[1], self.shift + size)
 
     def forward(self, row: Ints, values: Tensors) -> torch.Tensor:
         fitted, rows, problem, gamma = self.fitted, row.ravel(), self.fitted.problem, self.fitted.gamma
@@ -122,10 +148,12 @@ class TiltedResponse(Part):
             # A unit that is likely to avoid this dose is extreme under it, and ordinary under its own.
             push = 1 - rank[at] if other > 0 else rank[at]
             push = np.interp(push, [0, 1 / (1 + gamma), 1], [0, gamma / (1 + gamma), 1])
+            push = special.ndtr(special.ndtri(push) + self.shift)
             given = {name: column[rows[at]] for name, column in fitted.given(level).items()}
             drawn = fitted.kernel.law.draw(given, np.clip(push if sign > 0 else 1 - push, 0, 1 - 1e-12))
             extreme = problem.finite_range(problem.outcome)[int(sign > 0)]
-            value[at] = np.where(fitted.unknown(level)[rows[at]], extreme, drawn)
+            unknown = fitted.unknown(level)[rows[at]] if level in fitted.adjusted.weights else False
+            value[at] = np.where(unknown, extreme, drawn)
         return torch.as_tensor(value).reshape(row.shape)
 
 
@@ -141,52 +169,43 @@ def build_witness(fitted: Fitted, end: End) -> CausalModel:
     return CausalModel(data.columns, [uniform(draw.reads[0], 1), uniform(site, 1)], mechanisms, problem.settings)
 
 
-def _errors(fitted: Fitted, arms: list[tuple[float, float]]) -> list[Error]:
-    return [sum((fitted.error(dose, SIGNS[end] * np.sign(w)) * w for dose, w in arms), Error()) for end in ENDS]
-
-
 def solve(problem: Problem) -> Work:
     if problem.contrast is None or problem.treatment not in problem.restrictions.gammas:
         raise Unsuitable("the query is not a mean or a difference of means under that treatment")
-    data, treatment, seed = problem.data, problem.treatment, problem.seed
+    data, treatment, outcome = problem.data, problem.treatment, problem.outcome
     if not problem.plain or problem.outcome in data.incomplete:
         raise Unsuitable("the records are not whole")
     if problem.outcome not in problem.graph.descendants(treatment):
         raise Unsuitable("the treatment does not affect the outcome")
     parents = data.ordered(problem.graph.parents(treatment))
-    yield f"fitting {problem.outcome}"
-    kernel = fit_kernel(data, problem.outcome, [treatment, *parents], seed, moved=[treatment])
+    yield f"fitting {outcome}"
+    kernel = fit_kernel(data, outcome, [treatment, *parents], problem.fitting, moved=[treatment])
     yield f"fitting {treatment}"
-    law = data.once((treatment, parents, seed), lambda: fit_law(data, treatment, parents, seed))
-    shares = law.held_out if isinstance(law, Levels) else law.shares(data.values, len(data))
-    taken = shares[np.arange(len(data)), data.columns[treatment].index(data.values[treatment])]
-    fitted = Fitted(problem, problem.restrictions.gammas[treatment], kernel, taken)
-    arms = [(dose, weight) for dose, weight in zip(problem.doses, problem.effect.weights, strict=True) if weight]
-    ends = (sum(w * fitted.mean(dose, SIGNS[end] * np.sign(w)) for dose, w in arms) for end in ENDS)
-    inner = answer = Interval(*(problem.effect.constant + end for end in ends)).hull()
+    weights = {dose: weight for dose, weight in zip(problem.doses, problem.effect.weights, strict=True) if weight}
+    propensity = Propensity(data, treatment, parents, problem.fitting)
+    adjusted = data.once(
+        (treatment, outcome, parents, problem.fitting, *weights.items()),
+        lambda: Adjusted(propensity, data.values[outcome], np.ones(len(data)), weights),
+    )
+    fitted = Fitted(problem, problem.restrictions.gammas[treatment], kernel, adjusted)
+    ends, limits = [fitted.end(end, problem.range(outcome)) for end in ENDS], problem.span(problem.expression)
+    inner = Interval(*np.clip([fitted.end(end, problem.finite_range(outcome)) for end in ENDS], *limits)).hull()
+    answer, lacking = Interval(*np.clip(ends, *limits)).hull(inner), np.any([*map(fitted.unknown, weights)], axis=0)
 
-    witness, proven = functools.partial(build_witness, fitted), not (kernel.law.fitted or law.fitted)
-    gaps = any(fitted.unknown(dose).any() for dose, _ in arms)
-    if not proven or gaps:
-        yield "checking the witnesses"
-        inner = Interval(*(measure(witness(end), problem.encoded, seed).value for end in ENDS)).hull()
-    answer = answer.hull(inner)
-    outer = answer if proven else widest(problem).hull(answer)
-    failed = (misfit := max(kernel.law.misfit, law.misfit)) > MOST_MISFIT
-    stopped = f"a fitted law misses held-out rows by {misfit:.2f} standard deviations" if failed else "converged"
-    direct = set(problem.graph.observed) == {treatment, problem.outcome, *parents}
-    direct &= problem.graph.parents(problem.outcome) == {treatment, *parents}
+    witness, proven, gaps = functools.partial(build_witness, fitted), not kernel.law.fitted, bool(lacking.any())
+    direct = set(problem.graph.observed) == {treatment, outcome, *parents}
+    direct &= problem.graph.parents(outcome) == {treatment, *parents}
     return Solution(
-        outer if failed else answer,
+        answer,
         inner,
-        outer,
-        "unconverged" if failed else "searched" if not proven else "sharp" if direct and not gaps else "certified",
-        stopped,
-        witness,
+        answer if proven else widest(problem).hull(answer),
+        "searched" if not proven else "sharp" if direct and not gaps else "certified",
+        "converged",
+        witness if proven else Calibrated(witness, problem.encoded, inner, problem.seed),
         fitted.gamma == 1,
-        widest_sampling(problem, outer) if failed else Around(answer, functools.partial(_errors, fitted, arms)),
+        Around(ends, fitted.errors),
         None if proven else functools.partial(widest, problem),
         relied_on=tuple(filter(None, [kernel.smoothness(data)])),
-        ranges_used=(problem.outcome,) * (gaps or failed),
-        notes=(*[f"The answer is the outer interval, because {stopped}."] * failed, *[NOT_EXTRAPOLATED] * gaps),
+        ranges_used=(outcome,) * gaps,
+        notes=(overlap_note(data.weight @ lacking),) * gaps,
     )

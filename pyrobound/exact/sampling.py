@@ -16,13 +16,14 @@ import numpy as np
 import torch
 from scipy import sparse
 
-from pyrobound.data import Floats, Units, stream
+from pyrobound.data import Floats, Units, distinct, stream
 from pyrobound.exact.linear import SMALL_BLOCK, Constraints, Point, Programme
 from pyrobound.exact.polynomial import Fit, Points, System
 from pyrobound.exact.replay import Replay
 from pyrobound.exact.tables import MOST_ENTRIES, Array, Counted
 from pyrobound.solution import ENDS, SIGNS, End, Interval
 from pyrobound.uncertainty.errors import Error
+from pyrobound.uncertainty.groups import error_within
 from pyrobound.uncertainty.noise import Draws, Noise
 
 # Redrawn tables: the most, the fewest, and how many columns they may be solved for in all.
@@ -226,8 +227,25 @@ def _of_table(array: Array, slopes: Floats, gapped: bool) -> Error:
     assert isinstance(array.recipe, Counted)
     data, shares = array.recipe.data, array.values.ravel()
     row = (slopes - shares @ slopes) / data.rows
-    return replace(
-        Error.of_mean(data, slopes[array.recipe.cell]),
-        variance=EMPTY_CELL * float(np.square(row[shares == 0]).sum()),
-        unseen=max(row.max(), gapped / data.rows, 0.0),
+    error = Error.of_mean(data, slopes[array.recipe.cell]) if data.units.members is None else _clustered(array, slopes)
+    empty = Error(variance=EMPTY_CELL * float(np.square(row[shares == 0]).sum()))
+    return replace(error + empty, unseen=max(row.max(), gapped / data.rows, 0.0))
+
+
+def _clustered(array: Array, slopes: Floats) -> Error:
+    """Columns that do not vary within clusters split them into groups, such as arms, which may each hold few."""
+    assert isinstance(array.recipe, Counted)
+    data, cell, shape = array.recipe.data, array.recipe.cell, array.values.shape
+    parts, axes = (
+        sparse.coo_array(data.units.membership[:, data.origin]),
+        np.unravel_index(np.arange(len(slopes)), shape),
     )
+    clusters = len(np.unique(parts.row))
+    fixed = [each for each in axes if len(distinct([parts.row, each[cell][parts.col]], parts.nnz)[0]) == clusters]
+    of_cell = distinct(fixed, len(slopes))[1]
+    reach, group = np.array([np.ptp(slopes[of_cell == each]) for each in range(of_cell.max() + 1)]), of_cell[cell]
+    means = (np.bincount(group, data.weight * slopes[cell]) / np.maximum(np.bincount(group, data.weight), 1e-300))[
+        group
+    ]
+    weight = data.weight * (reach * (reach > 1e-9 * reach.max()))[group]
+    return error_within(data, group, weight, data.weight * (slopes[cell] - means)) + Error.of_mean(data, means)

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import special
 
-from pyrobound.data import Data, Floats, quantiles, stream
+from pyrobound.data import Data, Floats, quantiles
 from pyrobound.fitting.laws import Levels, MeanAndResidual
 
 # A continuous law is held at these ranks. They reach far into the tails, where rows that the fit missed will lie.
 EDGES = np.concatenate([[0], special.ndtr(np.linspace(-3, 3, 47)), [1]])
-# A network learns from half of the rows. Where a line will do, a ridge regression on seven eighths is much better.
-HALVINGS, RIDGES = 3, np.geomspace(0.1, 1000, 9)
 # In normal scores, over the fifth root of the rows.
 BANDWIDTH = 2.5
 
@@ -27,15 +25,14 @@ class Arms:
     shares: Floats
 
 
-def fit_arms(law: Levels | MeanAndResidual, treatment: str, doses: Sequence[float], seed: int) -> Arms:
+def fit_arms(law: Levels | MeanAndResidual, treatment: str, doses: Sequence[float]) -> Arms:
     data, column = law.data, law.column
-    under = [{**data.values, treatment: np.full(len(data), dose)} for dose in doses]
+    under = [{treatment: dose} for dose in doses]
     if isinstance(law, Levels):
         shares = np.array([law.held_out_shares(each) for each in under])
         return Arms(np.broadcast_to(column.points, shares.shape), shares)
     had, outcome = np.array([data.values[treatment] == dose for dose in doses]), data.values[column.name]
-    features = data.features([name for name in law.inputs if name != treatment]).astype(float)
-    means = _blend(data, had, outcome, np.array([law.held_out_mean(each) for each in under]), features, seed)
+    means = np.array([law.regression.held_out(each) for each in under])
     sizes = np.abs(outcome - means)
     usual = ((had * sizes) @ data.weight / (had @ data.weight))[:, None] + 1e-9 * column.spread
     fitted = np.array([law.held_out_size(each) for each in under]) * (data.weight @ np.abs(law.residuals()))
@@ -62,20 +59,3 @@ def _mix(data: Data, had: Floats, wanted: Floats, first: Floats, second: Floats)
     return first + np.clip((gap * (wanted - first)).sum() / ((gap * (second - first)).sum() or 1), 0, 1) * (
         second - first
     )
-
-
-def _blend(data: Data, had: Floats, outcome: Floats, means: Floats, features: Floats, seed: int) -> Floats:
-    rng, linear = stream(seed, "folds"), np.zeros((len(RIDGES), *means.shape))
-    fold = sum(2**place * data.units.halve(rng)[data.origin].round() for place in range(HALVINGS))
-    # The doses share their slopes but for a part that is held back more.
-    terms = np.array(
-        [np.hstack([np.full((len(data), 2), [1e3, 1e3 * side]), features, side * features]) for side in (-0.3, 0.3)]
-    )
-    own, weight = np.einsum("dn,dnt->nt", had, terms), data.weight * data.size * had.any(0)
-    for inside in (fold == place for place in np.unique(fold)):
-        weighted = own.T * (weight * ~inside)
-        spreads, turns = np.linalg.eigh(weighted @ own)
-        slopes = turns @ ((turns.T @ weighted @ outcome)[:, None] / (spreads[:, None] + RIDGES))
-        linear[:, :, inside] = np.moveaxis(terms[:, inside] @ slopes, 2, 0)
-    best = np.argmin((had * data.weight * (outcome - linear) ** 2).sum((1, 2)))
-    return _mix(data, had, outcome, linear[best], means)

@@ -10,11 +10,12 @@ import numpy as np
 
 from pyrobound.data import Data, Floats, Ints, Units, Values, stream
 from pyrobound.fitting.influence import Run
-from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel, trusted_grade
-from pyrobound.fitting.overlap import SCARCE
+from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel
+from pyrobound.fitting.overlap import SCARCE, trusted_grade
 from pyrobound.graphs.factors import causal_order, factorise
 from pyrobound.graphs.identify import descent, factors
 from pyrobound.graphs.mixed import Graph
+from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.uncertainty.errors import Error
 
 # A nested formula refits on rows simulated from the step before. If the data leave more than this share of those
@@ -93,7 +94,7 @@ class Formula:
 
 
 def apply_formula(
-    graph: Graph, data: Data, treatment: str, doses: Sequence[float], outcomes: Sequence[str], seed: int
+    graph: Graph, data: Data, treatment: str, doses: Sequence[float], outcomes: Sequence[str], settings: CrossFitting
 ) -> Formula:
     """Follow the ID algorithm, with a kernel for each conditional law in its answer."""
     groups, affected = factors(graph, treatment, outcomes), graph.descendants(treatment)
@@ -102,7 +103,7 @@ def apply_formula(
     while later := [g for g in groups if g not in fitted and graph.parents(*g) & frozenset().union(*fitted)]:
         fitted += later
     order, used, exact = causal_order(graph, list(data.columns)), list[Kernel](), True
-    final, simulations = dict[str, Kernel](), []
+    final, simulations, seed = dict[str, Kernel](), [], settings.seed
     for group in sorted(fitted, key=lambda group: min(map(order.index, group))):
         chain, source, rows = descent(graph, group), graph, data
         for ancestors, component in zip(chain[1::2], chain[2::2], strict=True):
@@ -111,7 +112,7 @@ def apply_formula(
             # Every member is fitted given these, so that no root is taken to be independent of the others.
             upstream = graph.parents(*component) - moved - component - frozenset().union(*fitted)
             kernels = [
-                fit_kernel(rows, factor.variable, factor.given | upstream, seed, moved=moved)
+                fit_kernel(rows, factor.variable, factor.given | upstream, settings, moved=moved)
                 for factor in factorise(part, [node for node in order if node in part.observed], component)
             ]
             used += kernels

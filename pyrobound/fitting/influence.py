@@ -21,6 +21,7 @@ from pyrobound.fitting.linear import smooth_terms
 from pyrobound.fitting.overlap import LEAST_RATIO
 from pyrobound.fitting.partition import indicators
 from pyrobound.uncertainty.errors import Error
+from pyrobound.uncertainty.groups import error_within, one_more_row
 
 # Slopes are averaged over this many units, and this many branches. Their noise adds about 1% to a variance.
 MOST_UNITS, MOST_BRANCHES = 8192, 100_000
@@ -155,9 +156,12 @@ class Step:
             own, asked = (indicators(at, max(map(np.max, cells)) + 1) for at in cells)
             mass = data.weight @ own
             inverse = sparse.diags_array(np.divide(1, mass, out=0 * mass, where=mass > 0))
-            noise = residuals
+            noise, group = residuals, cells[0]
         else:
-            own, asked = self._terms(law, data.values, len(data)), self._terms(law, self.given, count)
+            overlap, group = self.kernel.overlap, np.zeros(len(data), int)
+            assert overlap is not None
+            own = self._terms(law, data.values, overlap.own_ratio if law is self.kernel.law else None, len(data))
+            asked = self._terms(law, self.given, None, count)
             inverse = linalg.pinvh((own.T * data.weight) @ own, rtol=1e-9)
             # What these terms explain is corrected, so it is no longer noise. But no row may explain itself.
             leverage = (own @ inverse * own).sum(1) * data.weight / np.maximum(data.weight * data.size, 1)
@@ -169,24 +173,36 @@ class Step:
             moments = by_parent.T @ asked
             weights = inverse @ (moments.toarray() if sparse.issparse(moments) else moments).T
             representer = own @ weights
-            error = Error.of_mean(data, (representer * noise).sum(1))
-            error = replace(error, shift=float(data.weight @ (representer * residuals).sum(1)))
+            size, scores = np.ptp(representer, axis=1) if figures > 1 else representer[:, 0], representer * noise
+            error = error_within(
+                data, group, data.weight * size, data.weight * (scores.sum(1) - data.weight @ scores.sum(1))
+            )
+            shift = float(data.weight @ (representer * residuals).sum(1))
             if isinstance(law, Table):
-                # A cell's own mean hides one row's worth of its variance, and all of it if the cell has one row.
-                hidden = np.einsum("cf,fg,cg->", weights, (residuals.T * data.weight) @ residuals, weights)
-                worst = np.ptp(weights, axis=1).max() if figures > 1 else np.abs(weights).max() / 2
-                error = replace(error, variance=float(hidden) / data.rows**2, unseen=reach * worst / data.rows)
-            found.append(error)
+                unseen, bias = reach * np.abs(size).max() / (1 if figures > 1 else 2) / data.rows, 0.0
+            else:
+                unseen = one_more_row(data, size, (representer * residuals).sum(1), reach)
+                bias = (
+                    self._misfit(law)
+                    * float(np.sqrt(data.weight @ size**2))
+                    * (law.column.spread if figures == 1 else 0.5)
+                )
+            found.append(replace(error, shift=shift, unseen=unseen, bias=bias))
         return found
 
-    def _terms(self, law: Learned, given: Values, n: int) -> Floats:
+    def _misfit(self, law: Learned) -> float:
+        """The bias is a product of two errors. The representer is taken to err no less than the law does."""
+        assert self.kernel.overlap is not None
+        return law.misfit * min(max(each.misfit for each in (law, *self.kernel.overlap.laws)), 1)
+
+    def _terms(self, law: Learned, given: Values, ratio: Floats | None, n: int) -> Floats:
         """A line in each moved input, and a curve over its density; the other inputs; and products, as room allows."""
         data, overlap = law.data, self.kernel.overlap
         assert overlap is not None
         room = min(MOST_TERMS, data.rows / ROWS_PER_TERM)
         knots = max(2, round(min(KNOTS * data.rows**0.2, room / 2 / max(len(overlap.moved), 1))))
         curves = np.hstack([np.ones((n, 1)), *(smooth_terms(data, name, given, knots) for name in overlap.moved)])
-        ratio = np.exp(-np.maximum(overlap.log_ratio(given, n), np.log(LEAST_RATIO)))
+        ratio = 1 / np.maximum(overlap.ratio(given, n) if ratio is None else ratio, LEAST_RATIO)
         lines, others = (
             np.hstack([curves[:, :0], *(data.columns[name].terms(given[name]) for name in names)])
             for names in (overlap.moved, [name for name in self.kernel.reads if name not in overlap.moved])

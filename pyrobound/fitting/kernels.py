@@ -12,16 +12,14 @@ import numpy as np
 
 from pyrobound.data import Data, Floats, Ints, Values, stream
 from pyrobound.fitting.laws import Law, Regression, fit_law
-from pyrobound.fitting.overlap import KNOWN, SCARCE, UNKNOWN, Overlap
+from pyrobound.fitting.overlap import KNOWN, LEAST_RATIO, UNKNOWN, Overlap
 from pyrobound.graphs.mixed import unused_name
+from pyrobound.nuisance.folds import CrossFitting
 
-# The rows that one pass through a chain may grow to; networks take about a second for these.
+# The rows that one pass through a chain may grow to; stacks take a second or two for these.
 MOST_ROWS = 300_000
 # Evenly spaced quantiles converge fast, so more than this for one variable gain nothing.
 MOST_QUANTILES = 2048
-# While scarce points carry less than this share of a mean, the fit is trusted there: every unbounded covariate has
-# such tails. Above it, the outcome at scarce points may lie anywhere in its range.
-FORGIVEN_SHARE = 0.02
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,20 +41,24 @@ class Kernel:
         return {name: values[key] for name, key in self.reads.items()}
 
     def smoothness(self, data: Data) -> str:
-        """What the fit takes for granted, if anything."""
-        numbers = sorted(name for name in self.reads if not data.columns[name].discrete)
-        return f"the law of {self.variable} is continuous in {', '.join(numbers)}" if numbers and self.overlap else ""
+        return smoothness(data, self.variable, self.reads) if self.overlap else ""
 
     def doubt(self, given: Values, n: int) -> Ints:
         graded = self.overlap.doubt(given, n) if self.overlap else np.full(n, KNOWN)
         return np.where(self.law.empty(given, n), UNKNOWN, graded)
 
 
+def smoothness(data: Data, variable: str, inputs: Iterable[str]) -> str:
+    """What a fit takes for granted, if anything."""
+    numbers = sorted(name for name in inputs if not data.columns[name].discrete)
+    return f"the law of {variable} is piecewise smooth in {', '.join(numbers)}" if numbers else ""
+
+
 def fit_kernel(
     data: Data,
     variable: str,
     inputs: Iterable[str],
-    seed: int,
+    settings: CrossFitting,
     *,
     moved: Iterable[str] = (),
     keys: Mapping[str, str] | None = None,
@@ -64,23 +66,23 @@ def fit_kernel(
 ) -> Kernel:
     """Fit `variable` given `inputs`. An intervention changes those in `moved`; `keys` renames any that are read."""
     names = data.ordered(inputs)
-    options = (variable, names, tuple(name for name in names if name in set(moved)), seed, mean_matters)
+    options = (variable, names, tuple(name for name in names if name in set(moved)), settings, mean_matters)
     kernel = data.once(options, lambda: _fit(data, *options))
     return replace(kernel, reads={name: (keys or {}).get(name, name) for name in names})
 
 
 def _fit(
-    data: Data, variable: str, names: Sequence[str], changed: Sequence[str], seed: int, mean_matters: bool
+    data: Data, variable: str, names: Sequence[str], changed: Sequence[str], settings: CrossFitting, mean_matters: bool
 ) -> Kernel:
     present, recorded = ~np.isnan(data.values[variable]), None
     if not present.all():
         flag = unused_name("recorded", data.columns)
-        recorded = fit_law(data.with_column(flag, present.astype(float)), flag, names, seed)
+        recorded = fit_law(data.with_column(flag, present.astype(float)), flag, names, settings, moved=changed)
         data = data.where(present)
-    law = fit_law(data, variable, names, seed, mean_matters=mean_matters)
-    overlap = Overlap(law.data if isinstance(law, Regression) else data, names, changed, law.fitted, seed)
+    law = fit_law(data, variable, names, settings, moved=changed, mean_matters=mean_matters)
+    overlap = Overlap(data, names, changed, law.fitted, settings)
     if isinstance(law, Regression):
-        law.target(changed, overlap.inverse_ratio)
+        law.target(overlap.laws, 1 / np.maximum(overlap.own_ratio, LEAST_RATIO))
     return Kernel(variable, {}, law, data.columns[variable].points, overlap, recorded)
 
 
@@ -147,8 +149,3 @@ def unfold(
         branches = Branches(branches.values, branches.start, branches.weight, doubt, exact)
         branches = branches.split(kernel.variable, drawn, shares, chance)
         yield branches
-
-
-def trusted_grade(scarce_share: float) -> int:
-    """The worst grade of doubt at which a fit is still believed."""
-    return SCARCE if scarce_share <= FORGIVEN_SHARE else KNOWN

@@ -1,4 +1,4 @@
-"""The conditional law of one variable: a table where the data fill one, and cross-fitted networks where they do not."""
+"""The conditional law of one variable: a table where the data fill one, and cross-fitted stacks where they do not."""
 
 from __future__ import annotations
 
@@ -13,18 +13,19 @@ from scipy.special import softmax
 from pyrobound.data import Column, Data, Floats, Ints, Values
 from pyrobound.fitting.critic import unexplained
 from pyrobound.fitting.lottery import Lottery
-from pyrobound.fitting.nets import classify, regress
 from pyrobound.fitting.partition import bins, renumber
-from pyrobound.fitting.roughness import refine, roughness
+from pyrobound.nuisance.folds import CrossFitting
+from pyrobound.nuisance.means import ConditionalMean, cell_of, fills_table, fit_mean
 
-# A table is exact for the data's distribution. It is used while it is small, or has this many rows to a cell.
-SMALL_TABLE = 32
-ROWS_PER_CELL = 20
 # Residuals are pooled among at least this many rows, in at most this many bins of the mean and of the spread.
 ROWS_PER_POOL = 200
 MEAN_BINS, SPREAD_BINS = 8, 4
 # An input that the others all but determine keeps this share of itself, so that its shift stays finite.
 LEAST_UNEXPLAINED = 0.01
+# This many of a variable's commonest levels get a stack each. Newton's method then gives a number its fitted mean.
+MOST_STACKED_LEVELS, TILTING_STEPS = 8, 12
+# A number with this share of its rows at its least value, such as a cost, has residuals in proportion to its mean.
+LEAST_ATOM = 0.05
 
 
 class Law(ABC):
@@ -64,31 +65,29 @@ class Learned(Law):
         """Each row's chance of each level."""
 
     @abstractmethod
+    def own_quantiles(self, levels: dict[str, float], chance: float) -> Floats:
+        """Each row's quantile, with some inputs set to `levels`."""
+
+    @abstractmethod
     def ranks(self) -> Floats:
         """The least and the most rank that each row's value has in its law."""
 
 
-def fit_law(data: Data, variable: str, inputs: Sequence[str], seed: int, *, mean_matters: bool = False) -> Law:
+def fit_law(
+    data: Data,
+    variable: str,
+    inputs: Sequence[str],
+    settings: CrossFitting,
+    *,
+    moved: Sequence[str] = (),
+    mean_matters: bool = False,
+) -> Learned:
     """`mean_matters` says that only the mean bears on the answer, so draws must keep it and may lose some shape."""
-    cells = math.prod(len(data.columns[name].levels) for name in inputs)
-    if data.discrete(inputs) and cells <= max(SMALL_TABLE, data.size / ROWS_PER_CELL):
+    if fills_table(data, inputs):
         return Table(data, variable, inputs)
-    return fit_regression(data, variable, inputs, seed, mean_matters)
-
-
-def fit_regression(
-    data: Data, variable: str, inputs: Sequence[str], seed: int, mean_matters: bool = False
-) -> Regression:
-    """Fit once, and again with finer features for any input that the held-out residuals still depend on."""
-
-    def regression(rows: Data) -> Regression:
-        if rows.columns[variable].discrete:
-            return Levels(rows, variable, inputs, seed)
-        return MeanAndResidual(rows, variable, inputs, seed, mean_matters)
-
-    first = regression(data)
-    finer = refine(data, first.rough)
-    return first if finer is data else regression(finer)
+    if data.columns[variable].discrete:
+        return Levels(data, variable, inputs, settings, moved)
+    return MeanAndResidual(data, variable, inputs, settings, moved, mean_matters)
 
 
 class Table(Learned):
@@ -107,10 +106,7 @@ class Table(Learned):
         self._lottery = Lottery(cell, weight)
 
     def _code(self, given: Values, n: int) -> Ints:
-        code = np.zeros(n, int)
-        for column in self.inputs:
-            code = code * len(column.levels) + column.index(given[column.name])
-        return code
+        return cell_of(self.data, [column.name for column in self.inputs], given, n)
 
     def locate(self, given: Values, n: int) -> Ints:
         code = self._code(given, n)
@@ -121,6 +117,12 @@ class Table(Learned):
 
     def own_shares(self) -> Floats:
         return self.shares(self.data.values, len(self.data))
+
+    def own_quantiles(self, levels: dict[str, float], chance: float, rows: Data | None = None) -> Floats:
+        """With `rows`, for those in place of the table's own."""
+        data = self.data if rows is None else rows
+        given = {**data.values, **{name: np.full(len(data), at) for name, at in levels.items()}}
+        return self.draw(given, np.full(len(data), chance))
 
     def ranks(self) -> Floats:
         data, cell = self.data, self.locate(self.data.values, len(self.data))
@@ -142,39 +144,42 @@ class Table(Learned):
 
 
 class Regression(Learned):
-    """What the two kinds of network share: their inputs, and a shift that removes the bias of their smoothing."""
+    """What the two kinds of fitted law share: their stacks, and a shift that removes the bias of their smoothing."""
 
-    rough: dict[str, float]  # the pattern that each numeric input leaves in the held-out residuals
     _errors: Floats  # each row's held-out residual
     _response: Floats  # how fast each row's mean moves with the shift
 
-    def __init__(self, data: Data, variable: str, inputs: Sequence[str], seed: int) -> None:
-        self.data, self.column, self.inputs, self._seed = data, data.columns[variable], tuple(inputs), seed
-        self._moved: Sequence[str] = ()
-        self._slopes = np.zeros(1)
+    def __init__(
+        self, data: Data, variable: str, inputs: Sequence[str], settings: CrossFitting, moved: Sequence[str]
+    ) -> None:
+        self.data, self.column, self.inputs = data, data.columns[variable], tuple(inputs)
+        self._settings, self._moved = settings, moved
+        self._slopes: Floats | None = None
 
-    def _audit(self, features: Floats, residuals: Floats) -> None:
+    def _fit(self, target: Floats) -> ConditionalMean:
+        within = [self.column.name] * (not self._moved)
+        return fit_mean(self.data, target, self.inputs, self._settings, self._moved, within)
+
+    def _audit(self, residuals: Floats) -> None:
         data = self.data
-        self.rough = roughness(data, self.inputs, residuals)
-        self.misfit = max([unexplained(features, residuals, data.weight, data.size, self._seed), *self.rough.values()])
+        self.misfit = unexplained(data.features(self.inputs), residuals, data.weight, data.size, self._settings.seed)
 
-    def target(self, moved: Sequence[str], inverse_ratio: Floats) -> None:
-        """Shift the law along the `moved` inputs, so that no error in the others' part passes for an effect.
+    def target(self, laws: Sequence[Learned], inverse_ratio: Floats) -> None:
+        """Shift the law along the moved inputs, so that no error in the others' part passes for an effect.
 
         One discrete input gets a shift at each level, under inverse propensities, which makes the average of the
-        means doubly robust. Otherwise the shift is linear, and is fitted on what the other inputs leave unexplained.
+        means doubly robust. Otherwise the shift is linear, and is fitted on what the moved inputs' own `laws` leave
+        unexplained.
         """
-        data, others = self.data, [name for name in self.inputs if name not in moved]
-        if not (moved and others and self.column.ordered):
+        data = self.data
+        if not (laws and self.column.ordered):
             return
-        self._moved = moved
         terms = self._terms(data.values, len(data))
-        if len(moved) == 1 and data.discrete(moved):
+        if len(laws) == 1 and laws[0].column.discrete:
             probes = terms * inverse_ratio[:, None]
         else:
-            features, probes = data.features(others), terms.copy()
-            net = regress(features, terms[:, 1:], data.halves, data.size, self._seed + 2)
-            probes[:, 1:] -= (1 - LEAST_UNEXPLAINED) * net.held_out(features, data.halves)
+            explained = np.hstack([np.zeros((len(data), 1)), *map(_expected_terms, laws)])
+            probes = terms - (1 - LEAST_UNEXPLAINED) * explained
         weighted = probes.T * data.weight
         self._slopes = np.linalg.lstsq(weighted * self._response @ terms, weighted @ self._errors, rcond=1e-9)[0]
 
@@ -192,69 +197,107 @@ class Regression(Learned):
         return np.hstack([np.ones((n, 1)), *(column.terms(given[column.name], column.discrete) for column in columns)])
 
     def _shift(self, given: Values, n: int) -> Floats:
-        return self._terms(given, n) @ self._slopes
+        return np.zeros(n) if self._slopes is None else self._terms(given, n) @ self._slopes
+
+
+def _expected_terms(law: Learned) -> Floats:
+    column = law.column
+    if column.discrete:
+        return law.own_shares() @ column.terms(column.points, by_level=True)
+    return column.terms(law.data.values[column.name] - law.residuals())
 
 
 class Levels(Regression):
-    """A classifier."""
+    """A stack for each of the commonest levels against the rest. The others share what is left, as in all the rows.
 
-    def __init__(self, data: Data, variable: str, inputs: Sequence[str], seed: int) -> None:
-        super().__init__(data, variable, inputs, seed)
-        column, features = self.column, data.features(inputs)
-        level = column.index(data.values[variable])
-        self._net = classify(features, column.rank[level], len(column.levels), data.halves, data.size, seed)
-        self.held_out = shares = self._held_out(features)
+    A number with many levels has a stack for its mean instead, and the shares of the rows whose means are alike.
+    """
+
+    def __init__(
+        self, data: Data, variable: str, inputs: Sequence[str], settings: CrossFitting, moved: Sequence[str]
+    ) -> None:
+        super().__init__(data, variable, inputs, settings, moved)
+        column, values = self.column, data.values[variable]
+        level, count = column.index(values), len(column.levels)
+        self._by_mean = column.ordered and count > MOST_STACKED_LEVELS
+        self._stacked = np.array([1]) if count == 2 else np.argsort(column.rank)[:MOST_STACKED_LEVELS]
+        self._means = [self._fit(values)] if self._by_mean else [self._fit(level == each) for each in self._stacked]
+        fit, pool = self._means[0].held_out(), np.zeros(len(data), int)
+        if self._by_mean:
+            pool = bins(fit, data.weight, max(min(4 * MEAN_BINS, int(data.size / ROWS_PER_POOL * 2)), 1))
+        self._edges = _upper_edges(fit, pool)[:-1]
+        usual = np.bincount(pool * count + level, data.weight, (pool.max() + 1) * count).reshape(-1, count)
+        self._usual: Floats = usual + 1e-3 * usual.mean(0)
+        self.held_out = shares = self.held_out_shares({})
         mean = shares @ column.points
-        self._errors = data.values[variable] - mean
+        self._errors = values - mean
         self._response = (shares * (column.points - mean[:, None]) ** 2).sum(1)
-        residuals = 2 * ((level[:, None] == np.arange(len(column.levels))) - shares)
-        self._audit(features, residuals)
+        self._audit(2 * ((level[:, None] == self._stacked) - shares[:, self._stacked]))
 
     def shares(self, given: Values, n: int) -> Floats:
-        return self._shifted(self._net(self.data.features(self.inputs, given))[:, self.column.rank], given)
+        return self._tilted(self._shares([mean(given, n) for mean in self._means]), self._shift(given, n))
 
     def own_shares(self) -> Floats:
-        return self._shifted(np.log(self.held_out + 1e-300), self.data.values)
+        return self._tilted(self.held_out, self._shift(self.data.values, len(self.data)))
 
-    def held_out_shares(self, given: Values) -> Floats:
-        """For the data's rows with other inputs, each from the network that was not trained on it."""
-        return self._held_out(self.data.features(self.inputs, given))
+    def held_out_shares(self, levels: dict[str, float]) -> Floats:
+        """For the data's rows with some inputs set otherwise, each from models that were not trained on it."""
+        return self._shares([mean.held_out(levels) for mean in self._means])
 
-    def _held_out(self, features: Floats) -> Floats:
-        return softmax(self._net.held_out(features, self.data.halves)[:, self.column.rank], axis=1)
+    def _shares(self, fits: Sequence[Floats]) -> Floats:
+        shares, points = self._usual[np.searchsorted(self._edges, fits[0])], self.column.points
+        if not self._by_mean:
+            shares[:, self._stacked] = 0
+            shares *= ((1 - np.sum(fits, axis=0)).clip(1e-9) / np.maximum(shares.sum(1), 1e-300))[:, None]
+            shares[:, self._stacked] = np.transpose(fits) + 1e-12
+        shares /= shares.sum(1, keepdims=True)
+        for _ in range(TILTING_STEPS * self._by_mean):
+            mean, reach = shares @ points, 1 / self.column.spread
+            variance = (shares * (points - mean[:, None]) ** 2).sum(1) + 1e-300
+            shares = self._tilted(shares, ((fits[0] - mean) / variance).clip(-reach, reach))
+        return shares
 
-    def _shifted(self, logits: Floats, given: Values) -> Floats:
-        tilt = self._shift(given, len(logits))[:, None] * (self.column.points - self.column.centre)
-        return softmax(logits + tilt, axis=1)
+    def _tilted(self, shares: Floats, slope: Floats) -> Floats:
+        return softmax(np.log(shares + 1e-300) + slope[:, None] * (self.column.points - self.column.centre), axis=1)
 
     def mean(self, given: Values, n: int) -> Floats:
         return self.shares(given, n) @ self.column.points
 
     def draw(self, given: Values, chance: Floats) -> Floats:
-        passed = self.shares(given, len(chance)).cumsum(1)[:, :-1] <= chance[:, None]
-        return self.column.points[passed.sum(1)]
+        return self._quantiles(self.shares(given, len(chance)), chance[:, None])
+
+    def own_quantiles(self, levels: dict[str, float], chance: float) -> Floats:
+        return self._quantiles(self.held_out_shares(levels), chance)
+
+    def _quantiles(self, shares: Floats, chance: Floats | float) -> Floats:
+        return self.column.points[(shares.cumsum(1)[:, :-1] <= chance).sum(1)]
 
 
 class MeanAndResidual(Regression):
     """A fitted mean, plus the held-out residual of a row whose fitted mean and spread are alike."""
 
-    def __init__(self, data: Data, variable: str, inputs: Sequence[str], seed: int, mean_matters: bool) -> None:
-        super().__init__(data, variable, inputs, seed)
-        column, features, self._mean_matters = self.column, data.features(inputs), mean_matters
-        standard = (data.values[variable] - column.centre) / column.spread
-        self._net = regress(features, standard[:, None], data.halves, data.size, seed)
-        fit = self._net.held_out(features, data.halves)[:, 0]
-        errors = standard - fit
-        self._audit(features, errors[:, None])
-        self._errors, self._response = errors * column.spread, np.ones(len(data))
+    def __init__(
+        self,
+        data: Data,
+        variable: str,
+        inputs: Sequence[str],
+        settings: CrossFitting,
+        moved: Sequence[str],
+        mean_matters: bool,
+    ) -> None:
+        super().__init__(data, variable, inputs, settings, moved)
+        column, values, self._mean_matters = self.column, data.values[variable], mean_matters
+        self.regression = self._fit(values)
+        fit = (self.regression.held_out() - column.centre) / column.spread
+        self._errors, self._response = values - self.regression.held_out(), np.ones(len(data))
+        self._audit(self._errors[:, None] / column.spread)
+        self._atom = column.kind != "count" and data.weight @ (values == column.low) >= LEAST_ATOM
 
         pools = max(int(data.size / ROWS_PER_POOL), 1)
-        spread_bins = 1 if mean_matters else min(SPREAD_BINS, math.isqrt(pools))
-        self._spread_net, size = None, np.zeros(len(data))
-        if spread_bins > 1:
-            sizes = np.abs(errors) / (data.weight @ np.abs(errors) or 1)
-            self._spread_net = regress(features, sizes[:, None], data.halves, data.size, seed + 1)
-            size = self._spread_net.held_out(features, data.halves)[:, 0]
+        spread_bins = 1 if mean_matters or self._atom else min(SPREAD_BINS, math.isqrt(pools))
+        sizes = np.abs(self._errors) / (data.weight @ np.abs(self._errors) or 1)
+        self._size = self._fit(sizes) if spread_bins > 1 else None
+        size = self.held_out_size({})
         coarse = bins(size, data.weight, spread_bins)
         pool = np.zeros(len(data), int)
         for place in range(coarse.max() + 1):
@@ -268,41 +311,49 @@ class MeanAndResidual(Regression):
         self._edges = _upper_edges(2 * coarse + _squash(fit), pool)
         self._last_pool = _upper_edges(pool, coarse).astype(int)
 
-        centred = self._errors - (np.bincount(pool, data.weight * self._errors) / np.bincount(pool, data.weight))[pool]
-        order = np.argsort(centred, kind="stable")
-        self._residuals, self._lottery = centred[order], Lottery(pool[order], data.weight[order])
-        self._reach = np.maximum([_upper_edges(-centred, pool), _upper_edges(centred, pool)], 1e-300)
+        def pooled(amounts: Floats) -> Floats:
+            return (np.bincount(pool, data.weight * amounts) / np.bincount(pool, data.weight))[pool]
+
+        self._own = self._errors - pooled(self._errors)
+        if self._atom:
+            usual = pooled(values - column.low)
+            self._own = np.divide(values - column.low, usual, out=np.ones(len(data)), where=usual > 0) - 1
+        order = np.argsort(self._own, kind="stable")
+        self._residuals, self._lottery = self._own[order], Lottery(pool[order], data.weight[order])
+        self._reach = np.maximum([_upper_edges(-self._own, pool), _upper_edges(self._own, pool)], 1e-300)
 
     def ranks(self) -> Floats:
-        return self._lottery.ranks(self._pool, self.residuals(), self._residuals)
+        return self._lottery.ranks(self._pool, self._own if self._atom else self.residuals(), self._residuals)
 
-    def held_out_mean(self, given: Values) -> Floats:
-        """For the data's rows with other inputs, each from the network that was not trained on it."""
-        fit = self._net.held_out(self.data.features(self.inputs, given), self.data.halves)[:, 0]
-        return self.column.centre + self.column.spread * fit
-
-    def held_out_size(self, given: Values) -> Floats:
-        """Likewise the residual's mean size, over that of all the rows."""
-        net, data = self._spread_net, self.data
-        return net.held_out(data.features(self.inputs, given), data.halves)[:, 0] if net else np.ones(len(data))
+    def held_out_size(self, levels: dict[str, float]) -> Floats:
+        """The residual's mean size at each row with some inputs set otherwise, over that of all the rows."""
+        return self._size.held_out(levels) if self._size else np.ones(len(self.data))
 
     def _centre(self, fit: Floats, given: Values) -> Floats:
-        column = self.column
-        return np.clip(column.centre + column.spread * fit + self._shift(given, len(fit)), column.low, column.high)
+        return np.clip(fit + self._shift(given, len(fit)), self.column.low, self.column.high)
 
     def mean(self, given: Values, n: int) -> Floats:
-        return self._centre(self._net(self.data.features(self.inputs, given))[:, 0], given)
+        return self._centre(self.regression(given, n), given)
 
     def draw(self, given: Values, chance: Floats) -> Floats:
-        column, features = self.column, self.data.features(self.inputs, given)
-        fit = self._net(features)[:, 0]
-        coarse = np.searchsorted(self._spread_edges, self._spread_net(features)[:, 0]) if self._spread_net else 0
-        pool = np.minimum(np.searchsorted(self._edges, 2 * coarse + _squash(fit)), self._last_pool[coarse])
-        mean, residual = self._centre(fit, given), self._residuals[self._lottery.draw(pool, chance)]
+        fit = self.regression(given, len(chance))
+        size = self._size(given, len(chance)) if self._size else np.ones(len(chance))
+        return self._quantiles(fit, size, self._centre(fit, given), chance)
+
+    def own_quantiles(self, levels: dict[str, float], chance: float) -> Floats:
+        fit = self.regression.held_out(levels)
+        return self._quantiles(fit, self.held_out_size(levels), fit, np.full(len(fit), chance))
+
+    def _quantiles(self, fit: Floats, size: Floats, mean: Floats, chance: Floats) -> Floats:
+        """Those of the pools that have this fit and this size of residual, about this mean."""
+        column, coarse = self.column, np.searchsorted(self._spread_edges, size)
+        place = 2 * coarse + _squash((fit - column.centre) / column.spread)
+        pool = np.minimum(np.searchsorted(self._edges, place), self._last_pool[coarse])
+        residual, scale = self._residuals[self._lottery.draw(pool, chance)], mean - column.low if self._atom else 1.0
         if self._mean_matters:
-            room, reach = np.stack([mean - column.low, column.high - mean]), self._reach[:, pool]
+            room, reach = np.stack([mean - column.low, column.high - mean]), self._reach[:, pool] * scale + 1e-300
             residual = residual * (np.minimum(room, reach) / reach).min(0)
-        value = mean + residual
+        value = column.low + scale * (1 + residual) if self._atom else mean + residual
         if column.kind == "count":
             # The low digits of `chance` round up or down at random, which keeps the mean.
             value = np.floor(value + chance * 2**10 % 1)

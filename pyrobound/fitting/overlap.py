@@ -3,63 +3,148 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
+from numpy.typing import NDArray
+from scipy import special
 
 from pyrobound.data import Data, Floats, Ints, Values, stream
-from pyrobound.fitting.nets import Net, classify
+from pyrobound.fitting.laws import Learned, fit_law
+from pyrobound.graphs.mixed import unused_name
+from pyrobound.nuisance.folds import CrossFitting
+from pyrobound.nuisance.means import ConditionalMean, fit_mean
 
 # The grades of doubt about a law at one point.
 KNOWN, SCARCE, UNKNOWN = 0, 1, 2
 # A point is scarce if the data hold its combination of values this much more rarely than chance would,
 LEAST_RATIO = 0.01
 # or if it lies in a region where chance would put this many rows, and the data have at most this share of them,
-FEWEST_EXPECTED, BARREN_RATIO = 20, 0.002
+FEWEST_EXPECTED, EMPTY_RATIO = 20, 0.002
 # or if one of its values is this many standard deviations from any that was seen.
 WIDEST_GAP = 0.25
+# While scarce points carry less than this share of a mean, the fit is trusted there: every unbounded covariate has
+# such thin tails. A region that begins at an edge is no tail, and is never trusted.
+FORGIVEN_SHARE = 0.02
 
-NOT_EXTRAPOLATED = (
-    "The intervention can lead to combinations of values that the data hardly ever show. Nothing is extrapolated: "
-    "there, the outcome may be anywhere in its range."
-)
+
+def overlap_note(share: float) -> str:
+    return (
+        f"{share:.1%} of the units lack overlap: the intervention takes them to combinations of values that the data "
+        "hardly ever show. Nothing is extrapolated to them, and their outcome may be anywhere in its range."
+    )
+
+
+def trusted_grade(scarce_share: float) -> int:
+    """The worst grade of doubt at which a fit is still believed."""
+    return SCARCE if scarce_share <= FORGIVEN_SHARE else KNOWN
+
+
+@dataclass(frozen=True)
+class Positivity:
+    """The fitted ratios of densities up to which a point is scarce, and up to which it is unknown."""
+
+    scarce: float = LEAST_RATIO
+    unknown: float = 0.0
+
+    @classmethod
+    def of(cls, ratio: Floats, found: Floats, expected: Floats) -> Positivity:
+        """From the units at each held-out ratio, and those that chance would put there.
+
+        A learner is slow to grow sure that something never happens, but it ranks well. So the units are counted.
+        """
+        order = np.argsort(ratio, kind="stable")
+        ratio, found, expected = ratio[order], np.cumsum(found[order]), np.cumsum(expected[order])
+        empty = np.flatnonzero((found <= EMPTY_RATIO * expected) & np.append(np.diff(ratio) > 0, True))
+        if not len(empty):
+            return cls()
+        last = empty[-1]
+        beside = np.interp(2 * expected[last], expected, found) - found[last]
+        edge = beside >= max(FEWEST_EXPECTED, found[last] / EMPTY_RATIO / 10)
+        return cls(max(LEAST_RATIO, ratio[last] * (expected[last] >= FEWEST_EXPECTED)), ratio[last] * edge)
+
+    def doubt(self, ratio: Floats) -> Ints:
+        return np.where(ratio <= self.unknown, UNKNOWN, np.where(ratio <= self.scarce, SCARCE, KNOWN))
+
+
+def lacks_overlap(
+    data: Data, had: NDArray[np.bool_], chance: Floats, stake: Floats, among: Floats
+) -> NDArray[np.bool_]:
+    """The rows for which a treatment is too rare to be reweighted to. They are sought `among` some of the rows.
+
+    `stake` is each row's part in the query.
+    """
+    share, units = data.weight @ had, data.weight * data.size * among
+    if not (units * had).any():
+        return np.ones(len(data), bool)
+    doubt = Positivity.of(chance / share, units * had, units * share).doubt(chance / share)
+    return doubt > trusted_grade(data.weight @ (stake * (doubt == SCARCE)) / (data.weight @ stake or 1))
 
 
 class Overlap:
-    """Grades the points at which an intervention asks for a law. It can change only the inputs in `moved`."""
+    """Grades the points at which an intervention asks for a law. It can change only the inputs in `moved`.
 
-    def __init__(self, data: Data, inputs: Sequence[str], moved: Iterable[str], smoothed: bool, seed: int) -> None:
-        self._data, self._inputs = data, tuple(inputs)
-        self._seen = {name: np.unique(data.values[name]) for name in data.ordered(moved)}
-        self._net: Net | None = None
-        # For each row: its weight if the moved inputs were independent of the rest, over its real one.
-        self.inverse_ratio = np.ones(len(data))
+    The ratio at a point is how much likelier it is in the data than if the moved inputs were independent of the rest.
+    """
+
+    def __init__(
+        self, data: Data, inputs: Sequence[str], moved: Iterable[str], smoothed: bool, settings: CrossFitting
+    ) -> None:
+        self._data, self._seen = data, {name: np.unique(data.values[name]) for name in data.ordered(moved)}
+        self.laws: list[Learned] = []  # of each moved input, given those that stay
+        self._classifier: ConditionalMean | None = None
+        self._positivity: Positivity | None = None
+        self.own_ratio = np.ones(len(data))  # at each row, from fits that did not see it
         if smoothed and self._seen and len(inputs) > 1:
-            self._fit(seed)
+            others = [name for name in inputs if name not in self._seen]
+            self.laws = [fit_law(data, name, others, settings, mean_matters=True) for name in self._seen if others]
+            self._fit(inputs, settings)
 
-    def _fit(self, seed: int) -> None:
-        """Tell real rows from ones whose moved inputs come from other rows. The odds are the ratio of densities."""
-        data, rng = self._data, stream(seed, "shuffle")
-        mixed = dict(data.values)
-        for name in self._seen:
-            mixed[name] = data.values[name][rng.choice(len(data), len(data), p=data.weight)]
-        features = np.vstack([data.features(self._inputs, mixed), data.features(self._inputs)])
-        real, halves = np.repeat([0, 1], len(data)), np.tile(data.halves, 2)
-        self._net = classify(features, real, 2, halves, data.size, seed)
-        odds = np.diff(self._net.held_out(features, halves))[:, 0]
-        self.inverse_ratio = np.exp(-np.maximum(odds[len(data) :], np.log(LEAST_RATIO)))
-        # A network is slow to grow sure that something never happens, but it ranks well. So count rows too.
-        order = np.argsort(odds, kind="stable")
-        found, expected = np.cumsum((data.size * halves.sum(0) * [real, 1 - real])[:, order], axis=1)
-        barren = (expected >= FEWEST_EXPECTED) & (found <= BARREN_RATIO * expected)
-        self._least_odds = odds[order][barren].max(initial=np.log(LEAST_RATIO))
+    def _fit(self, inputs: Sequence[str], settings: CrossFitting) -> None:
+        """Set the rows beside copies whose moved inputs come from other rows. The odds of a real one are the ratio."""
+        data, rng, rows = self._data, stream(settings.seed, "shuffle"), len(self._data)
+        mixed = {name: data.values[name][rng.choice(rows, rows, p=data.weight)] for name in self._seen}
+        both = data.taken(np.tile(np.arange(rows), 2), np.tile(data.weight, 2), data.size)
+        both = replace(both, values={**both.values, **{at: np.append(mixed[at], data.values[at]) for at in mixed}})
+        real = np.repeat([0.0, 1.0], rows)
+        own = [
+            law.own_shares() if law.column.discrete else data.values[law.column.name] - law.residuals()
+            for law in self.laws
+        ]
+        hints = self._hints(both.values, [np.concatenate([each, each]) for each in own])
+        if len(self._seen) == 1 and data.discrete(self._seen):
+            (ratio,) = hints.values()
+        else:
+            for name, values in hints.items():
+                both = both.with_column(name, values, "continuous")
+            self._classifier = fit_mean(both, real, [*inputs, *hints], settings)
+            ratio = _odds(self._classifier.held_out())
+        units = 2 * both.weight * data.size
+        self.own_ratio, self._positivity = ratio[rows:], Positivity.of(ratio, units * real, units * (1 - real))
+
+    def _hints(self, given: Values, fits: Sequence[Floats]) -> dict[str, Floats]:
+        """For each moved input, its own ratio if it is discrete, and else the size of its residual."""
+        data, found = self._data, {}
+        for law, fit in zip(self.laws, fits, strict=True):
+            column, values = law.column, given[law.column.name]
+            if column.discrete:
+                level = column.index(values)
+                usual = np.bincount(column.index(data.values[column.name]), data.weight, len(column.levels))
+                hint = fit[np.arange(len(level)), level] / np.maximum(usual[level], 1e-300)
+            else:
+                hint = (values - fit) / column.spread
+            found[unused_name(f"surprise of {column.name}", data.columns)] = hint
+        return found
 
     @property
     def moved(self) -> tuple[str, ...]:
         return tuple(self._seen)
 
-    def log_ratio(self, given: Values, n: int) -> Floats:
-        """How much likelier these inputs are in the data than if the moved ones were independent of the rest."""
-        return np.diff(self._net(self._data.features(self._inputs, given)))[:, 0] if self._net else np.zeros(n)
+    def ratio(self, given: Values, n: int) -> Floats:
+        if self._positivity is None:
+            return np.ones(n)
+        hints = self._hints(given, [(law.shares if law.column.discrete else law.mean)(given, n) for law in self.laws])
+        return _odds(self._classifier({**given, **hints}, n)) if self._classifier else next(iter(hints.values()))
 
     def doubt(self, given: Values, n: int) -> Ints:
         scarce, unknown = np.zeros((2, n), bool)
@@ -68,6 +153,9 @@ class Overlap:
             gap = np.abs(values - seen[np.searchsorted((seen[1:] + seen[:-1]) / 2, values)])
             unknown |= (gap > 1e-9 * column.spread) & (column.discrete | (values < seen[0]) | (values > seen[-1]))
             scarce |= gap > WIDEST_GAP * column.spread
-        if self._net is not None:
-            scarce |= self.log_ratio(given, n) < self._least_odds
-        return np.where(unknown, UNKNOWN, np.where(scarce, SCARCE, KNOWN))
+        graded = np.where(unknown, UNKNOWN, np.where(scarce, SCARCE, KNOWN))
+        return np.maximum(graded, self._positivity.doubt(self.ratio(given, n))) if self._positivity else graded
+
+
+def _odds(chance: Floats) -> Floats:
+    return np.exp(special.logit(chance.clip(1e-9, 1 - 1e-9)))

@@ -6,7 +6,7 @@ The criterion is the complete one: block every path that is not causal, with not
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence, Set
 
 import networkx as nx
 
@@ -111,3 +111,20 @@ def adjustment_sets(graph: Graph | str, treatment: Names, outcome: Names) -> lis
                 "is_adjustment_set, or mark the nodes that you would not adjust for as hidden."
             )
     return sorted((tuple(sorted(each)) for each in found), key=lambda each: (len(each), each))
+
+
+def back_door_set(
+    graph: Graph, treatment: str, outcomes: Sequence[str], kept: Set[str], order: Sequence[str]
+) -> frozenset[str] | None:
+    """Covariates that hold `kept` and block every back-door path, less any that tell nothing more of the outcomes.
+
+    >>> sorted(back_door_set(Graph(edges=["zx", "cx", "cy", "wy", "xy"]), "x", ["y"], set(), "zcwxy"))
+    ['c', 'w']
+    """
+    cut = graph.subgraph(graph.observed, without=[(treatment, child) for child in graph.children(treatment)])
+    given = graph.ancestors(treatment, *outcomes, *kept) - graph.descendants(treatment)
+    if given & set(outcomes) or not cut.separated([treatment], outcomes, given):
+        return None
+    for name in (each for each in order if each in given - kept - graph.parents(*outcomes)):
+        given -= {name} if cut.separated([name], outcomes, given - {name}) else set()
+    return given

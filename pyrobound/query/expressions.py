@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
-from collections.abc import Callable, Iterator, Mapping, Set
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
@@ -141,6 +142,23 @@ def monomials(expression: Any) -> Iterator[tuple[float, Any]]:
             continue
         for (first, left), (second, right) in itertools.product(monomials(part.left), monomials(part.right)):
             yield from summands(left * right, weight * first * second)
+
+
+def factors(expression: Any) -> list[Any]:
+    """The parts that `*` joins."""
+    joined = isinstance(expression, Apply) and expression.symbol == "*"
+    return [*factors(expression.left), *factors(expression.right)] if joined else [expression]
+
+
+def product(parts: Sequence[Any]) -> Any:
+    return math.prod(parts[1:], start=parts[0]) if parts else 1.0
+
+
+def as_observed(expression: Any) -> Any:
+    """The same function of the variables as they are, under no intervention."""
+    if isinstance(expression, Apply):
+        return Apply(expression.symbol, as_observed(expression.left), as_observed(expression.right))
+    return Var(expression.name) if isinstance(expression, Var) else expression
 
 
 def variables(expression: Any, nested: bool = False) -> Iterator[Var]:

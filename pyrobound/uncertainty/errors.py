@@ -26,6 +26,7 @@ class Error:
     # The variance that equal residuals would give; and the sum of its parts' squares over their degrees of freedom.
     design_variance: float = 0.0
     design_noise: float = 0.0
+    bias: float = 0.0  # how large a bias of either sign the fits may have left
 
     @classmethod
     def of(cls, data: Data, amounts: Floats, rows: Ints | slice = slice(None)) -> Error:
@@ -63,6 +64,7 @@ class Error:
             ),
             self.design_variance + other.design_variance,
             self.design_noise + other.design_noise,
+            self.bias + other.bias,
         )
 
     def __mul__(self, factor: float) -> Error:
@@ -75,4 +77,5 @@ class Error:
             tuple(each * factor for each in self.rivals),
             factor**2 * self.design_variance,
             factor**4 * self.design_noise,
+            abs(factor) * self.bias,
         )

@@ -19,6 +19,8 @@ from pyrobound.uncertainty.errors import Error
 ALONE = 0.99
 # No interval is given once one such unit carries this share of the variance.
 MOST_UNMEASURED = 0.5
+# Past about this many events, their own spread measures their noise.
+FEW_EVENTS = 4
 
 
 def error_within(data: Data, group: Ints, weight: Floats, scores: Floats) -> Error:
@@ -55,3 +57,19 @@ def error_within(data: Data, group: Ints, weight: Floats, scores: Floats) -> Err
         design_variance=pooled * float(design.sum()),
         design_noise=pooled**2 * float((by_group**2 / np.maximum(count - 1, 1)).sum()),
     )
+
+
+def one_more_row(data: Data, weight: Floats, scores: Floats, step: float) -> float:
+    """How far one more row, of the kind that skews the residuals, would move a mean of `weight` times a residual.
+
+    A rare event may by chance not be there at all. So while the residuals add up to few of a discrete outcome's
+    `step`, such a row is worth that step.
+    """
+    used = np.flatnonzero(weight)
+    if not len(used):
+        return 0.0
+    share, residuals = data.weight[used], scores[used] / weight[used]
+    squares, typical = share @ residuals**2, share @ weight[used] ** 2 / (share @ np.abs(weight[used]))
+    skew = abs(share @ residuals**3) / squares if squares else 0.0
+    rare = step / (1 + squares * data.rows / step**2 / FEW_EVENTS) if step else 0.0
+    return float(max(skew, rare) * typical / data.rows)

@@ -76,6 +76,7 @@ class Noise:
                 above, below = self.linear(top), 1 + self.linear(bottom)
                 # Where the denominator may have either sign, no value is ruled out (Fieller; Anderson and Rubin).
                 drawn += np.where((below > 0) | (not self.cautious), above / below, sign * math.inf)
+            drawn += sign * error.bias * self.cautious
             if self.cautious and error.unseen:
                 drawn += sign * error.unseen * self._one_more_row
             for rival in error.rivals if self.cautious else ():

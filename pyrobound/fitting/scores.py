@@ -1,0 +1,209 @@
+"""The doubly robust score of a mean under one level of a treatment (Robins, Rotnitzky and Zhao, 1994).
+
+With treatment A, covariates C, a factor h(A, C) and an outcome Y, the mean of h Y(a) is that of
+
+    h Y  if A = a,  and else  h m(C);    plus, if A = a,  w(C) (Y - m(C)),
+
+where m(C) = E[Y | A = a, C], and w(C) = sum over b != a of h(b, C) P(b | C) / P(a | C). The bias of fitted m and w is
+the mean product of their errors. Each row's m and w come from models that were not trained on it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyrobound.data import Data, Floats
+from pyrobound.fitting.critic import unexplained
+from pyrobound.fitting.overlap import lacks_overlap
+from pyrobound.nuisance.folds import CrossFitting
+from pyrobound.nuisance.means import cell_of, fills_table, fit_mean
+from pyrobound.uncertainty.errors import Error
+from pyrobound.uncertainty.groups import error_within, one_more_row
+
+# A propensity is at least this, over the root of the units times their logarithm, times the treatment's own share.
+# For equal arms that is the floor of Gruber et al. (2022).
+FLOOR = 10.0
+# The cross-fitting is repeated until the split's noise is this share of the weighted residuals', or this many times.
+SPLIT_SHARE, MOST_REPEATS = 0.2, 6
+# With this many rows in every arm, one split is that steady.
+STEADY_ROWS = 2500
+# Learners smooth, so they leave a little of the confounding that they find. The interval reaches further that way, by
+# at most this share of what was removed and this many standard errors of the weighted residuals.
+LEFT_SHARE, LEFT_ERRORS = 0.25, 0.9
+
+
+@dataclass(frozen=True, eq=False)
+class Arm:
+    """One level of the treatment. `odds` is w, and is zero in the rows without that level."""
+
+    data: Data
+    had: NDArray[np.bool_]
+    factor: Floats
+    odds: Floats
+    unknown: NDArray[np.bool_]  # the rows without that level that lack overlap
+
+    def centred(self, target: Floats, mean: Floats) -> Floats:
+        """The regression, moved so that the weighted residuals sum to nothing."""
+        weight = self.data.weight * np.abs(self.odds)
+        return mean + weight @ (target - mean) / (weight.sum() or 1)
+
+    def scores(self, outcome: Floats, target: Floats, mean: Floats) -> Floats:
+        """By row, and zero where it is unknown. The rows with the level stand in for the others by their `target`."""
+        mean = self.centred(target, mean)
+        return self.factor * np.where(self.had, outcome, mean * ~self.unknown) + self.odds * (target - mean)
+
+    def error(self, outcome: Floats, target: Floats, mean: Floats, group: NDArray[np.int64], step: float) -> Error:
+        """The residuals of each `group` were centred. `step` is that of a discrete outcome."""
+        data, mean = self.data, self.centred(target, mean)
+        weight = self.had * self.factor + self.odds
+        residuals = self.had * self.factor * (outcome - mean) + self.odds * (target - mean)
+        residuals -= np.abs(weight) * (data.weight @ residuals) / (data.weight @ np.abs(weight) or 1)
+        within = error_within(data, group, data.weight * weight, data.weight * residuals)
+        error = within + Error.of_mean(data, self.scores(outcome, target, mean) - residuals)
+        return replace(error, unseen=one_more_row(data, weight, residuals, step))
+
+
+@dataclass(frozen=True, eq=False)
+class Propensity:
+    """The chance of each level of a discrete treatment, given covariates."""
+
+    data: Data
+    treatment: str
+    covariates: tuple[str, ...]
+    settings: CrossFitting
+
+    def chance(self, level: float, repeats: Sequence[int] = ()) -> Floats:
+        data, points = self.data, self.data.columns[self.treatment].points
+        fitted = points[1] if len(points) == 2 and level in points else level
+        mean = fit_mean(
+            data, data.values[self.treatment] == fitted, self.covariates, self.settings, (), [self.treatment]
+        )
+        return mean.held_out(None, repeats) if fitted == level else 1 - mean.held_out(None, repeats)
+
+    def arm(self, level: float, factors: Mapping[float, Floats] | Floats, repeats: Sequence[int] = ()) -> Arm:
+        """`factors` is h by row, or else h at each level of the treatment."""
+        data, values = self.data, self.data.values[self.treatment]
+        had, chance = values == level, self.chance(level, repeats)
+        if isinstance(factors, Mapping):
+            factor = sum(((values == at) * each for at, each in factors.items()), np.zeros(len(data)))
+            others = {at: each for at, each in factors.items() if at != level and each.any()}
+            stand_in = sum((each * self.chance(at, repeats) for at, each in others.items()), np.zeros(len(data)))
+            among = np.any([np.zeros(len(data)), *others.values()], axis=0)
+        else:
+            factor, stand_in, among = factors, factors * (1 - chance), factors != 0
+        share, units = float(data.weight @ had), max(data.size, 3)
+        if fills_table(data, self.covariates):
+            lacking, floor = chance == 0, 1e-300
+        else:
+            lacking = lacks_overlap(data, had, chance, np.abs(factor), among)
+            floor = max(share * min(FLOOR / math.sqrt(units) / math.log(units), 0.5), 1e-300)
+        odds = (had & ~lacking) * stand_in / np.maximum(chance, floor)
+        lacking |= not odds.any()
+        # The weights are made to add up to the rows that they stand in for (Hájek).
+        odds *= data.weight @ np.abs(factor * (~had & ~lacking)) / (data.weight @ np.abs(odds) or 1)
+        return Arm(data, had, factor, odds, lacking & ~had & (factor != 0))
+
+
+@dataclass(frozen=True, eq=False)
+class Adjusted:
+    """The sum over some levels a of a weight times the mean of h Y(a)."""
+
+    propensity: Propensity
+    outcome: Floats
+    factors: Mapping[float, Floats] | Floats
+    weights: Mapping[float, float]
+
+    @property
+    def data(self) -> Data:
+        return self.propensity.data
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self.data.ordered([self.propensity.treatment, *self.propensity.covariates])
+
+    def _fits(self, repeats: Sequence[int]) -> dict[float, tuple[Arm, Floats]]:
+        propensity, name = self.propensity, self.propensity.treatment
+        mean = fit_mean(self.data, self.outcome, self.inputs, propensity.settings, [name])
+        return {
+            at: (propensity.arm(at, self.factors, repeats), mean.held_out({name: at}, repeats)) for at in self.weights
+        }
+
+    def _scores(self, fits: Mapping[float, tuple[Arm, Floats]]) -> Floats:
+        each = [self.weights[at] * arm.scores(self.outcome, self.outcome, mean) for at, (arm, mean) in fits.items()]
+        return np.sum(each, axis=0)
+
+    def _reweighting_error(self, fits: Mapping[float, tuple[Arm, Floats]]) -> float:
+        """The standard error of the weighted residuals, which is the scale of all that the fits can do."""
+        y = self.outcome
+        each = [self.weights[at] * arm.odds * (y - arm.centred(y, mean)) for at, (arm, mean) in fits.items()]
+        return Error.of_mean(self.data, np.sum(each, axis=0)).spread
+
+    @cached_property
+    def _repeated(self) -> tuple[int, float]:
+        """How often the cross-fitting is repeated, and the variance that the splits still leave."""
+        data, asked = self.data, self.propensity.settings.repeats
+        values = data.values[self.propensity.treatment]
+        fewest = min(min(data.weight @ (values == at), data.weight @ (values != at)) for at in self.weights)
+        if asked == 1 or fills_table(data, self.inputs) or (asked is None and fewest * data.size >= STEADY_ROWS):
+            return 1, 0.0
+        scores, noise = [self._scores(first := self._fits([0]))], 0.0
+        for count in range(2, (asked or MOST_REPEATS) + 1):
+            scores.append(self._scores(self._fits([count - 1])))
+            gaps = scores - np.mean(scores, axis=0)
+            # Few splits measure their own spread poorly. The rows' differences measure most of it well.
+            by_row = sum(Error.of_mean(data, each).spread ** 2 for each in gaps)
+            noise = (by_row + np.square(gaps @ data.weight).sum()) / 2 / (count - 1) / count
+            if asked is None and noise <= (SPLIT_SHARE * self._reweighting_error(first)) ** 2:
+                break
+        return len(scores), float(noise)
+
+    @cached_property
+    def fits(self) -> dict[float, tuple[Arm, Floats]]:
+        """Each level's weights and regression, from predictions that are averaged over the repeats."""
+        return self._fits(range(self._repeated[0]))
+
+    @property
+    def scores(self) -> Floats:
+        return self._scores(self.fits)
+
+    def error(self, level: float, target: Floats, mean: Floats) -> Error:
+        """That of one level's mean, before its weight."""
+        data, arm, seen = self.data, self.fits[level][0], np.unique(self.outcome)
+        group = cell_of(data, self.inputs * fills_table(data, self.inputs), data.values, len(data))
+        step = float(np.diff(seen).min()) if 1 < len(seen) <= 2 else 1.0 * np.isin(seen, (0, 1)).all()
+        return arm.error(self.outcome, target, mean, group, step)
+
+    @cached_property
+    def allowances(self) -> list[Error]:
+        """For the lower end and the upper: the noise of the splits, and the bias that the fits may have left."""
+        data, y, fits = self.data, self.outcome, self.fits
+        if fills_table(data, self.inputs):
+            return [Error()] * 2
+        removed = 0.0
+        for level, (arm, mean) in fits.items():
+            odds = data.weight @ (arm.factor * (~arm.had & ~arm.unknown)) * (arm.odds != 0)
+            plain = replace(arm, odds=odds / (data.weight @ (arm.odds != 0) or 1))
+            removed += self.weights[level] * data.weight @ (arm.scores(y, y, mean) - plain.scores(y, y, 0 * mean))
+        left = math.copysign(min(LEFT_SHARE * abs(removed), LEFT_ERRORS * self._reweighting_error(fits)), removed)
+        shared = Error(variance=self._repeated[1], bias=self._audited_bias())
+        return [shared + Error(shift=min(left, 0.0)), shared + Error(shift=max(left, 0.0))]
+
+    def _audited_bias(self) -> float:
+        """By Cauchy and Schwarz, the bias is at most the product of the errors that a critic finds in the two fits."""
+        data, bias, seed = self.data, 0.0, self.propensity.settings.seed
+        features = data.features(self.propensity.covariates)
+        for level, (arm, mean) in self.fits.items():
+            if (used := arm.odds != 0).any():
+                share, residuals = data.weight @ used, (self.outcome - arm.centred(self.outcome, mean))[used, None]
+                regression = unexplained(features[used], residuals, data.weight[used], data.size * share, seed)
+                balance = (arm.odds - arm.factor * (~arm.had & ~arm.unknown))[:, None]
+                if regression:
+                    weights = unexplained(features, balance, data.weight, data.size, seed)
+                    bias += abs(self.weights[level]) * regression * weights
+        return bias

@@ -1,0 +1,83 @@
+"""The columns of the data as the learners see them: unit-free numbers, and codes for labels with many levels."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import special
+
+from pyrobound.data import Data, Floats, Ints, Values, distinct, quantiles
+
+# Up to this many labels each get an indicator, which trees and products can use. More get random effects.
+FEW_LABELS = 8
+# A number may be a code, such as a region's. It gets random effects too if it has this many rows to a value.
+ROWS_PER_VALUE, MOST_VALUES = 4, 2000
+# A number is also given as its normal score, joined at these, if their correlation is below the last figure.
+SCORES, SKEWED = np.linspace(-2.5, 2.5, 41), 0.95
+
+
+@dataclass(frozen=True, eq=False)
+class Features:
+    """Some units' inputs. A code of -1 is a value that the data do not have."""
+
+    numbers: Floats  # by column and unit
+    codes: Ints  # likewise
+
+    def __len__(self) -> int:
+        return self.numbers.shape[1]
+
+    def __getitem__(self, units: Ints | slice) -> Features:
+        return Features(self.numbers[:, units], self.codes[:, units])
+
+    def with_numbers(self, more: Floats) -> Features:
+        return Features(np.vstack([self.numbers, more], dtype=np.float32), self.codes)
+
+    def distinct(self) -> tuple[Ints, Ints]:
+        """A unit for each distinct set of inputs, and each unit's set."""
+        return distinct([*self.numbers, *self.codes], len(self)) if len(self) else (np.zeros(0, int),) * 2
+
+
+class Encoder:
+    def __init__(self, data: Data, inputs: Sequence[str], assigned: Sequence[str]) -> None:
+        self._columns = [data.columns[name] for name in inputs]
+        self._coded: dict[str, Floats] = {}  # the values that have codes, in rising order
+        self._scored: dict[str, tuple[Floats, Floats]] = {}  # quantiles, and their normal scores
+        for column in self._columns:
+            name, values = column.name, data.values[column.name]
+            seen = data.once(("values", name), lambda values=values: np.unique(values))  # type: ignore[misc]
+            repeated = FEW_LABELS < len(seen) <= min(data.rows / ROWS_PER_VALUE, MOST_VALUES)
+            # Random effects would tie each dose to its own few rows, where its neighbours say more.
+            if (repeated and name not in assigned) if column.ordered else len(column.levels) > FEW_LABELS:
+                self._coded[name] = seen
+            if column.ordered and len(seen) > FEW_LABELS and name not in assigned:
+                knots, place = np.unique(quantiles(values, data.weight, special.ndtr(SCORES)), return_inverse=True)
+                scores = np.bincount(place, SCORES) / np.bincount(place)
+                if len(knots) > 2 and np.corrcoef(values, np.interp(values, knots, scores))[0, 1] < SKEWED:
+                    self._scored[name] = knots, scores
+        widths = [len(self._numbers(place, data.values[each.name][:1])) for place, each in enumerate(self._columns)]
+        self.assigned = np.flatnonzero(np.repeat([each.name in assigned for each in self._columns], widths))
+
+    def __call__(self, given: Values, n: int) -> Features:
+        numbers = [self._numbers(place, given[each.name]) for place, each in enumerate(self._columns)]
+        codes = np.zeros((len(self._coded), n), np.int32)
+        for row, (name, seen) in zip(codes, self._coded.items(), strict=True):
+            place = np.searchsorted(seen, given[name]).clip(max=len(seen) - 1)
+            row[:] = np.where(seen[place] == given[name], place, -1)
+        scores = [np.interp(given[name], *each)[None] for name, each in self._scored.items()]
+        return Features(np.vstack([np.zeros((0, n)), *numbers, *scores], dtype=np.float32), codes)
+
+    def table(self, features: Features) -> Floats:
+        """By unit, as scikit-learn takes them: each number once, and an indicator for each label."""
+        labels = {each.name for each in self._columns if not each.ordered}
+        coded = zip(features.codes, self._coded.items(), strict=True)
+        marks = [codes == np.arange(len(seen))[:, None] for codes, (name, seen) in coded if name in labels]
+        return np.vstack([features.numbers[: len(features.numbers) - len(self._scored)], *marks], dtype=float).T
+
+    def _numbers(self, place: int, values: Floats) -> Floats:
+        column = self._columns[place]
+        if column.ordered and len(column.levels) != 2:
+            return ((values - column.centre) / column.spread).astype(np.float32)[None]
+        levels = 0 if column.name in self._coded else len(column.levels)
+        return column.rank[column.index(values)] == np.arange(levels == 2, levels)[:, None]

@@ -1,0 +1,158 @@
+"""The learners of a stack. Each is fitted once for every fold, to the rows of the others."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pyrobound.data import Floats, Ints
+from pyrobound.isolation import DEVICE
+from pyrobound.nuisance.features import FEW_LABELS, Encoder, Features
+from pyrobound.nuisance.folds import CrossFitting
+from pyrobound.nuisance.lines import Line, Training, fit_line
+from pyrobound.nuisance.network import fit_network
+from pyrobound.nuisance.terms import Curves, Terms, fit_terms
+from pyrobound.nuisance.trees import Splits, Trees, fit_trees
+
+# From a fold and some units, to their means on the target's standard scale.
+Member = Callable[[int, Features], Floats]
+
+# Terms are chosen from a table of no more values than this, or of this many rows.
+MOST_CURVE_VALUES, FEWEST_CURVE_ROWS = 2**23, 2000
+# The second set of trees sees only the numbers that most folds' terms use, or that gave the first this share of gain.
+LEAST_GAIN_SHARE = 0.12
+# It also sees sums and differences of this many of them, which turns a slanted edge into a straight one.
+MOST_TURNED, LEAST_INTERACTION = 4, 0.03
+
+
+class Constant:
+    def __init__(self, whole: Training, splits: Splits) -> None:
+        parts = (whole[taught] if len(taught) else whole for taught, _ in splits)
+        self._means = [float(part.mean(np.array(part.start))) for part in parts]
+
+    def __call__(self, fold: int, features: Features) -> Floats:
+        return np.full(len(features), self._means[fold])
+
+
+@dataclass(frozen=True, eq=False)
+class Lines:
+    lines: Sequence[Line]
+    assigned: Ints
+    binary: bool
+
+    def __call__(self, fold: int, features: Features) -> Floats:
+        return Training.inverse_link(self.lines[fold](features), self.binary)
+
+    def extended(self, fold: int, features: Features) -> Floats:
+        """The numbers, the line's index in the covariates, and each column's random effects. Later members use all."""
+        line = self.lines[fold]
+        parts = line.parts(features)
+        parts[0] -= line.slopes[self.assigned] @ features.numbers[self.assigned]
+        return features.with_numbers(parts).numbers
+
+
+@dataclass(frozen=True, eq=False)
+class Boosted:
+    """An index from chosen terms or a constant, plus what trees add to it."""
+
+    lines: Lines
+    starts: Sequence[Terms] | Sequence[float]
+    trees: Sequence[Trees] = ()
+    pairs: Sequence[tuple[int, int]] = ()
+
+    def __call__(self, fold: int, features: Features) -> Floats:
+        numbers, start = self.lines.extended(fold, features), self.starts[fold]
+        index = start(numbers) if isinstance(start, Terms) else start
+        index = index + (self.trees[fold](_turned(numbers, self.pairs)) if self.trees else 0)
+        return Training.inverse_link(np.asarray(index), self.lines.binary)
+
+
+def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int) -> list[Member]:
+    """A line; chosen terms; trees on top of those; and trees alone, on the numbers that matter."""
+    lines = Lines([fit_line(whole[taught], assigned) for taught, _ in splits], assigned, whole.binary)
+    plain = len(whole.features.numbers)
+    numbers = np.zeros((plain + 1 + len(whole.features.codes), len(whole.target)), np.float32)
+    for fold, (_, held) in enumerate(splits):
+        numbers[:, held] = lines.extended(fold, whole.features[held])
+    wide, curves = replace(whole, features=replace(whole.features, numbers=numbers)), Curves(numbers)
+
+    room, rng = max(MOST_CURVE_VALUES // len(curves), FEWEST_CURVE_ROWS), np.random.default_rng(0)
+    shown = np.sort(rng.permutation(len(whole.target))[:room])
+    table, terms = curves(numbers[:, shown], np.arange(len(curves))), []
+    for taught, _ in splits:
+        inside = np.isin(shown, taught)
+        terms.append(fit_terms(wide[shown[inside]], curves, table[:, inside], assigned))
+    on_terms = fit_trees(wide, splits, [each(numbers) for each in terms], np.arange(len(numbers)))
+
+    gains = np.sum([each.gains(len(numbers)) for each in on_terms], axis=0) * (on_terms[0].count > 2)
+    gains = gains / (gains.sum() or 1)
+    chosen = (np.mean([each.uses(len(numbers)) for each in terms], axis=0) > 0.5) | (gains > LEAST_GAIN_SHARE)
+    chosen[assigned] = True
+    joint = np.sum([each.interactions(len(numbers)) for each in terms], axis=0)
+    joint = (gains + joint / (joint.sum() or 1))[:plain]
+    ranked = (at for at in np.argsort(-joint).tolist() if joint[at] > LEAST_INTERACTION and at not in assigned)
+    turned = itertools.islice((at for at in ranked if len(np.unique(numbers[at])) > FEW_LABELS), MOST_TURNED)
+    pairs, starts = list(itertools.combinations(turned, 2)), [whole[taught].start for taught, _ in splits]
+    columns = np.flatnonzero(np.append(chosen | ~chosen.any(), np.ones(2 * len(pairs), bool)))
+    wider = replace(whole, features=replace(whole.features, numbers=_turned(numbers, pairs)))
+    alone = fit_trees(wider, splits, [np.full(len(whole.target), start) for start in starts], columns)
+
+    members: list[Member] = [lines, Boosted(lines, terms), Boosted(lines, terms, on_terms)]
+    members.append(Boosted(lines, starts, alone, pairs))
+    if DEVICE.get() != "cpu":
+        members.append(Networks(lines, [fit_network(wide, *split, seed) for split in splits]))
+    return members
+
+
+def _turned(numbers: Floats, pairs: Sequence[tuple[int, int]]) -> Floats:
+    return np.vstack(
+        [numbers, *(numbers[first] + sign * numbers[second] for first, second in pairs for sign in (1, -1))]
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Networks:
+    lines: Lines
+    networks: Sequence[Callable[[Floats], Floats]]
+
+    def __call__(self, fold: int, features: Features) -> Floats:
+        return Training.inverse_link(self.networks[fold](self.lines.extended(fold, features)), self.lines.binary)
+
+
+@dataclass(frozen=True, eq=False)
+class Estimators:
+    """The user's own. A fold whose target never varies has its one value in place of an estimator."""
+
+    fitted: Sequence[Any]
+    encode: Encoder
+    binary: bool
+
+    def __call__(self, fold: int, features: Features) -> Floats:
+        fitted, table = self.fitted[fold], self.encode.table(features)
+        if isinstance(fitted, float):
+            return np.full(len(features), fitted)
+        return fitted.predict_proba(table)[:, 1] if self.binary else np.ravel(fitted.predict(table))
+
+
+def user_member(whole: Training, splits: Splits, settings: CrossFitting, encode: Encoder) -> Member:
+    from sklearn.base import clone  # the user has loaded it already
+    from sklearn.utils.validation import has_fit_parameter
+
+    assert settings.learners
+    binary, fitted = whole.binary and settings.learners.classifier is not None, list[Any]()
+    for part in (whole[taught] for taught, _ in splits):
+        learner = clone(settings.learners.classifier if binary else settings.learners.regressor)
+        unseeded = [key for key, at in learner.get_params().items() if key.endswith("random_state") and at is None]
+        learner.set_params(**dict.fromkeys(unseeded, settings.seed % 2**32))
+        # Weights bear on how well a mean is fitted, and not on what it is. So a learner may do without them.
+        weighted = np.ptp(part.weight) > 0 and has_fit_parameter(learner, "sample_weight")
+        options = {"sample_weight": part.weight} if weighted else {}
+        varies = np.ptp(part.target) > 0
+        fitted.append(
+            learner.fit(encode.table(part.features), part.target, **options) if varies else float(part.target[0])
+        )
+    return Estimators(fitted, encode, binary)

@@ -1,0 +1,228 @@
+"""Regression on a few terms that are chosen from curves in each number, and products of those (Friedman, 1991)."""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyrobound.data import Floats, Ints
+from pyrobound.nuisance.lines import Training
+
+# Where a number's steps and hinges lie, as quantiles; and its bumps, whose widths are these shares of a step's gap.
+STEPS, HINGES, BUMPS = np.arange(1, 12) / 12, np.arange(1, 6) / 6, np.arange(1, 18, 2) / 18
+# Each round tries products with this many of the terms so far, and looks closely at this many candidates.
+ROUNDS, PARENTS, CANDIDATES = 4, 8, 32
+# A term must lower the sum of squares by this many variances. The best of a few hundred useless ones seldom does.
+LEAST_GAIN = 18.0
+# A fit has at most one term for this many rows, and a term at most this many factors.
+ROWS_PER_TERM, MOST_FACTORS = 10, 3
+# Newton steps after each round.
+NEWTON_STEPS = 3
+# With fewer numbers than this, each is tried as a plain term whatever its score.
+FEW_NUMBERS = 40
+
+CONSTANT, LINE, SQUARE, LOGARITHM, STEP, HINGE, BUMP = range(7)
+
+
+class Curves:
+    """A constant, each number, and then curves in each number that has more than two values."""
+
+    def __init__(self, numbers: Floats) -> None:
+        kinds: list[tuple[int, int, float, float]] = [(CONSTANT, 0, 0, 0)]
+        kinds += [(LINE, place, 0, 0) for place in range(len(numbers))]
+        for place, values in enumerate(numbers):
+            if not ((values > values.min()) & (values < values.max())).any():
+                continue
+            ordered = np.sort(values)
+            steps, hinges, bumps = (np.unique(ordered[(at * len(values)).astype(int)]) for at in (STEPS, HINGES, BUMPS))
+            widths = np.gradient(bumps) if len(bumps) > 2 else ()
+            margin = 0.1 * (ordered[len(values) // 2] - ordered[0]) + 1e-3
+            kinds += [(SQUARE, place, 0, 0), (LOGARITHM, place, ordered[0] - margin, margin)]
+            kinds += [(STEP, place, at, 0) for at in steps[steps < ordered[-1]]]
+            kinds += [(HINGE, place, at, 0) for at in hinges[hinges < ordered[-1]]]
+            kinds += [(BUMP, place, at, width) for at, width in zip(bumps, widths, strict=False)]
+        kind, column, self._place, self._width = np.array(kinds, np.float32).T
+        self.kind, self.column, self.lines = kind.astype(int), np.where(kind, column, -1).astype(int), 1 + len(numbers)
+        self._centre, self._spread = np.zeros(len(kinds), np.float32), np.ones(len(kinds), np.float32)
+        raw = self(numbers, np.arange(len(kinds)))
+        self._centre, self._spread = raw.mean(1) * (kind > 0), np.where(raw.std(1) > 1e-6, raw.std(1), np.float32(1))
+
+    def __len__(self) -> int:
+        return len(self.kind)
+
+    def moved(self, curve: int, place: float) -> Curves:
+        """The same curves, with one of them in another place."""
+        found = copy.copy(self)
+        found._place = np.where(np.arange(len(self)) == curve, np.float32(place), self._place)
+        return found
+
+    def slope(self, curve: int) -> float:
+        """How far a step rises."""
+        return 1 / float(self._spread[curve])
+
+    def __call__(self, numbers: Floats, wanted: Ints) -> Floats:
+        found = np.ones((len(wanted), numbers.shape[1]), np.float32)
+        for kind in np.unique(self.kind[wanted[wanted > 0]]):
+            rows = np.flatnonzero(self.kind[wanted] == kind)
+            at = wanted[rows]
+            gap, width = numbers[self.column[at]] - self._place[at, None], self._width[at, None]
+            if kind == LOGARITHM:
+                found[rows] = np.log(np.maximum(gap, width))
+            elif kind == BUMP:
+                found[rows] = np.exp(-0.5 * np.minimum(np.square(gap / width), 50))
+            else:
+                found[rows] = gap > 0 if kind == STEP else gap.clip(min=0) if kind == HINGE else gap
+                found[rows] *= gap if kind == SQUARE else 1
+        return (found - self._centre[wanted, None]) / self._spread[wanted, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """An index that is a weighted sum of products of curves. It keeps within the values that it had in training."""
+
+    curves: Curves
+    factors: Ints  # by term; the curve 0 is the constant
+    weights: Floats
+    limits: tuple[float, float]
+
+    def __call__(self, numbers: Floats) -> Floats:
+        used, place = np.unique(self.factors, return_inverse=True)
+        terms = self.curves(numbers, used)[place].prod(1)
+        return (self.weights.astype(np.float32) @ terms).clip(*self.limits).astype(float)
+
+    def uses(self, width: int) -> Floats:
+        """Whether each number is in some term."""
+        return np.isin(np.arange(width), self.curves.column[self.factors])
+
+    def interactions(self, width: int) -> Floats:
+        """The squared weights of the products that each number is in."""
+        term, place = np.nonzero((self.factors > 0) & (self.factors[:, 1:2] > 0))
+        return np.bincount(self.curves.column[self.factors[term, place]], self.weights[term] ** 2, width)
+
+
+def fit_terms(training: Training, curves: Curves, table: Floats, forced: Ints) -> Terms:
+    """`table` holds each curve at the training rows. The numbers in `forced` are terms, and parents, from the start."""
+    factors = np.zeros((1 + len(forced), MOST_FACTORS), int)
+    factors[1:, 0] = 1 + forced
+    kept, squares = len(factors), np.square(table)
+    terms = table[factors[:, 0]].astype(float)
+    weights = _refit(training, terms, np.append(training.start, np.zeros(len(forced))))
+    most = max(training.weight.sum() / ROWS_PER_TERM, kept + 1)
+    for turn in range(ROUNDS):
+        weight, residual, noise = training.working(weights @ terms)
+        order = np.argsort(-np.abs(weights[kept:]) * terms[kept:].std(1))
+        parents = factors[np.append(np.arange(kept), kept + order[:PARENTS])]
+        # A product's factors may act alone, or with others.
+        parents = np.vstack([parents, _alone(np.unique(parents))])
+        parents = np.unique(parents[parents[:, -1] == 0], axis=0)
+        tried = _candidates(table, squares, curves, parents, weight * residual, training.weight, turn == 0)
+        pool = np.vstack([factors, tried])
+        values = np.vstack([terms, table[tried].prod(1)])
+        chosen = _stepwise(values, weight, weights @ terms + residual, noise, len(factors), kept, most, training.binary)
+        if turn and np.array_equal(chosen[0], np.arange(len(factors))):
+            break
+        factors, terms = pool[chosen[0]], values[chosen[0]]
+        weights = _refit(training, terms, chosen[1]) if training.binary else chosen[1]
+        if len(steps := np.unique(factors[curves.kind[factors] == STEP])):
+            for step in steps:
+                curves = curves.moved(step, _best_cut(training, curves, table, factors, weights, weights @ terms, step))
+                table[step] = curves(training.features.numbers, np.array([step]))[0]
+                squares[step], holding = np.square(table[step]), (factors == step).any(1)
+                terms[holding] = table[factors[holding]].prod(1)
+            weights = _refit(training, terms, weights)
+    index = weights @ terms
+    return Terms(curves, factors, weights, (float(index.min()), float(index.max())))
+
+
+def _best_cut(
+    training: Training, curves: Curves, table: Floats, factors: Ints, weights: Floats, index: Floats, step: int
+) -> float:
+    """Where a step fits best. On a fixed grid, two fits would miss the same sliver, and leave its confounding in."""
+    holding, values = (factors == step).any(1), training.features.numbers[curves.column[step]]
+    rise = (
+        weights[holding] @ table[np.where(factors[holding] == step, 0, factors[holding])].prod(1) * curves.slope(step)
+    )
+    below = index - rise * (table[step] > 0)
+    order = np.argsort(values, kind="stable")
+    gains = np.cumsum((training.loss(below + rise) - training.loss(below))[order])[:-1]
+    best, values = int(np.where(np.diff(values[order]) > 0, gains, -np.inf).argmax()), values[order]
+    return float(min((values[best] + values[best + 1]) / 2, np.nextafter(values[best + 1], values[best])))
+
+
+def _candidates(
+    table: Floats, squares: Floats, curves: Curves, parents: Ints, scores: Floats, rows: Floats, pairs: bool
+) -> Ints:
+    """The products of a parent and a curve with the highest score statistics. These allow for uneven noise."""
+    found, statistics = [], []
+    lines = _alone(np.arange(1, curves.lines))
+    for each, count in [(parents, len(table)), *[(lines, curves.lines)] * pairs]:
+        moved = table[each].prod(1) * scores.astype(np.float32)
+        variance = (np.square(moved) / rows.astype(np.float32)) @ squares[:count].T
+        statistic = np.square(moved @ table[:count].T) / (variance + 1e-20)
+        same = (np.where(each > 0, curves.column[each], -2)[:, :, None] == curves.column[:count]).any(1)
+        statistic[same] = 0
+        # Each parent keeps a few curves in each number, so that near copies of one do not crowd the others out.
+        best = np.argsort(-statistic, axis=None)[: 8 * CANDIDATES]
+        parent, curve = np.unravel_index(best, statistic.shape)
+        key = parent * curves.lines + curves.column[curve] + 1
+        order = np.argsort(key, kind="stable")
+        place = np.empty(len(key), int)
+        place[order] = np.arange(len(key)) - np.searchsorted(key[order], key[order])
+        keep = (place < np.where(each[parent, 0] > 0, 2, 8)) & (statistic[parent, curve] > LEAST_GAIN / 3)
+        found.append(np.column_stack([each[parent, :-1], curve])[keep])
+        statistics.append(statistic[parent, curve][keep])
+    best = np.argsort(-np.concatenate(statistics), kind="stable")[:CANDIDATES]
+    products = -np.sort(-np.vstack(found)[best], axis=1)
+    # With a product go its factors.
+    alone = np.append(products, np.arange(curves.lines if pairs and curves.lines <= FEW_NUMBERS else 1))
+    return np.unique(np.vstack([products, _alone(np.unique(alone))]), axis=0)
+
+
+def _alone(curves: Ints) -> Ints:
+    """Terms of one factor each."""
+    return np.pad(curves[:, None], [(0, 0), (0, MOST_FACTORS - 1)])
+
+
+def _stepwise(
+    values: Floats, weight: Floats, target: Floats, noise: float, start: int, kept: int, most: float, known: bool
+) -> tuple[Ints, Floats]:
+    """Efroymson's forward and backward selection, by sweeping. It begins with `start` terms and never drops `kept`."""
+    both = np.vstack([values, target])
+    swept = (both * weight) @ both.T
+    sizes, inside, rows = swept.diagonal()[:-1].copy(), np.zeros(len(values), bool), weight.sum()
+    swept[:-1, :-1] += np.diag(1e-8 * sizes + 1e-12 + 0.5 * known * (np.arange(len(sizes)) > 0))
+
+    def sweep(at: int) -> None:
+        pivot, column = swept[at, at], swept[at].copy()
+        swept[:] -= np.outer(column, column / pivot)
+        swept[at] = swept[:, at] = column / abs(pivot)
+        swept[at, at], inside[at] = -1 / pivot, not inside[at]
+
+    for at in range(start):
+        sweep(at)
+    for _ in range(2 * len(values)):
+        noise = noise if known else max(swept[-1, -1], 0) / max(rows - inside.sum(), 1) + 1e-7
+        pivots = swept.diagonal()[:-1]
+        gains = swept[-1, :-1] ** 2 / np.abs(pivots) / noise
+        losses = np.where(inside & (np.arange(len(gains)) >= kept), gains, np.inf)
+        gains = np.where(~inside & (pivots > 1e-4 * sizes), gains, 0)
+        if losses.min() < LEAST_GAIN / 2:
+            sweep(int(losses.argmin()))
+        elif gains.max() > LEAST_GAIN and inside.sum() < most:
+            sweep(int(gains.argmax()))
+        else:
+            break
+    return np.flatnonzero(inside), swept[-1, :-1][inside]
+
+
+def _refit(training: Training, terms: Floats, weights: Floats) -> Floats:
+    penalty = np.append(1e-9, np.full(len(terms) - 1, 0.5 if training.binary else 1e-6))
+    for _ in range(NEWTON_STEPS if training.binary else 1):
+        weight, residual, _ = training.working(weights @ terms)
+        weighted = terms * weight
+        weights = weights + np.linalg.solve(
+            weighted @ terms.T + np.diag(penalty), weighted @ residual - penalty * weights
+        )
+    return weights
