@@ -119,6 +119,16 @@ def read_column(
     """Read a column that stands for `rows` observations. A missing value comes back as NaN."""
     if kind is not None and kind not in get_args(Kind):
         raise ValueError(f"kinds= gives {name!r} the kind {kind!r}. Choose from {', '.join(get_args(Kind))}.")
+    if isinstance(series.dtype, pd.ArrowDtype) and hasattr(arrow := series.dtype.pyarrow_dtype, "index_type"):
+        # An Arrow dictionary is a Categorical. Arrow's own conversion fails on one that lists a null.
+        chunks = series.array.__arrow_array__().chunks
+        listed = pd.Index([level for chunk in chunks for level in chunk.dictionary.drop_null().to_pylist()]).unique()
+        listed = listed if arrow.ordered else listed.sort_values()
+        codes = [
+            listed.get_indexer([*chunk.dictionary.to_pylist(), None])[chunk.indices.cast("int64").fill_null(-1)]
+            for chunk in chunks
+        ]
+        series = pd.Series(pd.Categorical.from_codes(np.concatenate(codes), listed, arrow.ordered), series.index)
     values, labels, ordered = _parse(name, series)
     seen = ~np.isnan(values) & (weight > 0)
     if not seen.any():

@@ -2,8 +2,12 @@ import io
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 import pytest
 from truth import read_data
+
+import pyrobound as pb
+from pyrobound.data.columns import read_column
 
 RNG = np.random.default_rng(0)
 
@@ -55,3 +59,34 @@ def test_an_ambiguous_file_gets_a_message_that_names_the_cause(text, message):
 def test_dates_are_refused_with_the_fix():
     with pytest.raises(ValueError, match="number of days"):
         read_data(pd.DataFrame({"v": pd.to_datetime(["2020-01-01", "2021-01-01"])}), ["v"])
+
+
+def dictionary(codes, levels, ordered=False, index="int8"):
+    return pa.DictionaryArray.from_arrays(pa.array(codes, index), levels, ordered=ordered)
+
+
+@pytest.mark.parametrize(
+    ("chunks", "kind", "levels", "cells"),
+    [
+        ([dictionary([0, 1, None], ["b", "a"])], "binary", ("a", "b"), ["b", "a", None]),
+        ([dictionary([0, 2, 1], ["b", None, "a"])], "binary", ("a", "b"), ["b", "a", None]),
+        ([dictionary([1, None], ["b", "a"], index="uint32")], "binary", ("a", "b"), ["a", None]),
+        ([dictionary([0], ["c"]), dictionary([0, 1], ["b", "a"])], "categorical", ("a", "b", "c"), ["c", "b", "a"]),
+        ([dictionary([2, 0], ["low", "mid", "high"], True)], "ordinal", ("low", "mid", "high"), ["high", "low"]),
+        ([dictionary([0, 1, None], [True, False])], "binary", (False, True), [True, False, None]),
+        ([dictionary([0, 1, 2, None], [30, 10, 20])], "categorical", (10, 20, 30), [30, 10, 20, None]),
+    ],
+)
+def test_an_arrow_dictionary_is_read_as_a_categorical(chunks, kind, levels, cells):
+    series = pd.Series(pd.arrays.ArrowExtensionArray(pa.chunked_array(chunks)))
+    column, values = read_column("v", series, np.ones(len(cells)), len(cells), None, ())
+    assert (column.kind, column.levels) == (kind, levels)
+    assert [None if np.isnan(value) else levels[column.index(value)] for value in values] == cells
+
+
+def test_a_frame_of_arrow_dictionaries_gives_manskis_bounds():
+    cells = {"x": ["pill", "pill", "none", "none"], "y": [1, 0, 1, 0], "n": [40, 10, 20, 30]}
+    encoded = pa.table({name: pa.array(values).dictionary_encode() for name, values in cells.items()})
+    data = encoded.to_pandas(types_mapper=pd.ArrowDtype)
+    result = pb.bound("x -> y; x <-> y", data, pb.ace("x", "y", "pill", "none"), counts="n")
+    assert (result.lower, result.upper) == pytest.approx((-0.3, 0.7))
