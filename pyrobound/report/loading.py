@@ -7,7 +7,7 @@ import json
 import os
 import zipfile
 import zlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -30,6 +30,7 @@ from pyrobound.uncertainty.margins import Margins
 # Unpacked. A result takes some kilobytes, and witnesses with fifty continuous variables some tens of megabytes.
 MOST_BYTES, MOST_TEXT = 2**31, 2**26
 DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, EOFError, RuntimeError, OSError, OverflowError)
+NOT_FINITE = ("Infinity", "-Infinity", "NaN")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -99,13 +100,26 @@ def _read(archive: zipfile.ZipFile) -> Bounds | BoundsTable:
         for each in entries
     ]
     named, labels = (
-        dict(zip(table.keys, rows, strict=True)),
-        pd.Index(table.labels, name=table.name, tupleize_cols=False),
+        dict(zip(_with_infinities(table.keys), rows, strict=True)),
+        pd.Index(_with_infinities(table.labels), name=table.name, tupleize_cols=False),
     )
     if len(labels) != len(named):
         raise ValueError("its table does not have one label for each row.")
     shown: Any = named, labels, table.subject
     return Sweep(*shown, **dict(table.sweep)) if table.sweep else BoundsTable(*shown)
+
+
+def _with_infinities(keys: Sequence[Any]) -> list[Any]:
+    """JSON holds an infinite number as text. It stays text only where the other keys have text there and no number."""
+    split = [key if isinstance(key, tuple) else (key,) for key in keys]
+
+    def restored(part: Any, place: int) -> Any:
+        if part not in NOT_FINITE:
+            return part
+        others = [parts[place] for parts in split if place < len(parts) and parts[place] not in NOT_FINITE]
+        return part if others and all(isinstance(other, str) for other in others) else float(part)
+
+    return [tuple(map(restored, key, range(len(key)))) if isinstance(key, tuple) else restored(key, 0) for key in keys]
 
 
 def _itself(result: Bounds) -> Bounds:

@@ -91,6 +91,23 @@ def test_a_sweep_with_a_refuted_row_comes_back(tmp_path):
     assert (repr(loaded), loaded[0.1].nearest.lower) == (repr(swept), swept[0.1].nearest.lower)
 
 
+def test_a_sweep_to_infinity_comes_back_with_its_keys(tmp_path):
+    swept = pb.sweep(BOW, COUNTS, ACE, lambda most: pb.Range("y", 0, most), [1, np.inf], counts="n")
+    swept.save(tmp_path / "sweep")
+    loaded = pb.load(tmp_path / "sweep")
+    assert (list(loaded), loaded[np.inf].upper) == ([1, np.inf], swept[np.inf].upper)
+    pd.testing.assert_frame_equal(loaded.to_frame(), swept.to_frame())
+
+
+@pytest.mark.parametrize(
+    "keys", [[-np.inf, np.inf], ["none", 2, np.inf], [("Infinity", 1), ("Zero", np.inf)], ["Zero", "Infinity", "NaN"]]
+)
+def test_a_tables_infinite_keys_stay_numbers_and_its_words_stay_words(tmp_path, keys):
+    pb.bound(BOW, COUNTS, dict.fromkeys(keys, ACE), counts="n").save(tmp_path / "table")
+    loaded = pb.load(tmp_path / "table")
+    assert list(loaded) == loaded.labels.tolist() == keys
+
+
 def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
     result = pb.bound(INSTRUMENT, COUNTS, ACE, counts="n")
     result.save(tmp_path / "effect")
