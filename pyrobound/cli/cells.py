@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from pyrobound.cli.files import Grid, tidy
+from pyrobound.cli.files import Grid
+from pyrobound.cli.header import tidy
 
 MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "NULL", ".")
 TRUTHS = {"yes": True, "y": True, "true": True, "t": True, "no": False, "n": False, "false": False, "f": False}

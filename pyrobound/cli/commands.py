@@ -206,7 +206,9 @@ def discover(options: dict[str, Any]) -> Report:
     from pyrobound import discovery
     from pyrobound.cli import inputs
 
-    table, rows = inputs.open_table(options), {name: options[name] for name in ("counts", "weights")}
+    named = [*options["column"], *options["ignore"], *(name for name, _ in options["tier"])]
+    named += [name for pair in (*options["require"], *options["forbid"]) for name in pair]
+    table, rows = inputs.open_table(options, named), {name: options[name] for name in ("counts", "weights")}
     for flag in ("column", "ignore"):
         inputs.require_columns(table, flag, options[flag])
     names = [name for name in options["column"] or table.names if name not in options["ignore"]]

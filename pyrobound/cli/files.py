@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import csv
 import io
+import itertools
 import re
-import unicodedata
 import zipfile
-from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Collection
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
+from pyrobound.cli.header import COMMENT, SAMPLED_LINES, find_header, respellings, tidy
+
 SEPARATORS = ",;\t|"
-# The separator is the one that splits most of this many opening lines alike.
-SAMPLED_LINES = 200
+# Excel's first line. A spreadsheet that saves it again may quote it, or pad it to the table's width.
+DECLARED_SEPARATOR = re.compile(r'"?sep=([^\r\n])"?[,;\t| ]*\s*', re.I)
 TOTALS = re.compile(r"(grand |sub)?totals?:?|summe?:?|gesamt:?|mean:?|average:?", re.I)
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
 
@@ -28,6 +30,7 @@ class Layout:
     separator: str | None = None
     skip_rows: int = 0
     sheet: str | None = None
+    expected: Collection[str] = ()  # names that are likely to be in the header
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,10 +43,11 @@ class Grid:
     points_in_doubt: bool = False
     notes: list[str] = field(default_factory=list)
 
-
-def tidy(text: str) -> str:
-    """Text with no space around it, and with each accent encoded in one way."""
-    return unicodedata.normalize("NFC", text).strip()
+    def respelled(self, wanted: Collection[str]) -> Grid:
+        """The grid, with its columns in the letter case of the names that the user gave."""
+        names = respellings(list(self.cells.columns), wanted)
+        notes = [f"The column {own!r} is read as {name!r}." for own, name in names.items()]
+        return replace(self, cells=self.cells.rename(columns=names), notes=[*self.notes, *notes])
 
 
 def read_grid(path: Path, layout: Layout) -> Grid:
@@ -75,7 +79,7 @@ def _sheet_grid(path: Path, layout: Layout) -> Grid:
         cells = pd.read_excel(book, sheet or 0, header=None, dtype=object, keep_default_na=False)
     # An empty cell comes as empty text, so what is NaN is an error such as #DIV/0!.
     cells = cells.where(cells.notna(), "#ERROR!").set_axis(cells.index + 1)
-    grid = _headed({row: list(map(str, line)) for row, *line in cells.itertuples()}, layout.skip_rows, "row")
+    grid = _headed({row: list(map(str, line)) for row, *line in cells.itertuples()}, layout, "row")
     stored = cells.loc[grid.cells.index].iloc[:, : grid.cells.shape[1]].to_numpy(object)
     kept = [[cell if type(cell) in (int, float) else str(cell) for cell in line] for line in stored]
     return Grid(pd.DataFrame(kept, grid.cells.index, grid.cells.columns, object), "row", True, grid.notes)
@@ -95,7 +99,11 @@ def _text_grid(path: Path, layout: Layout) -> Grid:
         raise ValueError(
             f"{path.name} is not {layout.encoding} text, as it holds zero bytes. Try --encoding utf-16-le."
         )
-    lines = list(io.StringIO(text, newline=""))[layout.skip_rows :]
+    lines, notes = list(io.StringIO(text, newline="")), []
+    if lines and (declared := DECLARED_SEPARATOR.fullmatch(lines[0])):
+        layout = replace(layout, separator=layout.separator or declared[1], skip_rows=max(layout.skip_rows, 1))
+        notes = [f"Line 1 names the separator {declared[1]!r}, and is skipped."]
+    lines = lines[layout.skip_rows :]
     separator = {"tab": "\t", "\\t": "\t"}.get(layout.separator or "", layout.separator) or _separator(lines)
     if len(separator) != 1:
         raise ValueError(f"--separator {separator!r} must be one character, or the word tab.")
@@ -111,26 +119,35 @@ def _text_grid(path: Path, layout: Layout) -> Grid:
             rows[start], start = row, layout.skip_rows + reader.line_num + 1
     except csv.Error as error:
         raise ValueError(f"Line {start} cannot be read: {error}. Look for a quote that is not closed.") from None
-    grid = _headed(rows, layout.skip_rows, "line")
-    return Grid(grid.cells, grid.unit, separator != ",", grid.notes)
+    grid = _headed(rows, layout, "line")
+    return Grid(grid.cells, grid.unit, separator != ",", [*notes, *grid.notes])
 
 
 def _separator(lines: list[str]) -> str:
-    sample = [line for line in lines[:SAMPLED_LINES] if line.strip()]
+    """The one that splits the longest run of opening lines alike. A title that happens to fit another is in no run."""
+    filled = [line for line in lines if line.strip()]
+    # The last of the opening comments may be the header.
+    comments = len(list(itertools.takewhile(COMMENT.match, filled)))
+    sample = filled[max(comments - 1, 0) :][:SAMPLED_LINES]
 
     def merit(separator: str) -> tuple[int, int]:
-        widths = Counter(len(next(csv.reader([line[:10_000]], delimiter=separator))) for line in sample)
-        return max(((lines, width) for width, lines in widths.items() if width > 1), default=(0, 0))
+        widths = (len(next(csv.reader([line[:10_000]], delimiter=separator))) for line in sample)
+        return max(((len(list(run)), width) for width, run in itertools.groupby(widths) if width > 1), default=(0, 0))
 
     return max(SEPARATORS, key=merit)
 
 
-def _headed(rows: dict[int, list[str]], skip_rows: int, unit: str) -> Grid:
-    """The first row that is not skipped or empty is the header."""
-    filled = {place: row for place, row in rows.items() if place > skip_rows and "".join(row).strip()}
-    if len(filled) < 2:
+def _headed(rows: dict[int, list[str]], layout: Layout, unit: str) -> Grid:
+    filled = {place: row for place, row in rows.items() if place > layout.skip_rows and "".join(row).strip()}
+    first, last = (find_header(filled, layout.expected, unit), max(filled)) if filled else (0, 0)
+    if first == last:
         raise ValueError("The file has no rows of data under a header. Check the file, and any --skip-rows.")
-    first, last = min(filled), max(filled)
+    above, notes = [" ".join(filled.pop(place)).strip() for place in list(filled) if place < first], []
+    if above:
+        notes.append(
+            f"The header is on {unit} {first}. {unit.capitalize()}s above it are skipped: {len(above)}, the first "
+            f"being {above[0][:60]!r}."
+        )
     header = [tidy(name) for name in filled[first]]
 
     def width(row: list[str]) -> int:
@@ -161,5 +178,5 @@ def _headed(rows: dict[int, list[str]], skip_rows: int, unit: str) -> Grid:
     cells = pd.DataFrame([row[:named] for row in filled.values()], list(filled), header[:named], dtype=object)
     # A row of separators may be a unit with nothing recorded, so even at the end it gets a note.
     empty = [place for place, row in rows.items() if place > first and place not in filled and (place < last or row)]
-    notes = [f"Empty {unit}s are skipped: {len(empty)}, the first at {unit} {empty[0]}."] if empty else []
+    notes += [f"Empty {unit}s are skipped: {len(empty)}, the first at {unit} {empty[0]}."] if empty else []
     return Grid(cells, unit, notes=notes)

@@ -15,26 +15,39 @@ import pandas as pd
 
 import pyrobound as pb
 from pyrobound.cli.cells import Spelling, Table
-from pyrobound.cli.files import Layout, read_grid, tidy
+from pyrobound.cli.files import Layout, read_grid
+from pyrobound.cli.header import tidy
 from pyrobound.graphs.text import parse
 from pyrobound.model.names import unknown
 
 Options = Mapping[str, Any]
 
 
-def open_table(options: Options) -> Table:
-    layout = Layout(options["encoding"], options["separator"], options["skip_rows"], options["sheet"])
+def open_table(options: Options, variables: Iterable[str]) -> Table:
+    """The file, in which these variables and the columns that the options name are looked for."""
+    wanted = [*variables, *_named_columns(options)]
+    expected = [*wanted, *filter(None, map(options.get, ("treatment", "outcome")))]
+    layout = Layout(options["encoding"], options["separator"], options["skip_rows"], options["sheet"], expected)
     orders = {name: [tidy(label) for label in labels.split("<")] for name, labels in options["order"]}
     labels = [*options["labels"], *(name for name, kind in options.get("kind", ()) if kind == "categorical")]
     # Cluster labels need only differ, so they stay as they are written.
     labels += filter(None, [options.get("cluster")])
     spelling = Spelling(options["decimal"], options["missing"], options["not_missing"], labels, orders)
-    table = Table(read_grid(options["data"], layout), spelling)
+    table = Table(read_grid(options["data"], layout).respelled(wanted), spelling)
     for flag in ("counts", "weights", "cluster"):
         require_columns(table, flag, filter(None, [options.get(flag)]))
     require_columns(table, "labels", options["labels"])
     require_columns(table, "order", orders)
     return table
+
+
+def _named_columns(options: Options) -> list[str]:
+    return [
+        *filter(None, map(options.get, ("counts", "weights", "cluster"))),
+        *options["labels"],
+        *(name for name, _ in options["order"]),
+        *(column for _, column in options.get("input", ())),
+    ]
 
 
 def require_columns(table: Table, flag: str, names: Iterable[str]) -> None:
@@ -66,7 +79,10 @@ def read_inputs(options: Options) -> Inputs:
         raise click.UsageError("Give either --graph or --model.")
     if options["confounded"] and options["unconfounded"]:
         raise click.UsageError("--confounded and --unconfounded contradict one another. Drop one.")
-    table, fed = open_table(options), dict[str, list[str]]()
+    if (text := options["graph"]) is not None:
+        model = graph = parse(tidy(Path(text).read_text("utf-8-sig")) if os.path.isfile(text) else text)
+    table = open_table(options, () if text is None else _measured(graph, options))
+    fed = dict[str, list[str]]()
     for argument, column in options["input"]:
         require_columns(table, "input", [column])
         fed.setdefault(argument, []).append(column)
@@ -76,13 +92,12 @@ def read_inputs(options: Options) -> Inputs:
         "inputs": {argument: group if len(group) > 1 else group[0] for argument, group in fed.items()} or None,
     }
     rows = {name: options[name] for name in ("counts", "weights", "cluster")}
-    if options["graph"] is not None:
-        text = options["graph"]
-        model = graph = parse(tidy(Path(text).read_text("utf-8-sig")) if os.path.isfile(text) else text)
-    else:
-        model = _load_model(options["model"])
-        graph = pb.graph(model, table.frame([column for _, column in options["input"]], tried=True), **reading)
-    observed = [node for node in graph.observed if node not in options["hidden"]]
+    if text is None:
+        model, columns = _load_model(options["model"]), [column for _, column in options["input"]]
+        sites = _sites(model, table.frame(columns, tried=True), reading["inputs"] or {}, options)
+        table = Table(table.grid.respelled([*sites, *_named_columns(options)]), table.spelling)
+        graph = pb.graph(model, table.frame(columns, tried=True), **reading)
+    observed = _measured(graph, options)
     used = [*observed, *filter(None, rows.values())]
     frame = table.frame(used)
     present = [node for node in observed if node in table.names]
@@ -91,6 +106,22 @@ def read_inputs(options: Options) -> Inputs:
         frame = table.frame(used, tried=True)
     notes = notes_on(table, used, *(f"{k!r} has no column, so it is hidden." for k in observed if k not in present))
     return Inputs(model, frame, {**reading, **rows, "kinds": dict(options["kind"]) or None}, table, notes)
+
+
+def _measured(graph: Any, options: Options) -> list[str]:
+    return [node for node in graph.observed if node not in options["hidden"]]
+
+
+def _sites(model: Any, frame: pd.DataFrame, inputs: Mapping[str, Any], options: Options) -> list[str]:
+    """A Pyro model's variables, before they are matched with columns."""
+    # These wait for torch.
+    from pyrobound.isolation import isolated
+    from pyrobound.model.structure import read_structure
+
+    if not callable(model):
+        return []
+    with isolated():
+        return _measured(read_structure(model, frame, inputs, {}, options["hidden"])[0], options)
 
 
 def _load_model(where: str) -> Any:

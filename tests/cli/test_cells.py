@@ -46,7 +46,16 @@ SAME = {
     "Unicode text": (CLEAN.encode("utf-16"), {"encoding": "utf-16"}),
     "combining accents": (CLEAN.replace("é", "e\u0301").replace("ô", "o\u0302"), {}),
     "empty rows": ("\n" + CLEAN.replace("7\n", "7\n\n,,,\n") + "\n", {}),
-    "title": ("Trial, 2024\n\n" + CLEAN, {"skip_rows": 2}),
+    "a skipped title": ("Trial, 2024\n\n" + CLEAN, {"skip_rows": 2}),
+    "title": ("Trial\n\n" + CLEAN, {}),
+    "padded title": ("Trial,2024,,\n,,,\n" + CLEAN, {}),
+    "a title as wide as the table": ("Trial, wave 1, France, final\n" + CLEAN, {"expected": ["took", "N"]}),
+    "comments of any width": ("# a, b, c, d\n# took, n, 1, 2, 3\n" * 150 + SEMICOLONS, {"expected": ["took", "n"]}),
+    "a comment as wide as the table": ("# a, b, c, d\n" + CLEAN, {}),
+    "a title that fits another separator": ("Trial, 2024\n" + SEMICOLONS, {}),
+    "Excel's separator line": ("\ufeffsep=:\r\n" + CLEAN.replace(",", ":"), {}),
+    "a separator line and a title": ('"sep=;";;;\nTrial\n' + SEMICOLONS, {}),
+    "a skipped separator line": ("sep=;\n" + SEMICOLONS, {"skip_rows": 1}),
     "stray spaces": (CLEAN.replace(",", " ,\xa0"), {}),
     "trailing separators": (CLEAN.replace("\n", ",\n"), {}),
     "Yes and yes": (CLEAN.replace("No,,", "no,,").replace("Yes", "YES"), {}),
@@ -58,8 +67,8 @@ SAME = {
 REFUSED = {
     "Windows": (CLEAN.encode("cp1252"), "--encoding cp1252"),
     "Unicode text": ("a,b\n1,2\n".encode("utf-16-le"), "--encoding utf-16"),
-    "title": ("Trial\n\n" + CLEAN, "--skip-rows 2"),
-    "padded title": ("Trial,2024,,\n" + CLEAN, "--skip-rows 1"),
+    "a title over numbers": ("Trial\n\n1,2\n3,4\n", "--skip-rows 2"),
+    "data above the header": ("1,2\n" + CLEAN, "Line 1 looks like data"),
     "totals": (CLEAN + "Total,,,1237\n", "Line 5 says 'Total'"),
     "footnote": (CLEAN + "Source: survey\n", "Line 5 has 1 fields"),
     "unquoted comma": (CLEAN.replace("1.5", "1,5"), "Line 2 has 5 fields"),
@@ -97,6 +106,33 @@ def test_empty_rows_gaps_and_likely_codes_get_notes(saved):
     assert table.grid.notes == ["Empty lines are skipped: 1, the first at line 4."]
     assert table.notes["dose mg"] == ["'dose mg' is missing in 1 rows, the first at line 5."]
     assert "holds -99" in table.notes["n"][0]
+
+
+def test_what_is_skipped_above_the_header_is_noted_and_lines_keep_their_numbers(saved):
+    table = saved("sep=,\nTrial\n# by Ann\n" + CLEAN)
+    assert table.column("n").to_dict() == {5: 1200, 6: 7, 7: 30}
+    assert table.grid.notes == [
+        "Line 1 names the separator ',', and is skipped.",
+        "The header is on line 4. Lines above it are skipped: 2, the first being 'Trial'.",
+    ]
+
+
+@pytest.mark.parametrize("header", ["#,x", "# of visits,x", "% share,x", "2019,x", ",x,y"])
+@pytest.mark.parametrize("rows", [["1,2", "3,4"], ["yes,no", "yes,yes", "no,no"]])
+def test_an_odd_header_costs_no_row(saved, header, rows):
+    table = saved("\n".join([header, *("0," * (header.count(",") - 1) + row for row in rows)]))
+    assert (table.names, len(table.grid.cells), table.grid.notes) == (header.split(","), len(rows), [])
+
+
+def test_a_header_that_was_sorted_among_the_rows_is_refused(saved):
+    with pytest.raises(ValueError, match=r"Line 1 looks like data.* on line 3"):
+        saved("no,no\nno,yes\ntook,well\nyes,no\nyes,yes\n", expected=["took", "well"])
+
+
+def test_a_workbooks_title_is_skipped(tmp_path):
+    rows = [["Trial", "", ""], ["Exported", "1 May", ""], [""] * 3, ["a", "b", "c"], [1, 2, 3], [4, 5, 6]]
+    pd.DataFrame(rows).to_excel(tmp_path / "data.xlsx", header=False, index=False)
+    assert values(opened(tmp_path / "data.xlsx")).to_dict("list") == {"a": [1, 4], "b": [2, 5], "c": [3, 6]}
 
 
 def test_a_fault_in_an_unused_column_stops_nothing(saved):

@@ -112,6 +112,24 @@ class TestAnswers:
         assert "'y' is missing in 1 rows, the first at line 5" in notes
 
 
+class TestHeaders:
+    @pytest.mark.parametrize("model", ["--graph 'z -> x -> y; x <-> y'", "--model models.py:trial"])
+    @pytest.mark.parametrize("header", ["Z,X,Y,N", "# z,x,y,n", "Trial, wave 1, Aceh, final\nZ,x,y,n"])
+    def test_another_letter_case_gives_the_same_bounds_with_a_note(self, model, header):
+        Path("other.csv").write_text(Path("trial.csv").read_text().replace("z,x,y,n", header))
+        found = answer(f"bound other.csv {model} --treatment x --outcome y --counts n")
+        assert (found["lower"], found["upper"]) == pytest.approx(balke_pearl(COUNTS))
+        assert any("is read as 'z'" in note for note in found["reading"])
+
+    def test_a_hidden_node_takes_no_column(self):
+        found = answer(TRIAL.replace("z ->", "Z ->") + " --hidden Z")
+        assert (set(found["columns"]), found["reading"]) == ({"x", "y"}, [])
+
+    def test_a_name_that_fits_two_columns_is_refused(self):
+        Path("two.csv").write_text("AGE,Age,x,y\n1,2,0,1\n2,1,1,0\n")
+        assert "['AGE', 'Age']" in run("check two.csv --graph 'age -> x -> y'", 2).stderr
+
+
 def test_data_that_contradict_the_model_exit_with_3():
     assert answer(TRIAL.replace("trial.csv", "broken.csv"), 3)["status"] == "refuted"
     found = answer("check broken.csv --graph 'z -> x -> y; x <-> y' --counts n", 3)
@@ -124,7 +142,7 @@ def test_data_that_contradict_the_model_exit_with_3():
     [
         (TRIAL.replace(" --counts n", ""), "Pass --counts 'n'"),
         (TRIAL.replace("--outcome y", "--outcome Y"), "--outcome names 'Y', which is not a column. Did you mean 'y'?"),
-        (TRIAL.replace("z ->", "Z ->"), "pass --hidden 'Z'"),
+        (TRIAL.replace("z ->", "z_ ->"), "pass --hidden 'z_'"),
         (f"{TRIAL} --model models.py:trial", "either --graph or --model"),
         (f"{TRIAL} --treated 1", "both --treated and --control"),
         (f"{TRIAL} --treated yes --control no", "holds numbers"),
