@@ -1,18 +1,21 @@
-"""From a column of text to numbers, booleans or labels. Where two readings differ, it asks instead of guessing."""
+"""From a column of cells to numbers, booleans or labels. Where two readings differ, it asks instead of guessing."""
 
 from __future__ import annotations
 
 import re
+import shlex
 import unicodedata
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import pandas as pd
 
 from pyrobound.cli.files import Grid
-from pyrobound.cli.header import tidy
+from pyrobound.cli.header import folded, tidy
+from pyrobound.cli.numerals import NUMBER, among, holds, number, readings, widened, written
+from pyrobound.cli.stored import ValueLabels
+from pyrobound.cli.value_labels import likely_gaps, shown
 
 MISSING = ("NA", "N/A", "#N/A", "<NA>", "NaN", "NULL", ".")
 TRUTHS = {"yes": True, "y": True, "true": True, "t": True, "no": False, "n": False, "false": False, "f": False}
@@ -24,14 +27,8 @@ DRESSED_NUMBER = re.compile(r"[-+(<>~='$€£¥\u2212\s]*\d[\d.,'\u2019\s]*(e[-+
 MOST_NUMBERED_LABELS = 30
 # Surveys code a missing answer in these ways, and nothing in the file says so.
 SENTINELS = (-9, -99, -999, -9999, 999, 9999, 99999)
-
-
-def _pattern(decimal: str, grouping: str) -> re.Pattern[str]:
-    whole, mark = rf"(\d+|[1-9]\d{{0,2}}([{grouping} '\u2019\xa0\u202f]\d{{3}})+)", re.escape(decimal)
-    return re.compile(rf"[-+\u2212]?({whole}({mark}\d*)?|{mark}\d+)([eE][-+]?\d+)?", re.ASCII)
-
-
-NUMBER = {".": _pattern(".", ","), ",": _pattern(",", ".")}
+# What pandas calls a column of stored numbers.
+NUMBERS = ("integer", "floating", "mixed-integer-float", "decimal")
 
 
 @dataclass(frozen=True)
@@ -43,55 +40,23 @@ class Spelling:
     not_missing: Sequence[str] = ()  # usual marks that are values here
     labels: Collection[str] = ()  # columns that hold labels, whatever they look like
     orders: Mapping[str, Sequence[str]] = field(default_factory=dict)
-
-
-@dataclass(frozen=True, eq=False)
-class Table:
-    """A grid's columns, each converted when it is first asked for. A fault in an unused column stops nothing."""
-
-    grid: Grid
-    spelling: Spelling
-    notes: dict[str, list[str]] = field(default_factory=dict)
-    _columns: dict[str, pd.Series] = field(default_factory=dict)
+    codes: Collection[str] = ()  # Stata columns whose codes are numbers, whatever their value labels say
+    decode: Collection[str] = ()  # Stata columns to read by their value labels
 
     @property
-    def names(self) -> list[str]:
-        return list(self.grid.cells.columns)
+    def missing_numbers(self) -> dict[str, float]:
+        """The marks that are numbers. A comma in one is a decimal mark if it must be, or if --decimal says so."""
+        return {
+            mark: found[-1 if self.decimal == "," and "," in mark else 0]
+            for mark in self.missing
+            if (found := readings(tidy(mark)))
+        }
 
-    def column(self, name: str) -> pd.Series:
-        if self.names.count(name) > 1:
-            raise ValueError(f"The file has several columns named {name!r}. Rename all but one.")
-        if name not in self._columns:
-            self.notes[name] = []
-            self._columns[name] = _Converter(self.grid, name, self.spelling, self.notes[name]).convert()
-        return self._columns[name]
-
-    def frame(self, used: Iterable[str], tried: bool = False) -> pd.DataFrame:
-        """Every column. The `used` ones are converted, and with `tried`, so is each of the others that can be."""
-        frame, wanted = self.grid.cells.copy(), set(used)
-        for name in (name for name in self.names if tried or name in wanted):
-            try:
-                frame[name] = self.column(name)
-            except (ValueError, TypeError):
-                if name in wanted:
-                    raise
-        return frame
-
-    def level(self, name: str, text: str) -> Any:
-        """A value that was typed for this column."""
-        column, text = self.column(name), tidy(text)
-        if pd.api.types.is_bool_dtype(column):
-            return {**TRUTHS, "1": True, "0": False}.get(text.casefold(), text)
-        content = column.cat.categories if isinstance(column.dtype, pd.CategoricalDtype) else column
-        if not pd.api.types.is_numeric_dtype(content):
-            return text
-        if "," in text or not NUMBER["."].fullmatch(text):
-            raise ValueError(f"{name!r} holds numbers, and {text!r} is not one. Type it as in 1234.5.")
-        return int(number) if (number := _number(text, ".")).is_integer() else number
-
-
-def _number(text: str, decimal: str) -> float:
-    return float(re.sub(rf"[^-+\deE{decimal}]", "", text.replace("\u2212", "-")).replace(",", "."))
+    def decodes(self, name: str, labels: ValueLabels) -> bool:
+        """Whether a column is read by its value labels, as it is if they are what the user has put in order."""
+        return name in self.decode or any(
+            each in labels.values() and not readings(each) for each in self.orders.get(name, ())
+        )
 
 
 def _meant_as_numbers(text: pd.Series, values: list[str]) -> bool:
@@ -104,36 +69,107 @@ def _meant_as_numbers(text: pd.Series, values: list[str]) -> bool:
 
 
 @dataclass(frozen=True, eq=False)
-class _Converter:
+class Converter:
+    """Reads one column. It adds to `notes`, and to `met` each of the user's marks of a gap that it finds."""
+
     grid: Grid
     name: str
     spelling: Spelling
     notes: list[str]
+    met: set[str]
 
     def convert(self) -> pd.Series:
         cells, name, spelling = self.grid.cells[self.name], self.name, self.spelling
-        labelled, content = name in spelling.labels or name in spelling.orders, pd.api.types.infer_dtype(cells)
-        if labelled or content == "string":
-            column = self._from_text(self._text(cells), labelled)
-        elif content in ("mixed", "mixed-integer"):
-            # In a workbook, text among stored numbers is a gap, a number or a fault. It is never a label.
-            written = cells.map(type).eq(str)
-            column = self._from_text(self._text(cells[written]), False, among_numbers=True)
-            column = cells.mask(written, column).astype(float)
+        labelled, value_labels = name in spelling.labels or name in spelling.orders, self.grid.value_labels.get(name)
+        if isinstance(cells.dtype, pd.CategoricalDtype):
+            column = self._from_categories(cells, labelled)
+        elif value_labels and spelling.decodes(name, value_labels):
+            column = self._from_value_labels(cells, value_labels, labelled)
+        elif value_labels:
+            column = self._from_codes(cells, value_labels, labelled)
         else:
-            column = cells.infer_objects()
+            column = self._from_cells(cells, labelled)
         if pd.api.types.is_any_real_numeric_dtype(column):
-            codes = [_number(mark, ".") for mark in spelling.missing if NUMBER["."].fullmatch(mark)]
-            column = column.mask(column.isin(codes))
             for code in set(SENTINELS) & {*column.dropna().nsmallest(1), *column.nlargest(1).dropna()}:
                 rest = column[column != code].dropna()
                 if ((rest >= 0) & (rest < (code / 2 if code > 0 else np.inf))).all():
                     self.notes.append(f"{name!r} holds {code}, read as a number. If it marks a gap, pass --missing.")
-        elif spelling.missing:
-            column = column.mask(column.isin(spelling.missing))
         if (gaps := column.isna()).any():
             self.notes.append(f"{name!r} is missing in {gaps.sum()} rows, the first at {self._place(gaps)}.")
         return column
+
+    def _from_cells(self, cells: pd.Series, labelled: bool) -> pd.Series:
+        content = pd.api.types.infer_dtype(cells)
+        if content in NUMBERS:
+            cells = self._without_gaps(cells)
+            return self._from_text(self._text(cells), True) if labelled else cells.astype(float)
+        if content in ("string", "boolean", "empty") or labelled:
+            return self._from_text(self._text(cells), labelled)
+        if not cells.map(type).isin([str, int, float]).all():
+            raise ValueError(
+                f"Column {self.name!r} holds {content} values, and only numbers, booleans and text can be read. Store "
+                "it as one of those, with dates as a number of days, or pass --labels."
+            )
+        # In a workbook, text among stored numbers is a gap, a number or a fault. It is never a label.
+        is_text = cells.map(type).eq(str)
+        numbers = self._without_gaps(cells.mask(is_text).astype(float))
+        column = self._from_text(self._text(cells.where(is_text)), False, among_numbers=numbers.notna().any())
+        return numbers.fillna(column) if numbers.notna().any() else column
+
+    def _from_categories(self, cells: pd.Series, labelled: bool) -> pd.Series:
+        """As the same cells in a text file, but for the order of labels, which text cannot hold."""
+        plain = cells.astype(object)
+        if cells.cat.ordered and not labelled:
+            text, order = self._text(plain), self._text(pd.Series(cells.cat.categories)).dropna().unique()
+            values = text.dropna().unique().tolist()
+            if not (all(map(readings, values)) or all(value.casefold() in TRUTHS for value in values)):
+                self._refuse_odd_labels(text, values)
+                return text.astype(pd.CategoricalDtype(order, ordered=True))
+        column = self._from_cells(plain, labelled)
+        if pd.api.types.is_float_dtype(column) and column.nunique() > 2:
+            self.notes.append(f"{self.name!r} is stored as categories, and is read as numbers. If not, pass --labels.")
+        return column
+
+    def _from_value_labels(self, cells: pd.Series, labels: ValueLabels, labelled: bool) -> pd.Series:
+        """A Stata column as it is exported to text. A code still marks a gap, unless labels are numbers too."""
+        if not any(map(readings, labels.values())):
+            cells = self._without_gaps(cells)
+        words = cells.map(labels).astype(object)
+        cells = words.where(words.notna(), self._without_gaps(cells.mask(words.notna())))
+        return self._from_text(self._text(cells), labelled)
+
+    def _from_codes(self, cells: pd.Series, labels: ValueLabels, labelled: bool) -> pd.Series:
+        """A Stata column that has value labels. Either a code or its label can mark a gap."""
+        # A mark that is a code of this column means that code, whatever else it may label.
+        codes = {str(code) for code in labels}
+        words = cells.map({code: label for code, label in labels.items() if label and label not in codes})
+        column = self._from_cells(cells.mask(words.notna() & self._text(words).isna()), labelled)
+        if labelled or self.name in self.spelling.codes:
+            return column
+        values = set(column.dropna().unique().tolist())
+        if gaps := likely_gaps(labels, values):
+            marks = " ".join(f"--missing {shlex.quote(label or str(code))}" for code, label in gaps.items())
+            raise ValueError(
+                f"Column {self.name!r} has codes that look like gaps, the first at "
+                f"{self._place(column.isin(gaps))}: {shown(gaps)}. Pass {marks} if they are, --labels {self.name!r} if "
+                f"each code is a category, or --codes {self.name!r} if all are numbers."
+            )
+        used = {code: label for code, label in labels.items() if code in values}
+        if any(TRUTHS.get(label.casefold()) != code and label != str(code) for code, label in used.items()):
+            fix = " Pass --labels if they are categories." * (len(values) > 2)
+            self.notes.append(f"{self.name!r} is read by its codes, as numbers: {shown(used)}.{fix}")
+        return column
+
+    def _without_gaps(self, cells: pd.Series) -> pd.Series:
+        """Stored numbers, less those that the user has called missing."""
+        gaps = pd.Series(False, cells.index)
+        for mark, code in self.spelling.missing_numbers.items():
+            if (found := holds(cells, code)).any():
+                self.met.add(mark)
+                gaps |= found
+        cells = widened(cells) if cells.dtype == np.float32 else cells
+        # As objects, long identifiers keep all their digits.
+        return (cells if cells.dtype.kind == "f" else cells.astype(object)).mask(gaps) if gaps.any() else cells
 
     def _place(self, where: pd.Series) -> str:
         return f"{self.grid.unit} {where.idxmax()}"
@@ -143,17 +179,29 @@ class _Converter:
 
     def _text(self, cells: pd.Series) -> pd.Series:
         """Tidy text, with NaN for a gap."""
-        marks = {mark.casefold() for mark in ("", *MISSING, *self.spelling.missing)}
-        marks -= {mark.casefold() for mark in self.spelling.not_missing}
-        tidied = {cell: tidy(str(cell)) for cell in cells.dropna().unique()}
-        return cells.astype(object).map({k: text for k, text in tidied.items() if text.casefold() not in marks})
+        spelling, kept = self.spelling, {}
+        spared, numbers = set(map(folded, spelling.not_missing)), spelling.missing_numbers
+        usual = set(map(folded, ("", *MISSING))) - spared
+        marks = {folded(mark): mark for mark in spelling.missing if folded(mark) not in spared}
+        for cell in cells.dropna().unique():
+            text = tidy(written(cell))
+            # As text, -9.0 is the code -9 too.
+            own = set(readings(text, spelling.decimal)) if numbers else set()
+            if (mark := marks.get(text.casefold())) is None:
+                mark = next((mark for mark, code in numbers.items() if own == {code}), None)
+            if mark is not None:
+                self.met.add(mark)
+            elif text.casefold() not in usual:
+                kept[cell] = text
+        return cells.astype(object).map(kept)
 
     def _from_text(self, text: pd.Series, labelled: bool, among_numbers: bool = False) -> pd.Series:
         values = text.dropna().unique().tolist()
         if order := self.spelling.orders.get(self.name):
-            for value in (value for value in values if value not in order):
+            listed = {value: among(value, order) for value in values}
+            for value in (value for value in values if listed[value] not in order):
                 raise self._fault(text, value, "which --order does not list. Add it.")
-            return text.astype(pd.CategoricalDtype(order, ordered=True))
+            return text.map(listed).astype(pd.CategoricalDtype(order, ordered=True))
         if labelled:
             return text.astype(pd.CategoricalDtype(sorted(values)))
         marks = [self.spelling.decimal] if self.spelling.decimal else list(NUMBER)
@@ -170,12 +218,12 @@ class _Converter:
         return text
 
     def _numbers(self, text: pd.Series, values: list[str], marks: list[str]) -> pd.Series:
-        readings = [{value: _number(value, mark) for value in values} for mark in marks]
-        for value in (value for value in values if readings[0][value] != readings[-1][value]):
+        read = [{value: number(value, mark) for value in values} for mark in marks]
+        for value in (value for value in values if read[0][value] != read[-1][value]):
             if "," in value or self.grid.points_in_doubt:
-                either = f"{readings[0][value]:.10g} or {readings[-1][value]:.10g}"
+                either = f"{read[0][value]:.10g} or {read[-1][value]:.10g}"
                 raise self._fault(text, value, f"which may be {either}. Pass --decimal . or --decimal , to say which.")
-        return text.map(readings[0]).astype(float)
+        return self._without_gaps(text.map(read[0]).astype(float))
 
     def _no_number(self, text: pd.Series, values: list[str], marks: list[str]) -> ValueError:
         odd = min(([value for value in values if not NUMBER[mark].fullmatch(value)] for mark in marks), key=len)[0]

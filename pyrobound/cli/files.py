@@ -7,19 +7,28 @@ import io
 import itertools
 import re
 import zipfile
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import pandas as pd
 
 from pyrobound.cli.header import COMMENT, SAMPLED_LINES, find_header, respellings, tidy
+from pyrobound.cli.stored import ValueLabels, read_parquet, read_stata
 
 SEPARATORS = ",;\t|"
 # Excel's first line. A spreadsheet that saves it again may quote it, or pad it to the table's width.
 DECLARED_SEPARATOR = re.compile(r'"?sep=([^\r\n])"?[,;\t| ]*\s*', re.I)
 TOTALS = re.compile(r"(grand |sub)?totals?:?|summe?:?|gesamt:?|mean:?|average:?", re.I)
 WORKBOOKS = (".xlsx", ".xlsm", ".xls", ".ods")
+# Read as text, these would be blamed on their encoding.
+UNREAD = {
+    "a SAS file": (".sas7bdat", ".xpt"),
+    "an SPSS file": (".sav", ".zsav", ".por"),
+    "an R file": (".rds", ".rda", ".rdata"),
+    "an Arrow file": (".feather", ".arrow"),
+    "compressed": (".zip", ".gz", ".bz2", ".xz", ".zst"),
+}
 
 
 @dataclass(frozen=True)
@@ -42,16 +51,20 @@ class Grid:
     # Unless commas separate the fields, the text may come from a place that writes a thousand as 1.000.
     points_in_doubt: bool = False
     notes: list[str] = field(default_factory=list)
+    value_labels: Mapping[str, ValueLabels] = field(default_factory=dict)
 
     def respelled(self, wanted: Collection[str]) -> Grid:
         """The grid, with its columns in the letter case of the names that the user gave."""
         names = respellings(list(self.cells.columns), wanted)
         notes = [f"The column {own!r} is read as {name!r}." for own, name in names.items()]
-        return replace(self, cells=self.cells.rename(columns=names), notes=[*self.notes, *notes])
+        labels = {names.get(name, name): own for name, own in self.value_labels.items()}
+        return replace(self, cells=self.cells.rename(columns=names), notes=[*self.notes, *notes], value_labels=labels)
 
 
 def read_grid(path: Path, layout: Layout) -> Grid:
     suffix = path.suffix.lower()
+    for kind in (kind for kind, suffixes in UNREAD.items() if suffix in suffixes):
+        raise ValueError(f"{path.name} is {kind}, which is not read. Save it as plain CSV, Excel, Stata or Parquet.")
     if layout.sheet is not None and suffix not in WORKBOOKS:
         raise ValueError(f"--sheet is for a workbook, and {path.name} is not one. Leave it out.")
     if suffix in WORKBOOKS:
@@ -60,10 +73,9 @@ def read_grid(path: Path, layout: Layout) -> Grid:
         return _text_grid(path, layout)
     if layout.skip_rows:
         raise ValueError(f"--skip-rows is for text files and workbooks, and {path.name} is neither. Leave it out.")
-    # Stata's value labels are left off, since Stata itself computes with the codes.
-    cells = pd.read_stata(path, convert_categoricals=False) if suffix == ".dta" else pd.read_parquet(path)
-    cells = cells.reset_index(drop=not any(cells.index.names)).rename(columns=lambda name: tidy(str(name)))
-    return Grid(cells.set_axis(pd.RangeIndex(1, len(cells) + 1)))
+    cells, labels = read_stata(path) if suffix == ".dta" else (read_parquet(path), {})
+    cells = cells.rename(columns=lambda name: tidy(str(name)))
+    return Grid(cells.set_axis(pd.RangeIndex(1, len(cells) + 1)), value_labels=labels)
 
 
 def _sheet_grid(path: Path, layout: Layout) -> Grid:

@@ -14,9 +14,10 @@ import click
 import pandas as pd
 
 import pyrobound as pb
-from pyrobound.cli.cells import Spelling, Table
+from pyrobound.cli.cells import Spelling
 from pyrobound.cli.files import Layout, read_grid
 from pyrobound.cli.header import tidy
+from pyrobound.cli.table import Table
 from pyrobound.graphs.text import parse
 from pyrobound.model.names import unknown
 
@@ -32,11 +33,15 @@ def open_table(options: Options, variables: Iterable[str]) -> Table:
     labels = [*options["labels"], *(name for name, kind in options.get("kind", ()) if kind == "categorical")]
     # Cluster labels need only differ, so they stay as they are written.
     labels += filter(None, [options.get("cluster")])
-    spelling = Spelling(options["decimal"], options["missing"], options["not_missing"], labels, orders)
+    stated = {name: options[name] for name in ("decimal", "missing", "not_missing", "codes", "decode")}
+    spelling = Spelling(labels=labels, orders=orders, **stated)
     table = Table(read_grid(options["data"], layout).respelled(wanted), spelling)
     for flag in ("counts", "weights", "cluster"):
         require_columns(table, flag, filter(None, [options.get(flag)]))
-    require_columns(table, "labels", options["labels"])
+    for flag in ("labels", "codes", "decode"):
+        require_columns(table, flag, options[flag])
+    for name in (name for name in options["decode"] if name in options["codes"]):
+        raise ValueError(f"--decode and --codes both name {name!r}. Drop one.")
     require_columns(table, "order", orders)
     return table
 
@@ -44,7 +49,7 @@ def open_table(options: Options, variables: Iterable[str]) -> Table:
 def _named_columns(options: Options) -> list[str]:
     return [
         *filter(None, map(options.get, ("counts", "weights", "cluster"))),
-        *options["labels"],
+        *(name for flag in ("labels", "codes", "decode") for name in options[flag]),
         *(name for name, _ in options["order"]),
         *(column for _, column in options.get("input", ())),
     ]
@@ -57,7 +62,10 @@ def require_columns(table: Table, flag: str, names: Iterable[str]) -> None:
 
 def notes_on(table: Table, used: Iterable[str], *others: str) -> list[str]:
     """Tell the user how these columns were read, wherever that might surprise."""
-    notes = [*table.grid.notes, *(note for name in dict.fromkeys(used) for note in table.notes.get(name, ())), *others]
+    names = dict.fromkeys(used)
+    met = {mark for name in names for mark in table.met.get(name, ())}
+    unmet = [f"--missing {mark!r} matches no cell that is used." for mark in table.spelling.missing if mark not in met]
+    notes = [*table.grid.notes, *(note for name in names for note in table.notes.get(name, ())), *unmet, *others]
     for note in notes:
         click.echo(f"Note: {note}", err=True)
     return notes
@@ -163,7 +171,10 @@ def query(inputs: Inputs, options: Options) -> Any:
     if (options["treated"] is None) != (options["control"] is None):
         raise click.UsageError("Give both --treated and --control, or neither for a 0/1 or yes/no treatment.")
     levels = [table.level(treated_column, options[k]) for k in ("treated", "control") if options[k] is not None]
+    if not levels:
+        table.require_codes_as_labelled(treated_column, "name the levels with --treated and --control")
     if options["event"] is None:
+        table.require_codes_as_labelled(outcome_column, "name one level with --event")
         return getattr(pb, options["query"])(treatment, outcome, *levels)
     if options["query"] != "ace":
         raise click.UsageError("--event goes with --query ace alone. For another query, make the outcome yes/no.")

@@ -52,6 +52,8 @@ FILE = together(
     repeated("--not-missing", "TEXT", "Is a value, as NA may be among regions."),
     repeated("--labels", "COLUMN", "Holds unordered labels, whatever they look like."),
     repeated("--order", "COLUMN 'A<B<C'", "Holds labels in this order."),
+    repeated("--decode", "COLUMN", "Read this Stata column by its value labels."),
+    repeated("--codes", "COLUMN", "Read this Stata column's codes as numbers, whatever their labels say."),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
     click.argument("data", type=click.Path(exists=True, dir_okay=False, path_type=Path)),
 )

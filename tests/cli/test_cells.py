@@ -4,8 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 
-from pyrobound.cli.cells import Spelling, Table
+from pyrobound.cli.cells import Spelling
 from pyrobound.cli.files import Layout, read_grid
+from pyrobound.cli.table import Table
 
 CLEAN = "région,took,dose mg,n\nCôte,Yes,1.5,1200\nEst,No,-0.25,7\nEst,No,,30\n"
 EXPECTED = pd.DataFrame(
