@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import json
+import re
 from typing import Any, TypeAlias
 
 import lark
@@ -21,17 +22,21 @@ whole: KIND group
 group: "{" (chain | setting | _BREAK | ",")* "}"
 chain: term (ARROW term)*
 term: (_name | group) attributes?
-attributes: "[" (attribute | _BREAK | ",")* "]"
-attribute: NAME ("=" _name)?
-setting: NAME "=" _name
+attributes: _OPEN (attribute | _BREAK | ",")* "]"
+attribute: _name (_EQUALS _value)?
+setting: _name _EQUALS _value
 _name: NAME | QUOTED
+_value: VALUE | QUOTED
 
-KIND.3: /(dag|digraph|graph|mag|pag|ipg|poipg|pdag|cpdag)([ \t]+\w+)?(?=\s*\{)/i
+KIND.3: /(strict\s+)?(dag|digraph|graph|mag|pag|ipg|poipg|pdag|cpdag)([ \t]+[\w.]+|[ \t]*"[^"\n]*")?\s*(?=\{)/i
 ARROW.2: /\s*(<->|<-@|@->|@-@|@--|--@|[<-]-o(?=[ \t]+[\w"{])|<-(?!-)|->|--(?!>))\s*/
        | /(?<=[\w"}\]])[ \t]+o-(>|-|o\b)\s*/
 NAME: /-?\d[\d.]*(?![\w.-])/ | WORD ("-" WORD)*
 WORD: /[^\s{}\[\]();:,="'<>@#\/\\~+*|\ufeff\u2190-\u21ff-]+/
 QUOTED: /"(\\.|[^"\\\n])*"/
+VALUE: "-"? WORD ("-" WORD)*
+_OPEN.2: /\s*\[/
+_EQUALS.2: /\s*=\s*/
 _BREAK: /[;\n]/
 %ignore /[^\S\n]+|\ufeff/
 %ignore /(#|\/\/)[^\n]*|\/\*[\s\S]*?\*\//
@@ -107,6 +112,17 @@ def _parser() -> lark.Lark:
     return lark.Lark(GRAMMAR, parser="lalr")
 
 
+def _kind(token: str) -> str:
+    return next(word for word in re.findall(r"\w+", token) if word.lower() != "strict")
+
+
+def _sets_the_whole(chain: _Node) -> bool:
+    """Whether this is `graph [bb="..."]`. In `graph [latent]` or `graph -> y`, it is a variable's name."""
+    subject, *attributes = chain.children[0].children
+    lone = len(chain.children) == 1 and subject == "graph" and bool(attributes)
+    return lone and all(len(each.children) == 2 and each.children[0] not in HIDING for each in attributes[0].children)
+
+
 class _Builder:
     """Collects the edges of a parse tree. Each step returns the names that it met, as a group stands for them all."""
 
@@ -128,7 +144,7 @@ class _Builder:
 
     def everything(self, tree: _Node) -> list[str]:
         first, *rest = tree.children or [tree]
-        if first.data == "whole" and not rest and (kind := first.children[0].split()[0].lower()) in ALLOWED:
+        if first.data == "whole" and not rest and (kind := _kind(first.children[0]).lower()) in ALLOWED:
             self.kind, tree = kind, first.children[1]
         return self.statements(tree)
 
@@ -138,7 +154,7 @@ class _Builder:
             raise ValueError(f"The graph's braces are nested more than {MOST_DEPTH} deep. Write each group out flat.")
         for statement in tree.children:
             if statement.data == "chain":
-                names += self.chain(statement)
+                names += [] if _sets_the_whole(statement) else self.chain(statement)
             elif statement.data == "whole":
                 names += self.whole(*statement.children)
             else:
@@ -147,10 +163,10 @@ class _Builder:
         return list(dict.fromkeys(names))
 
     def whole(self, kind: lark.Token, group: _Node) -> list[str]:
-        if kind.split()[0].lower() not in ("dag", "digraph"):
+        if _kind(kind).lower() not in ("dag", "digraph"):
             raise self.error(
                 kind.start_pos or 0,
-                f"A {kind.split()[0]} is not a single causal diagram, and cannot be read as one,",
+                f"A {_kind(kind)} is not a single causal diagram, and cannot be read as one,",
                 "Its arrows do not rule out hidden causes. Write the diagram that you believe, with -> and <->, or "
                 "one mag { } or pag { } with nothing outside the braces.",
             )
@@ -207,7 +223,7 @@ class _Builder:
 
     def hides(self, attributes: list[_Node], may_hide: bool) -> bool:
         """Whether these attributes mark a node as hidden. Those that cannot be honoured are refused."""
-        keys = [attribute.children[0] for attribute in attributes]
+        keys = [self.name(attribute.children[0]) for attribute in attributes]
         for key, attribute in zip(keys, attributes, strict=True):
             if key in WITHOUT_MEANING and (attribute.data == "attribute" or key in ("bb", "rankdir")):
                 continue
@@ -219,5 +235,5 @@ class _Builder:
                 fix = f"Remove it. A {self.kind} has no hidden nodes: take them out with graphs.marginalise()."
             else:
                 fix = "Remove it. Write a cause as a -> b, and mark a hidden node on its own, as u [latent]."
-            raise self.error(key.start_pos, f"The attribute {str(key)!r} cannot be honoured", fix)
+            raise self.error(attribute.children[0].start_pos, f"The attribute {key!r} cannot be honoured", fix)
         return not HIDING.isdisjoint(keys)

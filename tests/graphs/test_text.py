@@ -19,6 +19,10 @@ INSTRUMENT = Graph(edges=[("z", "x"), ("x", "y")], bidirected=[("x", "y")])
         "digraph trial { z -> x; x -> y; x <-> y }",
         "z -> x  # offered\nx -> y  // took\n/* hidden\ncause */ x <-> y",
         '"z" -> "x" -> y; x <-> y; z -> x',
+        "dag { z -> x [beta=-.6] x -> y [beta=-1e-3] x <-> y [beta = .2] }",
+        'dag { graph [bb="0,0,1,1"] z -> x -> y; x <-> y }',
+        'graph [bb="0,0,1,1", layout=neato]; z -> x -> y; x <-> y',
+        'strict dag "a trial"\n{ z\n["pos"=\n"1,2"] z -> x -> y <-> x }',
     ],
 )
 def test_every_spelling_gives_the_same_graph(text):
