@@ -119,6 +119,7 @@ def _text_grid(path: Path, layout: Layout) -> Grid:
     separator = {"tab": "\t", "\\t": "\t"}.get(layout.separator or "", layout.separator) or _separator(lines)
     if len(separator) != 1:
         raise ValueError(f"--separator {separator!r} must be one character, or the word tab.")
+    lines = _without_stray_quotes(lines, separator)
     reader, rows = csv.reader(lines, delimiter=separator, skipinitialspace=True), {}
     start = layout.skip_rows + 1
     try:
@@ -133,6 +134,17 @@ def _text_grid(path: Path, layout: Layout) -> Grid:
         raise ValueError(f"Line {start} cannot be read: {error}. Look for a quote that is not closed.") from None
     grid = _headed(rows, layout, "line")
     return Grid(grid.cells, grid.unit, separator != ",", [*notes, *grid.notes])
+
+
+def _without_stray_quotes(lines: list[str], separator: str) -> list[str]:
+    """An opening comment is free text, in which a quote need not be closed. One that is a header keeps its quotes."""
+    lines = lines.copy()
+    for at, line in enumerate(itertools.takewhile(lambda line: COMMENT.match(line) or line.isspace(), lines)):
+        try:
+            next(csv.reader(lines[at : at + SAMPLED_LINES], delimiter=separator, skipinitialspace=True, strict=True))
+        except csv.Error:
+            lines[at] = line.replace('"', "")
+    return lines
 
 
 def _separator(lines: list[str]) -> str:

@@ -125,6 +125,16 @@ def test_an_odd_header_costs_no_row(saved, header, rows):
     assert (table.names, len(table.grid.cells), table.grid.notes) == (header.split(","), len(rows), [])
 
 
+@pytest.mark.parametrize("header", ["a,b", '"a","b"'])
+def test_a_quote_left_open_in_a_comment_swallows_nothing(saved, header):
+    table = saved(f'# Trial\n\n# wave 3, "draft\n{header}\n1,2\n3,4\n')
+    assert values(table).to_dict("list") == {"a": [1, 3], "b": [2, 4]}
+
+
+def test_a_header_that_looks_like_a_comment_may_hold_a_line_break(saved):
+    assert saved('# of visits,"dose\n(mg)"\n1,2\n3,4\n').names == ["# of visits", "dose\n(mg)"]
+
+
 def test_a_header_that_was_sorted_among_the_rows_is_refused(saved):
     with pytest.raises(ValueError, match=r"Line 1 looks like data.* on line 3"):
         saved("no,no\nno,yes\ntook,well\nyes,no\nyes,yes\n", expected=["took", "well"])
