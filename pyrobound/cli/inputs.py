@@ -113,7 +113,9 @@ def read_inputs(options: Options) -> Inputs:
         # The library warns of a frequency table by its unused column of numbers, so it must see those as numbers.
         frame = table.frame(used, tried=True)
     notes = notes_on(table, used, *(f"{k!r} has no column, so it is hidden." for k in observed if k not in present))
-    return Inputs(model, frame, {**reading, **rows, "kinds": dict(options["kind"]) or None}, table, notes)
+    # An order that the user has typed stands, even if it ends in a label such as "Unknown".
+    typed = {name: "ordinal" for name, order in table.spelling.orders.items() if name in present and len(order) > 2}
+    return Inputs(model, frame, {**reading, **rows, "kinds": typed | dict(options["kind"]) or None}, table, notes)
 
 
 def _measured(graph: Any, options: Options) -> list[str]:

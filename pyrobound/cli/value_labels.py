@@ -6,14 +6,8 @@ import re
 from collections.abc import Collection
 
 from pyrobound.cli.stored import ValueLabels
+from pyrobound.data.columns import NO_ANSWER
 
-NO_ANSWER = re.compile(
-    r"\b(refus\w+|declined|missing|unknown|undetermined|skip(ped)?|invalid|ina?pp?(licable)?|dk|niu|n/a|na|non-?response"
-    r"|(do(es)? ?n.?t|did ?n.?t|can.?t|do not|does not|did not|cannot) (know|say|answer|remember|recall|choose|apply)"
-    r"|no (answer|response|reply|data|information)|prefers? not|rather not"
-    r"|not (applicable|answered|asked|ascertained|available|known|stated|reported|recorded|sure|in universe))\b",
-    re.I,
-)
 # In any language, surveys code such answers below zero, or as 9, 77, 98, 999 and the like.
 RESERVED_CODE = re.compile(r"-\d+|9*[6-9]|9+\d|7+|8+")
 # Enough to recognise the set in a note.
@@ -34,7 +28,9 @@ def likely_gaps(labels: ValueLabels, values: Collection[float]) -> ValueLabels:
     return {
         code: label
         for code, label in present.items()
-        if NO_ANSWER.search(label) or (code in reserved and len(scale) > 1 and set_apart(code))
+        if NO_ANSWER.search(label)
+        or label.casefold() == "declined"
+        or (code in reserved and len(scale) > 1 and set_apart(code))
     }
 
 

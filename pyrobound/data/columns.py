@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -23,6 +24,15 @@ ROWS_PER_LEVEL, MOST_NUMBERS = 200, 500
 HAT_HEIGHT = 3.0
 # Each label is a feature of its own. A column with more than this is nearly always an identifier or free text.
 MOST_LABELS = 2000
+# Labels that stand for no answer. "Declined" alone may be a step of a scale, below "Same" and "Improved".
+NO_ANSWER = re.compile(
+    r"\b(refus\w+|declined to|missing|unknown|undetermined|skip(ped)?|invalid|ina?pp?(licable)?"
+    r"|dk|niu|n/a|na|non-?response"
+    r"|(do(es)? ?n.?t|did ?n.?t|can.?t|do not|does not|did not|cannot) (know|say|answer|remember|recall|choose|apply)"
+    r"|no (answer|response|reply|data|information)|prefers? not|rather not"
+    r"|not (applicable|answered|asked|ascertained|available|known|stated|reported|recorded|sure|in universe))\b",
+    re.I,
+)
 
 
 def quantiles(values: Floats, weight: Floats, shares: Floats) -> Floats:
@@ -139,6 +149,7 @@ def read_column(
             f"{series.index[np.isinf(values).argmax()]!r}. Replace these values, or change the step that made them."
         )
     if labels:
+        ordered = ordered and (kind is not None or not _ends_in_no_answer(labels, values[seen]))
         points = np.arange(len(labels), dtype=float)
         found: Kind = "binary" if len(labels) <= 2 else "ordinal" if ordered else "categorical"
     else:
@@ -183,6 +194,15 @@ def _parse(name: str, series: pd.Series) -> tuple[Floats, tuple[Any, ...], bool]
     _check_labels(name, pd.Series(labelled.categories.astype(str)), declared)
     codes = labelled.codes.to_numpy(float)
     return np.where(codes < 0, np.nan, codes), tuple(labelled.categories), declared and ordered
+
+
+def _ends_in_no_answer(labels: tuple[Any, ...], codes: Floats) -> bool:
+    """Whether a label such as "Refused" is in use before or after the answers, where its rank measures nothing.
+
+    `pd.read_stata` orders every labelled column by its codes. In the middle, "Not sure" is a step of the scale.
+    """
+    answers = [code for code, label in enumerate(labels) if not NO_ANSWER.search(str(label))]
+    return len(labels) > 2 and bool(answers) and bool(codes.min() < answers[0] or codes.max() > answers[-1])
 
 
 def _check_labels(name: str, labels: pd.Series, declared: bool) -> None:

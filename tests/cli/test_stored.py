@@ -157,3 +157,15 @@ def test_a_level_is_named_by_its_label_or_its_code_unless_it_is_both():
     for options in ("--event high", "--event 2", "--event 2.0 --labels y", "--event high --order y low<high"):
         assert effect(y, labels, f"{options} --treated placebo --control Drug")["lower"] == pytest.approx(0.5)
     assert "--codes 'y'" in effect(y, {1: "0", 2: "1"}, "--event 1")["error"]
+
+
+def test_a_stored_order_that_ends_in_no_answer_is_never_averaged_unasked():
+    y = pd.Categorical(["Yes", "Refused", "No", "Yes"], ["No", "Yes", "Refused"], ordered=True)
+    pd.concat([pd.DataFrame({"x": [1, 1, 0, 0], "y": y})] * 5).to_parquet("data.pq")
+    line = "bound data.pq --graph 'x -> y' --treatment x --outcome y --json "
+    unasked, gap, typed = (
+        json.loads(CliRunner().invoke(main, shlex.split(line + options)).stdout)
+        for options in ("", "--missing Refused", "--order y No<Yes<Refused")
+    )
+    assert "'Refused'" in unasked["error"]
+    assert (gap["lower"], gap["upper"], typed["lower"]) == pytest.approx((0, 0.5, 1))

@@ -90,3 +90,19 @@ def test_a_frame_of_arrow_dictionaries_gives_manskis_bounds():
     data = encoded.to_pandas(types_mapper=pd.ArrowDtype)
     result = pb.bound("x -> y; x <-> y", data, pb.ace("x", "y", "pill", "none"), counts="n")
     assert (result.lower, result.upper) == pytest.approx((-0.3, 0.7))
+
+
+@pytest.mark.parametrize(
+    ("labels", "used", "kind", "expected"),
+    [
+        (["No", "Yes", "Don't know", "Refused"], 3, None, "categorical"),
+        (["Refused", "low", "high"], 3, None, "categorical"),
+        (["No", "Yes", "Refused"], 3, "ordinal", "ordinal"),
+        (["low", "mid", "high", "Refused"], 3, None, "ordinal"),
+        (["No", "Not sure", "Yes"], 3, None, "ordinal"),
+        (["Declined", "Same", "Improved"], 3, None, "ordinal"),
+    ],
+)
+def test_no_answer_at_an_end_of_an_order_is_not_ranked_unasked(labels, used, kind, expected):
+    series = pd.Series(pd.Categorical(labels[:used], labels, ordered=True))
+    assert read_column("y", series, np.full(used, 1 / used), used, kind, ())[0].kind == expected
