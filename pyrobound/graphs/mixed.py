@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-import json
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass, fields
 from functools import cached_property
@@ -208,7 +208,13 @@ class Graph:
 
 def quoted(name: str) -> str:
     """A name as dagitty's syntax needs it."""
-    return name if name.isidentifier() else json.dumps(name, ensure_ascii=False)
+    if name.isidentifier():
+        return name
+    # Arrows beside a line break would look like a quote left open, so they are split between two strings.
+    text = name.replace('"', '\\"')
+    text = re.sub("(?<=<)(?=-)|(?<=-)(?=>)", '" + "', text) if "\n" in name else text
+    # A backslash would escape the closing quote or a line break, so there the line is continued and the string ended.
+    return '"' + re.sub(r"\\(?=[\r\n]|\Z)", r'\\\\\n" + "', text) + '"'
 
 
 def unused_name(name: str, taken: Iterable[str]) -> str:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
 import re
 from typing import Any, TypeAlias
 
@@ -12,6 +11,12 @@ import lark
 
 from pyrobound.graphs.marked import ALLOWED, MarkedEdge, MarkedGraph
 from pyrobound.graphs.mixed import Edge, Graph, refuse_large
+
+# dagitty's strings: a backslash is itself, except before a quote or a line break. Unlike dagitty's, ours may hold a tab
+# or a line break, as a spreadsheet's header may. Strings joined by `+` are one. The escaped quote is in brackets
+# since lark would strip a backslash that stood next to it.
+STRING = r'"(?:[^"\\]|\\["]|\\(?!"))*"'
+JOINED_STRINGS = rf"{STRING}(?:\s*\+\s*{STRING})*"
 
 # dagitty lets a space separate statements. Outside braces that would read `blood pressure -> y` and `a, b -> y` as a
 # lone node and one edge, so there a `;` or a new line is required.
@@ -33,7 +38,6 @@ ARROW.2: /\s*(<->|<-@|@->|@-@|@--|--@|[<-]-o(?=[ \t]+[\w"{])|<-(?!-)|->|--(?!>))
        | /(?<=[\w"}\]])[ \t]+o-(>|-|o\b)\s*/
 NAME: /-?\d[\d.]*(?![\w.-])/ | WORD ("-" WORD)*
 WORD: /[^\s{}\[\]();:,="'<>@#\/\\~+*|\ufeff\u2190-\u21ff-]+/
-QUOTED: /"(\\.|[^"\\\n])*"/
 VALUE: "-"? WORD ("-" WORD)*
 _OPEN.2: /\s*\[/
 _EQUALS.2: /\s*=\s*/
@@ -107,9 +111,14 @@ def as_diagram(graph: Graph | MarkedGraph | str) -> Graph:
     return found
 
 
+def unquoted(strings: str) -> str:
+    """The name that a quoted string stands for, or several joined by `+`."""
+    return "".join(re.sub(r'\\(?:(")|[\r\n]+)', r"\1", part[1:-1]) for part in re.findall(STRING, strings))
+
+
 @functools.cache
 def _parser() -> lark.Lark:
-    return lark.Lark(GRAMMAR, parser="lalr")
+    return lark.Lark(f"{GRAMMAR}QUOTED: /{JOINED_STRINGS}/", parser="lalr")
 
 
 def _kind(token: str) -> str:
@@ -216,10 +225,11 @@ class _Builder:
         return bool(found)
 
     def name(self, token: lark.Token) -> str:
-        try:
-            return json.loads(token, strict=False) if token.type == "QUOTED" else str(token)
-        except json.JSONDecodeError:
-            raise self.error(token.start_pos or 0, "A quoted name has a bad escape", r"Write \ as \\.") from None
+        if token.type != "QUOTED":
+            return str(token)
+        if any("\n" in part and re.search("->|<-", part) for part in map(unquoted, re.findall(STRING, token))):
+            raise self.error(token.start_pos or 0, "A quoted name runs on over edges", "Close the quote on its line.")
+        return unquoted(token)
 
     def hides(self, attributes: list[_Node], may_hide: bool) -> bool:
         """Whether these attributes mark a node as hidden. Those that cannot be honoured are refused."""

@@ -5,11 +5,16 @@ What a released version has written must always load. So a change to these recor
 
 from __future__ import annotations
 
+import json
+import re
 from typing import Annotated, Literal
 
 import pydantic
 
 from pyrobound.data import Kind
+from pyrobound.graphs.marked import MarkedGraph
+from pyrobound.graphs.mixed import Graph, quoted
+from pyrobound.graphs.text import JOINED_STRINGS, parse, unquoted
 from pyrobound.solution import End, Status
 from pyrobound.uncertainty.margins import SCORES
 
@@ -95,3 +100,12 @@ class Contents(Record, frozen=True):
 def array_names(place: int, end: End) -> tuple[str, str]:
     """Those of a `Population`'s weights, and of its lines, which follow one another."""
     return f"witnesses/{place}/{end}/weight", f"witnesses/{place}/{end}/lines"
+
+
+def write_graph(graph: Graph | MarkedGraph) -> str:
+    """dagitty's syntax, but with each quoted name as a JSON string."""
+    return re.sub(JOINED_STRINGS, lambda name: json.dumps(unquoted(name[0]), ensure_ascii=False), str(graph))
+
+
+def read_graph(text: str) -> Graph | MarkedGraph:
+    return parse(re.sub(r'"(?:[^"\\]|\\.)*"', lambda name: quoted(json.loads(name[0], strict=False)), text))

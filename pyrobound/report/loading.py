@@ -19,7 +19,6 @@ from pyrobound.compiler.tabulated import Population, Responses
 from pyrobound.data import Column
 from pyrobound.data.columns import Squash
 from pyrobound.graphs.mixed import Graph
-from pyrobound.graphs.text import parse
 from pyrobound.report import formats
 from pyrobound.report.bounds import Bounds, Refuted
 from pyrobound.report.summary import Summary
@@ -133,7 +132,7 @@ def _entry(archive: zipfile.ZipFile, contents: formats.Contents, place: int) -> 
     for end, variables in entry.witnesses.items():
         weight, lines = (np.frombuffer(archive.read(name), formats.NUMBER) for name in formats.array_names(place, end))
         populations[end] = Population(weight, lines.reshape(-1, len(weight)), list(map(_responses, variables)))
-    graph: Any = parse(entry.graph)
+    graph: Any = formats.read_graph(entry.graph)
     if entry.parameters:
         graph = Graph(graph.nodes, graph.edges, graph.bidirected, graph.hidden, entry.parameters)
     return Loaded(

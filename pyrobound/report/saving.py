@@ -50,7 +50,8 @@ def save(
                     ):
                         archive.writestr(name, part.astype(formats.NUMBER).tobytes())
                 variables = {end: list(map(_variable, each.variables)) for end, each in populations.items()}
-                found.append(_entry(result) | {"contradicted": contradicted, "witnesses": variables})
+                graph = formats.write_graph(result.graph)
+                found.append(_entry(result) | {"graph": graph, "contradicted": contradicted, "witnesses": variables})
             versions = {name: importlib.metadata.version(name) for name in PACKAGES}
             contents = {"format": formats.FORMAT, "versions": versions, "entries": found, "table": table}
             archive.writestr(formats.CONTENTS, formats.Contents.model_validate(contents).model_dump_json(indent=1))
@@ -63,7 +64,6 @@ def _entry(result: Bounds) -> dict[str, Any]:
     names = ("query", "inner", "outer", "status", "proven", "stopped", "identified", "assumptions", "columns", "notes")
     return {name: getattr(result, name) for name in names} | {
         "answer": (result.lower, result.upper),
-        "graph": str(result.graph),
         "parameters": getattr(result.graph, "parameters", ()),
         "confidence": None if result.status == "unchecked" else asdict(result._margins),
         **asdict(result._summary),

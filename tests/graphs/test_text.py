@@ -39,10 +39,21 @@ def test_a_name_needs_no_quotes_for_hyphens_dots_or_accents(name):
     assert parse(f"{name}->y").edges == ((name, "y"),)
 
 
-@pytest.mark.parametrize("name", ["blood pressure", "a -> b; # c", 'say "when"', "back\\slash", "log(wage)"])
+@pytest.mark.parametrize(
+    "name",
+    ["blood pressure", "a -> b; # c", 'say "when"', "back\\slash", "log(wage)", "end\\", '\\"', "a\\\nb\t<->"],
+)
 def test_printing_and_parsing_keeps_any_name(name):
     graph = Graph(["alone"], [(name, "y"), ("u", "y")], [(name, "y")], ["u"])
     assert parse(str(graph)) == graph
+
+
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [(r'"a\new\b"', r"a\new\b"), (r'"a\\b"', r"a\\b"), (r'"a\"b"', 'a"b'), ('"a\\\nb"', "ab"), ('"a" + "b"', "ab")],
+)
+def test_a_backslash_escapes_only_a_quote_or_a_line_break(text, name):
+    assert parse(f"{text} -> y").edges == ((name, "y"),)
 
 
 def test_a_pasted_dagitty_export_is_read():
@@ -80,6 +91,8 @@ def test_an_undecided_edge_is_refused(edge):
         ("dag { x -> y", "ends too soon"),
         ("z -> x\nblood pressure -> y", "line 2, column 7"),
         ("a, b -> y", "braces"),
+        ('"a b -> y\n"c d" -> y', "cannot be read"),
+        ('"a b -> y\nx -> c d"', "Close the quote"),
         ("y ~ x + z", "cannot be read"),
         ("x -> y -> x", "cycle"),
         ("x <-> x", "itself"),

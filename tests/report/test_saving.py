@@ -132,6 +132,18 @@ def test_a_file_of_each_format_opens_whole(version):
     assert refuted.nearest.summary().startswith(result.query)
 
 
+def test_names_with_backslashes_load_as_they_were_and_are_saved_as_json_strings(tmp_path):
+    loaded = pb.load(FILES / "format-1-escapes.pbz")
+    assert list(loaded) == [1, np.inf]
+    assert set(loaded[1].graph.hidden) == {"back\\slash", "end\\", "tab\there", "two\nlines", 'say \\"when"', "graph"}
+    loaded.save(tmp_path / "again")
+    texts = []
+    for path in (FILES / "format-1-escapes.pbz", tmp_path / "again"):
+        with zipfile.ZipFile(path) as archive:
+            texts.append(json.loads(archive.read("result.json"))["entries"][0]["graph"])
+    assert texts[0] == texts[1]
+
+
 def rewritten(change):
     file = io.BytesIO()
     with zipfile.ZipFile(FILES / "format-1.pbz") as old, zipfile.ZipFile(file, "w") as new:
