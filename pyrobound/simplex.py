@@ -40,7 +40,7 @@ class Simplex:
     def add_rows(self, totals: Vector) -> None:
         self._highs.addRows(len(totals), totals, totals, 0, np.zeros(len(totals), int), np.zeros(0, int), np.zeros(0))
 
-    def add_columns(self, gains: Vector, matrix: sparse.csc_array, most: float = highspy.kHighsInf) -> None:
+    def add_columns(self, gains: Vector, matrix: sparse.csc_array, most: Vector | float = highspy.kHighsInf) -> None:
         limits = np.zeros(len(gains)), np.full(len(gains), most)
         self._highs.addCols(len(gains), -gains, *limits, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data)
 

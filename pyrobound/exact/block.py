@@ -56,6 +56,17 @@ class Columns:
     totals: sparse.csr_array  # a row for each stratum, whose weights sum to one
     links: sparse.csr_array  # a row for each atom and free input, whose deals sum to the weight
 
+    def balanced(self, mass: Floats, totals: Floats) -> Floats:
+        """A solver's masses, rescaled to meet every row exactly. `totals` are its sums of weights, by stratum."""
+        atoms = len(self.totals.indices)
+        weights, deals = mass[:atoms] / totals[self.labels[:atoms, 1]], mass[atoms:]
+        if not len(deals):
+            return weights
+        deals = deals.reshape(self.links.shape[0], -1)
+        deals = np.where(deals.any(1, keepdims=True), deals, 1.0)
+        owner = self.links.indices[self.links.data < 0]
+        return np.append(weights, weights[owner, None] * deals / deals.sum(1, keepdims=True))
+
 
 def mixed_radix(digits: Sequence[Ints | int], sizes: Sequence[int]) -> Ints:
     number = np.zeros((), int)

@@ -68,11 +68,18 @@ class Builder:
                 start += len(demand.target)
             return Fit([self.gearings[key] for key in group], found, Polynomials(parts, start), laws)
 
+        def fits(implied: bool) -> dict[District, Fit]:
+            return {
+                frozenset().union(*group): fit(group, [each for each in found if each.implied == implied])
+                for group, found in demands.items()
+            }
+
         return System(
             blocks,
-            {frozenset().union(*group): fit(group, found) for group, found in demands.items()},
+            fits(implied=False),
             Polynomials([_expand(sketch, blocks, np.zeros(1, int)) for sketch in asked], 1),
             [fit(*each) for each in guesses.items()],
+            fits(implied=True),
         )
 
     def _guess(self, gear: str, shape: Shape) -> Array:

@@ -10,6 +10,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy import sparse
 
+from pyrobound.assumptions import Selected
 from pyrobound.data import Floats, Ints, distinct
 from pyrobound.exact.reduction import Reduction
 from pyrobound.exact.samples import District, Showing
@@ -21,6 +22,8 @@ from pyrobound.graphs.factors import Factor
 DRAWS = 400
 # The share that marks a row as firm: it comes from no data, so no noise excuses a gap in it.
 FIRM = -1.0
+# Moving some mass changes a conditional probability by at most this many times that mass over its condition's.
+RATIO_SLOPE = 3.0
 
 Product = tuple[tuple[Copy, ...], Sequence[Array]]
 
@@ -43,7 +46,11 @@ class Demand:
     origin: str = ""  # demands of one origin share their noise
     law: Array | None = None  # the targets, over `axes`
     records: tuple[Array, int] | None = None  # shares, and the free number that multiplies them in the next rows
-    implied: bool = False  # by other demands
+    leeway: Floats | None = None  # if other demands imply this one: how far a unit of their misfit can move each row
+
+    @property
+    def implied(self) -> bool:
+        return self.leeway is not None
 
 
 def match(copies: tuple[Copy, ...], law: Array, share: Array, errors: Callable[..., Floats] | None = None) -> Demand:
@@ -106,15 +113,11 @@ def joint_demand(reduction: Reduction, showing: Showing) -> Demand:
     """The model's table is some way of filling in, correcting and completing the recorded one.
 
     The free numbers say how much of each kind of record lies in each true cell. The last of them are the share of the
-    population that was recorded, and slacks for its limits and for the rates of error.
+    population that was recorded, and slacks for its limits and for the rates of error. What was recorded is in units of
+    `_recorded_unit`.
     """
     tables, data, restrictions = showing.tables, showing.sample.data, reduction.restrictions
-    inputs, borrowed = tables.graph.parents(*showing.tainted) - showing.tainted, showing.tainted & reduction.before
-    arrays, given = [tables.shares(inputs)], (inputs & reduction.before) - showing.sample.randomized
-    for name in reduction.members(borrowed):
-        arrays.append(reduction.tables.shares(given | {name}).conditional(Factor(name, given, frozenset())))
-        given |= {name}
-    axes = tuple(reduction.members((inputs | showing.tainted) & showing.sample.present))
+    (copies, arrays), axes = _joint_law(reduction, showing, showing.tainted), _joint_axes(reduction, showing)
     cells = np.indices([len(tables.domains[name]) for name in axes]).reshape(len(axes), -1)
     records, recorded = _records(tables, showing, axes, cells)
     shares = recorded.values
@@ -127,8 +130,11 @@ def joint_demand(reduction: Reduction, showing: Showing) -> Demand:
     fits = ~np.any([np.zeros((len(shares), cells.shape[1]), bool), *(differs[k] for k in axes if k not in rates)], 0)
     record, cell = np.nonzero(fits)
     unrecorded = np.arange(cells.shape[1] if selected else 0)
+    unit = _recorded_unit(selected)
     if selected and selected.variable:
         unrecorded = np.flatnonzero(cells[axes.index(selected.variable)] == 0)
+        levels = np.arange(len(tables.domains[selected.variable]))
+        arrays = [*arrays, Array((selected.variable,), np.where(levels == 0, 1.0, 1 / unit))]
 
     def ones(row: Ints, height: int) -> sparse.csr_array:
         return sparse.csr_array((np.ones(len(row)), (row, np.arange(len(row)))), shape=(height, len(row)))
@@ -147,11 +153,10 @@ def joint_demand(reduction: Reduction, showing: Showing) -> Demand:
     before, after = cells.shape[1], 2 + len(rates)
 
     # What is borrowed from the first sample has that sample's noise.
-    size = min(data.size, reduction.tables.data.size if borrowed else math.inf)
+    size = min(data.size, reduction.tables.data.size if showing.tainted & reduction.before else math.inf)
     errors = functools.partial(_record_errors, shares, size, (before, after))
-    target = np.concatenate([np.zeros(before + len(shares)), [least, most], np.zeros(len(rates))])
+    target = np.concatenate([np.zeros(before + len(shares)), [least / unit, most / unit], np.zeros(len(rates))])
     share = np.pad(np.ones(len(shares)), (before, after), constant_values=FIRM)
-    copies = observed_copies(tables.graph, reduction.members(showing.tainted - borrowed))
     return Demand(
         [(copies, arrays)],
         axes,
@@ -164,10 +169,74 @@ def joint_demand(reduction: Reduction, showing: Showing) -> Demand:
     )
 
 
+def _recorded_unit(selected: Selected | None) -> float:
+    """The cells that selection marks as recorded are measured against their share, however small that is."""
+    return selected.shares[1] if selected and selected.variable else 1.0
+
+
+def _leeway(selected: Selected | None, condition: Floats) -> Floats:
+    """How far a unit of misfit can move a probability, given a condition that holds this share of the records."""
+    least = selected.shares[0] if selected else 1.0
+    return RATIO_SLOPE * _recorded_unit(selected) / (least * np.maximum(condition, np.finfo(float).eps))
+
+
+def _joint_axes(reduction: Reduction, showing: Showing) -> tuple[str, ...]:
+    names = showing.tables.graph.parents(*showing.tainted) | showing.tainted
+    return tuple(reduction.members(names & showing.sample.present))
+
+
+def _joint_law(reduction: Reduction, showing: Showing, members: frozenset[str]) -> Product:
+    """The joint law of the tainted variables' inputs and of these, which hold their own tainted ancestors."""
+    tables = showing.tables
+    inputs, borrowed = tables.graph.parents(*showing.tainted) - showing.tainted, showing.tainted & reduction.before
+    arrays, given = [tables.shares(inputs)], (inputs & reduction.before) - showing.sample.randomized
+    for name in reduction.members(borrowed):
+        arrays.append(reduction.tables.shares(given | {name}).conditional(Factor(name, given, frozenset())))
+        given |= {name}
+    return observed_copies(tables.graph, reduction.members(members - borrowed)), arrays
+
+
+def blanket_demands(reduction: Reduction, showing: Showing) -> list[Demand]:
+    """Given its Markov blanket b, selection leaves the law of the rest as it is: P(v, b) = P(v | b, recorded) P(b).
+
+    The joint table implies that, but only through cells as small as the recorded share. These rows hold no such share.
+    """
+    tables, restrictions, selected = showing.tables, reduction.restrictions, reduction.restrictions.selected
+    if not (selected and selected.variable and selected.variable in showing.tainted):
+        return []
+    graph, flag = tables.graph, selected.variable
+    earlier = showing.tainted - graph.descendants(flag)
+    district = graph.subgraph(graph.ancestors(flag, *earlier)).component(flag)
+    blanket = (district | graph.parents(*district)) - {flag}
+    unsure = showing.sample.data.incomplete.union(restrictions.error_rates, graph.descendants(flag))
+    sure = frozenset(_joint_axes(reduction, showing)) - unsure
+    if not blanket < sure:
+        return []
+    joint = tables.shares(sure)
+    margin = joint.margin(blanket)
+    places = Array(margin.axes, np.arange(margin.values.size).reshape(margin.values.shape))
+    place = np.broadcast_to(places.along(joint.axes), joint.values.shape).ravel()
+    seen = margin.values.ravel()[place] > 0
+    place, rows = place[seen], np.arange(seen.sum())
+    condition, zeros = margin.values.ravel()[place], np.zeros(len(rows))
+    return [
+        Demand(
+            products=[_joint_law(reduction, showing, earlier)],
+            axes=joint.axes,
+            row=np.where(seen, seen.cumsum() - 1, -1),
+            target=zeros,
+            share=zeros,
+            spare=sparse.csr_array((-joint.values.ravel()[seen] / condition, (rows, place))),
+            leeway=_leeway(selected, condition),
+        )
+    ]
+
+
 def box_demand(reduction: Reduction, showing: Showing, district: District) -> Demand:
     """Limits on each entry of a tainted c-factor. The joint table implies them, but branching closes far sooner."""
     tables, data, restrictions = showing.tables, showing.sample.data, reduction.restrictions
     share, lows, highs = restrictions.selected.shares[0] if restrictions.selected else 1.0, [], []
+    leeways = []
     for factor in tables.factors(district):
         axes = (*reduction.members(factor.given), factor.variable)
         counts = np.zeros([len(tables.domains[name]) + 1 for name in axes])
@@ -179,9 +248,11 @@ def box_demand(reduction: Reduction, showing: Showing, district: District) -> De
         most = possible.sum(-1, keepdims=True) + wrong + (1 - share) / share + 1e-300
         lows.append(Array(axes, np.maximum(sure - wrong, 0) / most))
         highs.append(Array(axes, 1 - np.maximum(sure.sum(-1, keepdims=True) - sure - wrong, 0) / most))
+        leeways.append(Array(axes, _leeway(restrictions.selected, most)))
     low, high = product(lows), product(highs)
     box = match(observed_copies(tables.graph, reduction.members(district)), low, Array((), np.zeros(())))
-    return replace(box, spare=sparse.diags_array(-(high.values - low.values).ravel(), format="csr"), implied=True)
+    leeway = sum((each.along(low.axes) for each in leeways), np.zeros(low.values.shape)).ravel()
+    return replace(box, spare=sparse.diags_array(-(high.values - low.values).ravel(), format="csr"), leeway=leeway)
 
 
 def _records(tables: Tables, showing: Showing, axes: Sequence[str], cells: Ints) -> tuple[Ints, Array]:

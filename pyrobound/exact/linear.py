@@ -30,6 +30,10 @@ class Point:
     mass: Floats
     entries: Floats
 
+    def mass_on(self, columns: Columns) -> Floats:
+        used = dict(zip(map(tuple, self.labels.tolist()), self.mass, strict=True))
+        return np.array([used.get(tuple(label), 0.0) for label in columns.labels.tolist()])
+
 
 @dataclass(frozen=True, eq=False)
 class Constraints:
@@ -57,6 +61,11 @@ class Constraints:
         if self.spare is not None:
             best += np.maximum(-prices @ self.spare, 0).sum()
         return float(best + prices @ self.target + allowance * np.abs(prices / self.weight).max(initial=0))
+
+    def least_misfit(self, block: Block, prices: Floats) -> float:
+        """No law has less, whatever the prices."""
+        steepest = np.abs(prices / self.weight).max(initial=0)
+        return max(-self.bound(block, np.zeros(block.size), prices, 0.0) / steepest, 0.0) if steepest else 0.0
 
 
 class Programme:
@@ -151,6 +160,9 @@ class Programme:
 
 
 def point_of(columns: list[Columns], masses: list[Floats]) -> Point:
+    """A solver's masses are a law only within its tolerance. This is one exactly, so its misfit is a model's."""
+    totals = np.sum([each.totals @ mass for each, mass in zip(columns, masses, strict=True)], axis=0)
+    masses = [each.balanced(mass, totals) for each, mass in zip(columns, masses, strict=True)]
     entries = np.sum([each.entries @ mass for each, mass in zip(columns, masses, strict=True)], axis=0)
     labels, mass = np.vstack([each.labels for each in columns]), np.concatenate(masses)
     return Point(labels[mass > 0], mass[mass > 0], entries)

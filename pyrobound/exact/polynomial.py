@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -23,6 +24,10 @@ Points = Mapping[str, Point]
 LEAST_WEIGHT = 1e-3
 # A firm row costs so much more than any other that the data give way first.
 FIRM_WEIGHT = 100.0
+# A row is met when its gap is this share of its terms, so that a tiny cell is held as closely as a large one.
+MET = 1e-6
+# What double precision loses in sums of probabilities.
+DUST = 1e-14
 
 
 @dataclass(frozen=True, eq=False)
@@ -57,6 +62,11 @@ class Polynomials:
 
     def at(self, points: Points) -> Floats:
         return sum((np.bincount(part.row, part.at(points), self.rows) for part in self.parts), np.zeros(self.rows))
+
+    def sizes(self, points: Points) -> Floats:
+        """The sum of each row's terms, without their signs."""
+        sums = (np.bincount(part.row, np.abs(part.at(points)), self.rows) for part in self.parts)
+        return sum(sums, np.zeros(self.rows))
 
     def linear_in(self, name: str, points: Points) -> tuple[tuple[Floats, Ints, Ints], Floats]:
         """The matrix, as values, rows and entries, and the constant, when the other blocks stay at `points`."""
@@ -103,13 +113,36 @@ class Fit:
         parts = [sparse.csr_array((len(each.target), 0)) if each.spare is None else each.spare for each in self.demands]
         return sparse.block_diag(parts, format="csr")
 
+    @cached_property
+    def leeway(self) -> Floats:
+        return np.concatenate([np.zeros(0), *(each.leeway for each in self.demands if each.leeway is not None)])
+
+    @cached_property
+    def finest(self) -> float:
+        """About the smallest cell that is not empty."""
+        numbers = (self.target, np.zeros(0) if self.spare is None else self.spare.data)
+        return math.prod(float(np.abs(each[each != 0]).min(initial=1)) for each in numbers)
+
     def noted(self, spare: Floats) -> dict[str, Point]:
-        return {self.ledger: Point(np.zeros((0, 4), int), np.zeros(0), spare)}
+        return {self.ledger: Point(np.zeros((0, 4), int), np.zeros(0), spare.clip(0, 1))}
 
     def gaps(self, points: Points) -> Floats:
         """How far each row is above its target."""
         free = 0 if self.spare is None else self.spare @ points[self.ledger].entries
         return self.polynomials.at(points) + free - self.target
+
+    def sizes(self, points: Points) -> Floats:
+        """The size of each row's terms. An empty cell counts as the smallest that is not."""
+        free = 0 if self.spare is None else abs(self.spare) @ points[self.ledger].entries
+        return np.maximum(self.polynomials.sizes(points) + free + np.abs(self.target), self.finest)
+
+    def misfit(self, points: Points) -> float:
+        return float(self.weight @ np.abs(self.gaps(points)))
+
+    def allows(self, points: Points, allowance: float) -> bool:
+        """Whether the misfit is within this, but for rounding. It is worked out afresh, and trusts no solver."""
+        beyond = np.abs(self.gaps(points)) - MET * self.sizes(points) - DUST
+        return float(self.weight @ np.maximum(beyond, 0)) <= allowance
 
     def constraints(self, name: str, block: Block, points: Points) -> Constraints:
         (values, *places), constant = self.polynomials.linear_in(name, points)
@@ -125,6 +158,8 @@ class System:
     fits: Mapping[District, Fit]
     query: Polynomials
     guesses: Sequence[Fit] = ()  # easier fits, whose laws are a start for those of several districts
+    # Rows that each fit implies, which only help the branching. In the misfit they would pick among the nearest laws.
+    implied: Mapping[District, Fit] = field(default_factory=dict)
 
     def slopes(self, name: str, points: Points) -> tuple[Floats, float]:
         """The query's slope in each of a block's entries, and its constant, when the others stay at `points`."""

@@ -33,7 +33,7 @@ class Replay:
         targets, spares = [], 0
         for demand in fit.demands:
             target = torch.zeros(self._draws, len(demand.target), dtype=torch.float64)
-            if demand.law is not None and not demand.implied:
+            if demand.law is not None:
                 target = self._array(demand.law).reshape(self._draws, -1)[:, torch.tensor(demand.row >= 0)]
             if demand.records is not None:
                 shares, place = demand.records

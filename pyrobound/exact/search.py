@@ -45,7 +45,7 @@ class ExactSearch(Staged):
         spread = float(sum(term.payoff.values.max() for term in self.reduction.asked))
         fixed = not any(part.entries for part in system.query.parts)
         self._start = Interval(*system.query.at({}).repeat(2)) if fixed else Interval(0.0, spread)
-        self._merged = self._solver = Solver(system, self._start, spread or 1.0, effort)
+        self._merged = self._solver = Solver(system, self._start, spread or 1.0, effort, _origin(self.reduction))
 
     @property
     def so_far(self) -> Interval:
@@ -80,7 +80,7 @@ class ExactSearch(Staged):
         if self.faithful or self._refuted or not (system := geared_system(self.reduction, self._effort.apart)):
             return
         # Merging causes only adds models, so its bound still holds.
-        geared = Solver(system, merged.outer, merged.scale, self._effort)
+        geared = Solver(system, merged.outer, merged.scale, self._effort, _origin(self.reduction))
         yield from geared.fit()
         for district, misfit in geared.allowances.items():
             fit = system.fits[district]
@@ -99,7 +99,8 @@ class ExactSearch(Staged):
         fit, misfit = merged.system.fits[group], merged.allowances[group]
         errors = redrawn_errors(fit, self.problem.seed)
         if len(fit.blocks) > 1:
-            return merged.nearest and misfit > GAP * fit.weight.max() and not within_noise(misfit, fit, errors)
+            least = merged.least_misfits[group]
+            return least > GAP * fit.weight.max() and not within_noise(least, fit, errors)
         limits = limits_on(reduction, group)
         if limits and _fitted(reduction, {(group,): limits}).allowances[group] > ROUNDED * fit.weight.max():
             raise Contradiction
@@ -114,13 +115,14 @@ class ExactSearch(Staged):
         outer = self.so_far.hull(inner)
         gap, width = np.abs(np.subtract(outer, inner)).max() / solver.scale, (outer.upper - outer.lower) / solver.scale
         closed = gap <= 2 * GAP
-        sharp = closed and (width <= GAP or (self.faithful and reduction.whole and solver.nearest))
+        attainable = self.faithful and reduction.whole and solver.witnessed
+        sharp = gap <= 2 * solver.tolerance and (width <= solver.tolerance or attainable)
         affected = problem.graph.descendants(*problem.treatments) - problem.treatments
         known = (array for each in reduction.known for arrays in each.values() for array in arrays)
         gapped = any(np.isnan(array.values).any() for array in known)
         return Solution(
             answer=outer,
-            inner=outer if gap <= ROUNDED else inner,
+            inner=outer if gap <= solver.tolerance / 100 else inner,
             outer=outer,
             status="sharp" if sharp else "certified",
             stopped=stopped if not self.done else "converged" if closed else "the solver's budget was spent",
@@ -194,9 +196,13 @@ def _broken(reduction: Reduction, tied: Demands) -> frozenset[str]:
     return found
 
 
+def _origin(reduction: Reduction) -> float:
+    return sum(term.origin for term in reduction.asked)
+
+
 def _reported(reduction: Reduction, found: Interval, scale: float, margin: float = 0.0) -> Interval:
     """The solver's interval in the query's own units, clear of rounding dust and of a negative zero."""
-    origin = sum(term.origin for term in reduction.asked)
+    origin = _origin(reduction)
     ends = (found.lower + origin, found.upper + origin + margin)
     return Interval(*(scale * round(float(end) / scale, 13) + 0.0 for end in ends))
 

@@ -11,7 +11,15 @@ import numpy as np
 
 from pyrobound.exact.block import Shape, View
 from pyrobound.exact.building import Builder, Demands, steps_of
-from pyrobound.exact.demands import Demand, box_demand, factor_demands, joint_demand, limit_demand, match
+from pyrobound.exact.demands import (
+    Demand,
+    blanket_demands,
+    box_demand,
+    factor_demands,
+    joint_demand,
+    limit_demand,
+    match,
+)
 from pyrobound.exact.gears import Gearing, gearings
 from pyrobound.exact.polynomial import System
 from pyrobound.exact.reduction import Reduction, copies_in, reduce
@@ -107,6 +115,7 @@ def _asked(reduction: Reduction) -> tuple[Demands, Demands]:
                 found.append(replace(joint_demand(reduction, showing), origin=str(place)))
                 inside = [key for key in showing.tables.graph.components() if key <= showing.tainted & members]
                 found += [box_demand(reduction, showing, key) for key in inside if len(group) > 1]
+                found += blanket_demands(reduction, showing)
         # The start has every row selected, so selection is the first thing to move.
         group = tuple(sorted(group, key=lambda key: not (selected and selected.variable in key)))
         demands[group] = found + limits_on(reduction, members)
