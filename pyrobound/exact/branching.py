@@ -33,6 +33,8 @@ SETTINGS = {
     "heuristics/multistart/freq": -1,
     # Presolve divides by small coefficients when it aggregates variables, and can then cut off the optimum.
     "presolving/maxrounds": 0,
+    # Bound tightening at every third depth, and not only at the root, wins back what presolve gave the relaxation.
+    "propagating/obbt/freq": 3,
     "numerics/feastol": MARGIN,
     # By default these two ask the linear solver for tolerances that it cannot reach, and it says so on the terminal.
     "propagating/obbt/dualfeastol": MARGIN,
@@ -157,14 +159,18 @@ class Branching:
         columns, start = self._columns[name], self._start[name]
         masses = self._masses[name] = list(map(self._variable, start.mass_on(columns)))
         limits = np.broadcast_to(np.add(box, [[-MARGIN], [MARGIN]]).clip(0, 1), (2, len(start.entries)))
-        self._entries[name] = list(map(self._variable, start.entries, *limits))
+        entries = list(map(self._variable, start.entries, *limits))
         for matrix, totals in (
             (columns.totals, [1] * columns.totals.shape[0]),
             (columns.links, [0] * columns.links.shape[0]),
-            (columns.entries, self._entries[name]),
+            (columns.entries, entries),
         ):
             for terms, total in zip(_linear_terms(matrix, masses), totals, strict=True):
                 self._model.addCons(_sum(terms) == total)
+        # Equal entries enter products as one variable, so that the query and the rows share their relaxations.
+        first: dict[tuple[int, ...], pyscipopt.Variable] = {}
+        sums = map(tuple, columns.entries.tolil().rows)
+        self._entries[name] = [first.setdefault(*pair) for pair in zip(sums, entries, strict=True)]
 
     def _add_fit(self, fit: Fit, allowance: float) -> pyscipopt.Expr:
         """Add its rows, and give its misfit."""
