@@ -63,3 +63,14 @@ def trial(rows=3000, seed=0):
 
 def ends(result):
     return result.lower, result.upper
+
+
+def instrumented(rng, units, count, strength, size=1):
+    """A slope of 1, badly confounded. `strength` is the concentration parameter of the instruments z0, z1 and so on.
+
+    They are alike within each cluster `g` of this size.
+    """
+    cluster, z = np.arange(units * size) % units, rng.normal(size=(units, count))
+    hidden, noise = rng.normal(size=(2, units))[:, cluster] + (size > 1) * rng.normal(size=(2, len(cluster)))
+    x = z.sum(1)[cluster] * np.sqrt(strength / units / count) + hidden
+    return pd.DataFrame(z[cluster]).add_prefix("z").assign(x=x, y=x + 0.9 * hidden + 0.44 * noise, g=cluster)

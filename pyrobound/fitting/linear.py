@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import astuple, dataclass, replace
-from functools import cached_property
 
 import numpy as np
 from scipy import linalg, special
 
 from pyrobound.data import Column, Data, Floats, Values, quantiles
+from pyrobound.fitting.anderson_rubin import least_statistic
 from pyrobound.fitting.critic import FALSE_ALARMS
 from pyrobound.fitting.laws import Law
 from pyrobound.fitting.partition import hats
+from pyrobound.fitting.reduced_form import ReducedForm
+from pyrobound.fitting.slope_errors import SlopeErrors
 from pyrobound.graphs.mixed import Graph
 from pyrobound.uncertainty.errors import Error
+from pyrobound.uncertainty.leverage import Membership
 
 # A control that is confounded itself may act in any smooth way, so it enters through this many hat functions.
 CONTROL_KNOTS = 8
@@ -39,41 +42,6 @@ def span(blocks: Sequence[Floats], weight: Floats) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Stages:
-    """What two-stage least squares leaves. Each row is scaled by the root of its weight."""
-
-    data: Data
-    instruments: Floats  # an orthonormal basis of what they add to the other regressors
-    first: Floats  # the slopes' terms in that basis
-    unexplained: Floats  # the rest of those terms
-    residual: Floats
-
-    @cached_property
-    def inverse(self) -> Floats:
-        return linalg.pinvh(self.first.T @ self.first)
-
-    def error(self, gradient: Floats) -> Error:
-        """The error of this sum of the slopes, as a ratio that stays honest when the instruments are weak.
-
-        With one instrument its quantiles are the ends of Anderson and Rubin's set.
-        """
-        data, basis, turned = self.data, self.instruments, self.inverse @ gradient
-        if (size := float(gradient @ turned)) == 0:
-            return Error()
-        probe, left = basis @ (self.first @ turned), self.unexplained @ turned
-        top, bottom = probe * self.residual, probe * left / size
-        if not (spare := 1 - self.first.shape[1] / self.first.shape[0]):
-            return Error(ratios=((Error.of(data, top), Error.of(data, bottom)),))
-        # Spare instruments fit some of each unit's own noise. The jackknife takes that away. Their mix is noisy too.
-        own = [Error.of(data, axis * part).scores[data.units] for part in (left, self.residual) for axis in basis.T]
-        totals = np.array([data.units.totals(each) / np.sqrt(data.units.repeats) for each in own]).reshape(2, -1)
-        above = Error.of(data, top + spare * left * (basis @ (basis.T @ self.residual)))
-        above = replace(above, shift=-spare * float(totals[0] @ totals[1]))
-        below = replace(Error.of(data, (1 + spare) * bottom), shift=-spare * float(totals[0] @ totals[0]) / size)
-        return Error(ratios=((above, below),))
-
-
-@dataclass(frozen=True, eq=False)
 class Equation(Law):
     """A sum of slopes times the parents that an intervention moves, plus a remainder that it does not."""
 
@@ -81,20 +49,17 @@ class Equation(Law):
     remainder: str  # the input that holds the other parents' terms and the residual
     weakness: str  # what to say if the instruments are weak
     contradiction: str  # what the spare instruments reject, if anything
-    stages: Stages
+    sampling: SlopeErrors
 
     def errors(self, values: Callable[[Equation], Floats]) -> list[Error]:
         """The errors that the slopes bring to some values, which are given for any slopes."""
-        stages, cuts = self.stages, np.cumsum([len(slope) for _, slope in self.slopes])[:-1]
-        # A step of one standard error sees past the jumps of a query that counts events.
-        steps = np.sqrt(stages.inverse.diagonal() / stages.data.rows) * (np.linalg.norm(stages.residual) or 1)
+        cuts = np.cumsum([len(slope) for _, slope in self.slopes])[:-1]
 
         def nudged(step: Floats) -> Floats:
             parts = zip(self.slopes, np.split(step, cuts), strict=True)
             return values(replace(self, slopes=[(column, slope + part) for (column, slope), part in parts]))
 
-        gradients = np.array([nudged(step) - nudged(-step) for step in np.diag(steps)]) / (2 * steps[:, None])
-        return [stages.error(each) for each in gradients.T]
+        return self.sampling.errors(nudged)
 
     def moved_part(self, given: Values) -> Floats:
         return np.sum([column.terms(given[column.name]) @ slope for column, slope in self.slopes], axis=0)
@@ -122,7 +87,12 @@ class Roles:
 
 def fit_equation(graph: Graph, data: Data, variable: str, moved: frozenset[str], remainder: str = "") -> Equation:
     """The slopes of `variable` on its parents in `moved`."""
-    return _two_stage(data, variable, find_roles(graph, data, variable, moved), remainder)
+    roles = find_roles(graph, data, variable, moved)
+    # A confounded parent that the instruments cannot move would use one of them up on noise, so it is taken as its own.
+    moving, exogenous = set(roles.valid) - set(roles.others), set(roles.valid) & set(roles.others)
+    givens = (roles.controls, {*roles.controls, *exogenous})
+    apart = [k for k in set(roles.others) - exogenous if all(graph.separated([k], moving, each) for each in givens)]
+    return _two_stage(data, variable, replace(roles, valid=data.ordered([*roles.valid, *apart])), remainder)
 
 
 def hansen(tested: Floats, residual: Floats, data: Data) -> float:
@@ -169,38 +139,60 @@ def _two_stage(data: Data, variable: str, roles: Roles, remainder: str) -> Equat
     def terms(names: Sequence[str]) -> list[Floats]:
         return [data.columns[name].terms(data.values[name]) for name in names]
 
-    root, smooth = np.sqrt(data.weight), [smooth_terms(data, name) for name in controls]
-    instruments, rest = span([*terms(valid), *smooth], data.weight), span([*terms(others), *smooth], data.weight)
-    wanted, outcome = (
-        root[:, None] * np.hstack(terms(slopes)),
-        root * (data.values[variable] - data.columns[variable].centre),
-    )
-    explained, nuisance = instruments.T @ wanted, linalg.orth(instruments.T @ rest, COLLINEAR)
+    root, smooth = np.sqrt(data.weight)[:, None], [smooth_terms(data, name) for name in controls]
+    given = span([*terms([name for name in others if name in valid]), *smooth], data.weight)
+    instruments = added_basis(span(terms([name for name in valid if name not in others]), data.weight), given)
+    # The slopes of confounded parents are fitted too, in each direction that the instruments move.
+    confounded = added_basis(span(terms([name for name in others if name not in valid]), data.weight), given)
+    confounded = confounded @ _basis(confounded.T @ instruments)
+    wanted, column = root * np.hstack(terms(slopes)), data.columns[variable]
+    explained, nuisance = instruments.T @ wanted, _basis(instruments.T @ confounded)
     own = explained - nuisance @ (nuisance.T @ explained)
-    spare = instruments.shape[1] - nuisance.shape[1] - wanted.shape[1]
-    if spare < 0 or linalg.svdvals(own).min() < COLLINEAR:
+    if len(own) < nuisance.shape[1] + wanted.shape[1] or (least := linalg.svdvals(own).min()) < COLLINEAR:
         raise NotIdentified("in these data its instruments do not move its parents")
-    regressors = np.hstack([wanted, rest])
-    solution = linalg.lstsq(instruments.T @ regressors, instruments.T @ outcome, cond=COLLINEAR)[0]
-    noise = float(np.square(wanted - instruments @ explained).sum(0).max())
-    strength = data.size * linalg.svdvals(own).min() ** 2 / (spare + wanted.shape[1]) / max(noise, 1e-300)
+    outcome = root * (data.values[variable][:, None] - column.centre) / column.spread
+    form = ReducedForm.fit(
+        np.hstack([outcome, wanted, confounded]),
+        instruments,
+        given,
+        data.weight,
+        Membership.of(data),
+    )
 
-    contradiction, residual = "", outcome - regressors @ solution
-    if spare and np.linalg.norm(residual) > COLLINEAR * data.columns[variable].spread:
-        # Only the moments that the fit was not free to match are tested.
-        statistic = hansen(instruments @ linalg.null_space((instruments.T @ regressors).T, COLLINEAR), residual, data)
-        if statistic > special.chdtri(spare, FALSE_ALARMS):
-            contradiction = (
-                f"Linear({variable!r}): no slopes leave a residual that is uncorrelated with all of {list(valid)} "
-                f"(Hansen's J is {statistic:.1f} on {spare} degrees of freedom). Drop it, or add the missing edges"
-            )
-    parts = np.split(solution, np.cumsum([block.shape[1] for block in terms(slopes)]))
-    found = [(data.columns[name], part) for name, part in zip(slopes, parts[:-1], strict=True)]
+    noise = float(np.square(form.residuals[:, 1 : 1 + wanted.shape[1]]).sum(0).max())
+    strength = data.size * least**2 / (form.spare + wanted.shape[1]) / max(noise, 1e-300)
     weakness = (
         f"The instruments for the equation of {variable} are weak (F = {strength:.1f}), so its slopes have a large "
         "sampling error, which the bounds leave out."
     )
-    added = instruments @ linalg.null_space(nuisance.T)
-    left = wanted - rest @ linalg.lstsq(instruments.T @ rest, explained, cond=COLLINEAR)[0]
-    stages = Stages(data, added, added.T @ wanted, left - added @ (added.T @ left), residual)
-    return Equation(found, remainder, weakness if strength < WEAK_INSTRUMENT else "", contradiction, stages)
+    parts = np.split(form.slopes * column.spread, np.cumsum([block.shape[1] for block in terms(slopes)]))
+    return Equation(
+        slopes=[(data.columns[name], part) for name, part in zip(slopes, parts[:-1], strict=True)],
+        remainder=remainder,
+        weakness=weakness if strength < WEAK_INSTRUMENT else "",
+        contradiction=_contradiction(form, variable, valid),
+        sampling=SlopeErrors(data, column, form.for_outcome(column), wanted.shape[1]),
+    )
+
+
+def _basis(terms: Floats) -> Floats:
+    """An orthonormal basis of these unit-free terms, less any direction in which they are all but nil."""
+    left, sizes, _ = np.linalg.svd(terms, full_matrices=False)
+    return left[:, sizes > COLLINEAR]
+
+
+def added_basis(terms: Floats, orthonormal: Floats) -> Floats:
+    """An orthonormal basis of what unit-free terms add to another."""
+    return _basis(terms - orthonormal @ (orthonormal.T @ terms))
+
+
+def _contradiction(form: ReducedForm, variable: str, valid: Sequence[str]) -> str:
+    if not form.spare or np.linalg.norm(form.variables[:, 0]) < COLLINEAR:
+        return ""
+    critical = special.chdtri(form.spare, FALSE_ALARMS)
+    if (statistic := least_statistic(form, critical)) <= critical:
+        return ""
+    return (
+        f"Linear({variable!r}): no slopes leave a residual that is uncorrelated with all of {list(valid)} "
+        f"(Hansen's J is {statistic:.1f} on {form.spare} degrees of freedom). Drop it, or add the missing edges"
+    )

@@ -10,6 +10,9 @@ import numpy as np
 
 from pyrobound.data import Data, Floats, Ints, Units
 
+# The normal scores at which a ratio's confidence limits are kept. No draw passes the last.
+RATIO_SCORES = np.linspace(0, 4.5, 46)
+
 
 @dataclass(frozen=True, eq=False)
 class Error:
@@ -19,8 +22,7 @@ class Error:
     shift: float = 0.0  # what takes the estimate's bias away
     variance: float = 0.0  # of noise that is tied to no row
     unseen: float = 0.0  # how far one more row, of the worst kind, could move the estimate outward
-    # Each adds its first error over one plus its second. That is how a weak instrument makes an error unbounded.
-    ratios: tuple[tuple[Error, Error], ...] = ()
+    ratios: tuple[Ratio, ...] = ()  # further errors, which a weak instrument can make unbounded
     # The errors of other models that nearly attain the end, shifted by how far they fall short. Any may be the best.
     rivals: tuple[Error, ...] = ()
     # The variance that equal residuals would give; and the sum of its parts' squares over their degrees of freedom.
@@ -71,8 +73,29 @@ class Error:
             factor * self.shift,
             factor**2 * self.variance if factor else 0.0,
             abs(factor) * self.unseen,
-            tuple((top * factor, bottom) for top, bottom in self.ratios),
+            tuple(each * factor for each in self.ratios if factor),
             tuple(each * factor for each in self.rivals),
             factor**2 * self.design_variance,
             factor**4 * self.design_noise,
         )
+
+
+@dataclass(frozen=True, eq=False)
+class Ratio:
+    """The error `top` / (1 + `bottom`), and confidence limits for it that hold even if the denominator may be zero."""
+
+    top: Error
+    bottom: Error
+    limits: Floats  # the lower and the upper, at each of `RATIO_SCORES`; they may be infinite
+
+    def __mul__(self, factor: float) -> Ratio:
+        return Ratio(self.top * factor, self.bottom, (factor * self.limits)[:: 1 if factor > 0 else -1])
+
+    def limit(self, normal: Floats, outward: float) -> Floats:
+        """The lower limit at each negative normal score, and the upper at each other. It is infinite only outward."""
+        scores, limits = np.append(-RATIO_SCORES[::-1], RATIO_SCORES), np.append(self.limits[0, ::-1], self.limits[1])
+        finite = np.isfinite(limits)
+        if not finite.any():
+            return np.full(len(normal), outward * math.inf)
+        beyond = outward * normal > (outward * scores[finite]).max()
+        return np.where(beyond, outward * math.inf, np.interp(normal, scores[finite], limits[finite]))

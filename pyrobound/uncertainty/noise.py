@@ -17,7 +17,7 @@ import numpy as np
 from scipy import special
 
 from pyrobound.data import Floats, Units, stream
-from pyrobound.uncertainty.errors import Error
+from pyrobound.uncertainty.errors import Error, Ratio
 
 Draws = Floats  # of the lower end and of the upper, one row each
 Sampling = Callable[["Noise"], Draws]
@@ -72,10 +72,8 @@ class Noise:
                 drawn[:] = end if math.isinf(end) else sign * math.inf
                 continue
             drawn += self.linear(error) + math.sqrt(error.variance) * loose
-            for top, bottom in error.ratios:
-                above, below = self.linear(top), 1 + self.linear(bottom)
-                # Where the denominator may have either sign, no value is ruled out (Fieller; Anderson and Rubin).
-                drawn += np.where((below > 0) | (not self.cautious), above / below, sign * math.inf)
+            for ratio in error.ratios:
+                drawn += self._ratio(ratio, sign)
             if self.cautious and error.unseen:
                 drawn += sign * error.unseen * self._one_more_row
             for rival in error.rivals if self.cautious else ():
@@ -86,6 +84,15 @@ class Noise:
         """Draws of the part of an error that is a sum over rows."""
         shift, freedom = np.full(self.count, error.shift * self.cautious), error.freedom
         return sum((self._summed(units, scores, freedom) for units, scores in error.scores.items()), shift)
+
+    def _ratio(self, ratio: Ratio, outward: float) -> Floats:
+        """Cautious draws have the ratio's limits as their quantiles, and keep its numerator's ties to other errors."""
+        if not self.cautious:
+            return self.linear(ratio.top) / (1 + self.linear(ratio.bottom))
+        if not (size := ratio.top.spread):
+            return ratio.limit(self.normal(), outward)
+        parts = ((units, units.totals(each) / np.sqrt(units.repeats)) for units, each in ratio.top.scores.items())
+        return ratio.limit(np.sum([self._projected(units, each / size) for units, each in parts], axis=0), outward)
 
     def _summed(self, units: Units, scores: Floats, freedom: float) -> Floats:
         """With the skew that the Bayesian bootstrap would give, and Student's tails where few units carry the sum."""
