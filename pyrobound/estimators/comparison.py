@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from typing import Any
 
 import numpy as np
@@ -13,14 +13,16 @@ from scipy import linalg, special
 
 from pyrobound.data import Data, Floats, Kind
 from pyrobound.estimators import propensity
-from pyrobound.estimators.instruments import solve
+from pyrobound.estimators.instruments import reduced_form, slope_limits, solve
 from pyrobound.estimators.records import Inapplicable, Records, encode_levels, listed, require_share
 from pyrobound.estimators.regression import Estimate, basis, beyond, estimate, least_squares, logistic, residual
 from pyrobound.fitting.linear import COLLINEAR
+from pyrobound.fitting.reduced_form import ReducedForm
 from pyrobound.graphs.adjustment import is_adjustment_set, projected
 from pyrobound.graphs.instruments import Instruments, find_instruments
 from pyrobound.graphs.mixed import Graph
 from pyrobound.model import read
+from pyrobound.solution import Interval
 
 
 @dataclass(frozen=True)
@@ -215,8 +217,24 @@ class _Methods:
         outcomes = records.numbers(self.outcome)
         strengths = [solve(records, dose, outcomes, terms, given).strength for dose in doses.T if np.ptp(dose)]
         least = min(strengths, key=lambda each: each.effective_f)
-        note = f"The instrument is weak (F = {least.effective_f:.1f}), so the limits may be too close." * least.weak
-        return self._slopes(given, doses, asked, movers), note
+        note = f"The instrument is weak (F = {least.effective_f:.1f}), so the estimate may be far off." * least.weak
+        # Only the mixes of the treatment's terms that the instruments move have slopes.
+        _, sizes, mixes = np.linalg.svd((movers.T * weight) @ doses, full_matrices=False)
+        mixes = mixes[sizes > COLLINEAR]
+        form, units = reduced_form(records, outcomes, doses @ mixes.T, terms, given)
+        form, gradient = form.for_outcome(records.column(self.outcome)), units * (mixes @ (asked[0] - asked[1]))
+        return _Instrumented(*astuple(self._slopes(given, doses, asked, movers)), form=form, gradient=gradient), note
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Instrumented(Estimate):
+    """A sum of two-stage slopes, with limits that hold when the instruments are weak."""
+
+    form: ReducedForm
+    gradient: Floats
+
+    def confidence(self, level: float = 0.95) -> Interval:
+        return slope_limits(self.form, self.gradient, level)
 
 
 def _spans(rows: Floats, wanted: Floats) -> bool:

@@ -1,11 +1,11 @@
-"""Two-stage least squares, with the strength of its instruments and a confidence set that does not rest on it."""
+"""Two-stage least squares, with the strength of its instruments and confidence sets that do not rest on it."""
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -20,21 +20,26 @@ from pyrobound.estimators.regression import (
     beyond,
     flexible_terms,
     freedom,
-    least_squares,
-    residual,
     sandwich,
 )
+from pyrobound.fitting.anderson_rubin import accepted_slopes, least_statistic
+from pyrobound.fitting.likelihood_ratio import confidence_limits
 from pyrobound.fitting.linear import COLLINEAR, WEAK_INSTRUMENT
+from pyrobound.fitting.reduced_form import ReducedForm
 from pyrobound.solution import Interval
 
 Errors = Literal["robust", "classical"]
 
 # Each first stage then learns from four fifths of the rows.
 FOLDS = 5
+# A weak instrument's folds are mostly fitted to one another's noise, which can double the variance of its moments.
+SHARED_NOISE = 2.0
 # A leaf of a boosted tree holds about this many units or more.
 LEAF_UNITS = 20
 # An instrument needs only the right shape, so a few trees do.
 TREES = 25
+# Each brings a confidence limit about two digits nearer.
+REFINEMENTS = 3
 
 
 @dataclass(frozen=True)
@@ -63,49 +68,42 @@ class ConfidenceSet:
         return " or ".join(map(str, self.pieces)) or "empty"
 
 
-@dataclass(frozen=True, eq=False)
-class _ReducedForm:
-    """The coefficients of the outcome and the treatment on the instruments, in units of their spreads."""
-
-    coefficients: Floats  # by variable and instrument
-    covariance: Floats  # by variable, instrument, variable and instrument
-    freedom: float
-    unit: float  # of a slope
-
-    def accepted(self, level: float) -> ConfidenceSet:
-        """The slopes b at which the outcome less b times the treatment has no significant coefficients."""
-        count = self.coefficients.shape[1]
-        critical = count * special.fdtri(count, self.freedom, level)
-        # A slope is accepted where a matrix quadratic in it has no negative eigenvalue, so its roots are the ends.
-        blocks = critical * self.covariance - np.multiply.outer(self.coefficients, self.coefficients)
-        constant, linear, square = blocks[0, :, 0], -blocks[0, :, 1] - blocks[1, :, 0], blocks[1, :, 1]
-        zero, one = np.zeros((count, count)), np.eye(count)
-        scale = np.abs(blocks).max()
-        roots = linalg.eigvals(
-            np.block([[zero, one], [-constant / scale, -linear / scale]]), linalg.block_diag(one, square / scale)
-        )
-        ends = np.unique(roots[np.isfinite(roots) & (np.abs(roots.imag) < 1e-7)].real).tolist()
-        pieces: list[Interval] = []
-        for low, high in itertools.pairwise([-math.inf, *ends, math.inf]):
-            inside = math.tan((math.atan(low) + math.atan(high)) / 2)
-            if linalg.eigvalsh(constant + inside * linear + inside**2 * square)[0] >= -1e-14 * scale:
-                start = pieces.pop().lower if pieces and pieces[-1].upper == low * self.unit else low * self.unit
-                pieces.append(Interval(start, high * self.unit))
-        return ConfidenceSet(tuple(pieces))
-
-
 @dataclass(frozen=True, kw_only=True)
 class TwoStage(Estimate):
     """The outcome's slope on the treatment."""
 
     strength: Strength
-    overidentification: float  # the p-value of Hansen's J, or of Sargan's with classical errors; NaN for one instrument
-    _reduced: _ReducedForm = field(repr=False, compare=False)
+    _form: ReducedForm = field(repr=False, compare=False)
+    _unit: float = field(repr=False, compare=False)  # of the form's slope
+
+    @cached_property
+    def overidentification(self) -> float:
+        """The p-value of Hansen's J, or of Sargan's with classical errors. NaN with one instrument."""
+        form = self._form
+        if not form.spare:
+            return math.nan
+        if form.classical and not form.exact:
+            sargan = form.units * form.signal[0, 0] / np.square(form.variables[:, 0]).sum()
+            return float(special.chdtrc(form.spare, sargan))
+        return float(special.chdtrc(form.spare, least_statistic(form)))
+
+    def confidence(self, level: float = 0.95) -> Interval:
+        """Conditional likelihood-ratio limits. They keep their level with weak instruments, and may be infinite."""
+        return slope_limits(self._form, np.array([self._unit]), level)
 
     def anderson_rubin(self, level: float = 0.95) -> ConfidenceSet:
-        """The slopes that the data do not reject. Unlike `confidence`, it keeps its level with weak instruments."""
+        """The slopes at which no instrument is correlated with the residual. It too holds with weak instruments."""
         require_share("level", level)
-        return self._reduced.accepted(level)
+        pieces = accepted_slopes(self._form, level)
+        return ConfidenceSet(tuple(Interval(low * self._unit, high * self._unit) for low, high in pieces))
+
+
+def slope_limits(form: ReducedForm, gradient: Floats, level: float) -> Interval:
+    """Confidence limits for this sum of the slopes, widened to hold its two-stage estimate."""
+    require_share("level", level)
+    lower, upper = confidence_limits(form, gradient, special.ndtri([(1 + level) / 2]), REFINEMENTS)[:, 0]
+    value = gradient @ form.slopes
+    return Interval(float(value + min(lower, 0)), float(value + max(upper, 0)))
 
 
 def two_stage(
@@ -146,15 +144,14 @@ def two_stage(
     movers, given = listed(instruments), listed(controls)
     records = read_roles(data, treatment, outcome, movers, given, counts, weights, cluster, kinds)
     if first_stage == "linear":
-        doses, outcomes = records.numbers(treatment), records.numbers(outcome)
-        return solve(records, doses, outcomes, records.terms(movers), records.terms(given), errors)
-    records, fold = records.folded(FOLDS, seed)
-    predicted = _cross_fitted(records, fold, first_stage, seed, treatment, movers, given)
-    # The controls enter flexibly too, or their curvature would pass for an instrument.
-    adjusted = flexible_terms(records, given)
-    fit = solve(records, records.numbers(treatment), records.numbers(outcome), predicted[:, None], adjusted, errors)
-    # A weak instrument's folds are mostly fitted to one another's noise, which can double the variance of its moments.
-    return replace(fit, _reduced=replace(fit._reduced, covariance=2 * fit._reduced.covariance))
+        terms, adjusted, inflation = records.terms(movers), records.terms(given), 1.0
+    else:
+        records, fold = records.folded(FOLDS, seed)
+        terms = _cross_fitted(records, fold, first_stage, seed, treatment, movers, given)[:, None]
+        # The controls enter flexibly too, or their curvature would pass for an instrument.
+        adjusted, inflation = flexible_terms(records, given), SHARED_NOISE
+    fit = solve(records, records.numbers(treatment), records.numbers(outcome), terms, adjusted, errors)
+    return replace(fit, _form=replace(fit._form.for_outcome(records.column(outcome)), inflation=inflation))
 
 
 def read_roles(
@@ -210,52 +207,45 @@ def _cross_fitted(
     return added
 
 
+def reduced_form(
+    records: Records, outcomes: Floats, doses: Floats, instruments: Floats, controls: Floats
+) -> tuple[ReducedForm, Floats]:
+    """That of the standardised variables, and each slope's unit. The instruments and controls are unit-free terms."""
+    weight, root = records.weight, np.sqrt(records.weight)[:, None]
+    given = basis(controls, weight)
+    movers, both = beyond(instruments, given, weight), np.column_stack([outcomes, doses])
+    varies = np.ptp(both, axis=0) > 0
+    both = (both - weight @ both) * varies
+    spreads = np.where(varies, np.sqrt(weight @ both**2), 1)
+    both /= spreads
+    if np.linalg.norm((both[:, 1:].T * weight) @ movers) < COLLINEAR:
+        raise Inapplicable("The instruments do not move the treatment at all, given the controls. Check those columns.")
+    form = ReducedForm.fit(root * both, root * movers, root * given, weight, records.members)
+    return form, spreads[0] / spreads[1:]
+
+
 def solve(
     records: Records, doses: Floats, outcomes: Floats, instruments: Floats, controls: Floats, errors: Errors = "robust"
 ) -> TwoStage:
     """Two-stage least squares for one treatment. The instruments and controls are unit-free terms."""
-    weight, rows = records.weight, records.count.sum()
-    given = basis(controls, weight)
-    movers = beyond(instruments, given, weight)
-    both = np.column_stack([outcomes, doses])
-    both -= weight @ both
-    spreads = np.where(np.ptp(both, axis=0) > 0, np.sqrt(weight @ both**2), 1)
-    both = residual(both / spreads, given, weight)
-    coefficients, count, terms = (both.T * weight) @ movers, movers.shape[1], given.shape[1]
-    if np.linalg.norm(coefficients[1]) < COLLINEAR:
-        raise Inapplicable("The instruments do not move the treatment at all, given the controls. Check those columns.")
+    form, (unit,) = reduced_form(records, outcomes, doses, instruments, controls)
+    form, root = replace(form, classical=errors == "classical"), np.sqrt(records.weight)[:, None]
+    first, terms = form.coefficients[:, 1], form.controls.shape[1]
+    value, partial_r2 = float(form.slopes.item() * unit), float(first @ first / np.square(form.variables[:, 1]).sum())
+    if records.count.sum() <= terms + form.count or records.units < 2:
+        return TwoStage(value, math.inf, 1.0, strength=Strength(0.0, 0.0, partial_r2), _form=form, _unit=float(unit))
 
-    def covariance(scores: Floats, noise: Floats, used: int) -> Floats:
-        """Of the mean of each column of `noise` times each column of `scores`."""
-        if errors == "classical":
-            return np.kron((noise.T * weight) @ noise, (scores.T * weight) @ scores) / freedom(records, used)
-        return sandwich(records, np.hstack([scores * column[:, None] for column in noise.T]), used)
+    def covariance(mixes: Floats, noise: Floats, used: int) -> Floats:
+        """Of these mixes of the instruments' moments with `noise`."""
+        if form.classical:
+            return (noise @ noise) * (mixes.T @ mixes) / freedom(records, used)
+        return sandwich(records, form.instruments @ mixes * noise[:, None] / root**2, used)
 
-    left = freedom(records, terms + count)
-    if left < count:
-        raise Inapplicable(f"{records.units:,.0f} independent units are too few for {count} instruments. Use fewer.")
-    joint = covariance(movers, residual(both, movers, weight), terms + count).reshape(2, count, 2, count)
-    first, first_noise = coefficients[1], joint[1, :, 1] + 1e-30 * np.eye(count)
+    first_noise = covariance(np.eye(form.count), form.residuals[:, 1], terms + form.count) + 1e-30 * np.eye(form.count)
     strength = Strength(
-        float(first @ linalg.pinvh(first_noise) @ first / count),
-        float(first @ first / np.trace(first_noise)),
-        float(first @ first / (weight @ both[:, 1] ** 2)),
+        f_statistic=float(first @ linalg.pinvh(first_noise) @ first / form.count),
+        effective_f=float(first @ first / np.trace(first_noise)),
+        partial_r2=partial_r2,
     )
-    slope = least_squares(both[:, 0], both[:, 1:], weight, movers).coefficients.item()
-    rest, unit = both[:, :1] - slope * both[:, 1:], float(spreads[0] / spreads[1])
-    variance = covariance(movers @ first[:, None] / (first @ first), rest, terms + 1).item()
-    # Only the moments that the slope was not free to match are tested.
-    spare, chance = movers @ linalg.null_space(first[None]), math.nan
-    if count > 1:
-        gap = (weight * rest[:, 0]) @ spare
-        plain = np.eye(count - 1) * (weight @ rest**2) / rows
-        noise = plain if errors == "classical" else records.covariance(spare * rest)
-        chance = float(special.chdtrc(count - 1, gap @ linalg.pinvh(noise, atol=1e-24) @ gap))
-    return TwoStage(
-        slope * unit,
-        math.sqrt(variance) * unit,
-        freedom(records, terms + 1),
-        strength=strength,
-        overidentification=chance,
-        _reduced=_ReducedForm(coefficients, joint, left, unit),
-    )
+    error = math.sqrt(covariance(form.probes, form.variables[:, 0], terms + 1).item()) * float(unit)
+    return TwoStage(value, error, freedom(records, terms + 1), strength=strength, _form=form, _unit=float(unit))

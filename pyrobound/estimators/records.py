@@ -12,6 +12,7 @@ from pyrobound.data import Column, Data, Floats, Ints, Kind, distinct, stream
 from pyrobound.data.table import read_columns, read_rows, tabulate
 from pyrobound.fitting.partition import indicators
 from pyrobound.model.names import unknown
+from pyrobound.uncertainty.leverage import Membership
 
 
 class Inapplicable(ValueError):
@@ -66,6 +67,12 @@ class Records:
     def units(self) -> float:
         """The number of independent units: clusters if there are any, and otherwise rows."""
         return float(self.count.sum()) if self.cluster is None else len(np.unique(self.cluster))
+
+    @property
+    def members(self) -> Membership:
+        rows = np.arange(len(self.count))
+        unit, repeats = (rows, self.count) if self.cluster is None else (self.cluster, np.ones(self.cluster.max() + 1))
+        return Membership(row=rows, share=np.ones(len(rows)), unit=unit, repeats=repeats)
 
     def column(self, name: str) -> Column:
         return self.data.columns[name]

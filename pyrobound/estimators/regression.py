@@ -16,7 +16,7 @@ from scipy import interpolate, linalg, special
 
 from pyrobound.data import Floats, quantiles
 from pyrobound.estimators.records import Inapplicable, Records, require_share
-from pyrobound.fitting.linear import COLLINEAR, span
+from pyrobound.fitting.linear import COLLINEAR, added_basis, span
 from pyrobound.solution import Interval
 
 # A flexible regression gets at most one term for this many rows, and this many terms in all.
@@ -87,8 +87,7 @@ def residual(values: Floats, orthonormal: Floats, weight: Floats) -> Floats:
 def beyond(terms: Floats, orthonormal: Floats, weight: Floats) -> Floats:
     """An orthonormal basis of what unit-free terms add to another."""
     root = np.sqrt(weight)[:, None]
-    left, sizes, _ = np.linalg.svd(root * residual(terms, orthonormal, weight), full_matrices=False)
-    return left[:, sizes > COLLINEAR] / root
+    return added_basis(root * terms, root * orthonormal) / root
 
 
 def least_squares(outcome: Floats, terms: Floats, weight: Floats, instruments: Floats | None = None) -> Fit:
