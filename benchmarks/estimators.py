@@ -71,7 +71,16 @@ def holds(estimate, truth):
 
 def slopes(rng, first, stage):
     fit = estimators.two_stage(instrumented(rng, first), "x", "y", "z", "c", first_stage=stage)
-    return {"t interval": holds(fit, 1), "Anderson-Rubin": 1 in fit.anderson_rubin()}
+    return {"confidence": holds(fit, 1), "Anderson-Rubin": 1 in fit.anderson_rubin()}
+
+
+def several(rng, units, count, strength):
+    """Instruments that are alike within each of these clusters, and have this concentration parameter."""
+    cluster, z = np.arange(ROWS) % units, rng.normal(size=(units, count))
+    u, noise = rng.normal(size=(2, units))[:, cluster] + (units < ROWS) * rng.normal(size=(2, ROWS))
+    x, data = z.sum(1)[cluster] * np.sqrt(strength / units / count) + u, pd.DataFrame(z[cluster]).add_prefix("z")
+    fit = estimators.two_stage(data.assign(x=x, y=x + u + noise / 2, g=cluster), "x", "y", list(data), cluster="g")
+    return {"confidence": holds(fit, 1), "Anderson-Rubin": 1 in fit.anderson_rubin()}
 
 
 def curves(rng, curve):
@@ -90,6 +99,8 @@ def adjusted(rng):
 INTERVALS = {
     "2SLS, strong instrument": (lambda rng: slopes(rng, np.positive, "linear"), 1),
     "2SLS, weak instrument": (lambda rng: slopes(rng, lambda z: 0.02 * z, "linear"), 1),
+    "2SLS, ten weak instruments": (lambda rng: several(rng, ROWS, 10, 20), 1),
+    "2SLS, 20 clusters and five instruments": (lambda rng: several(rng, 20, 5, 100), 1),
     "cross-fitted, U-shaped first stage": (lambda rng: slopes(rng, np.abs, "flexible"), 0.5),
     "cross-fitted, useless instrument": (lambda rng: slopes(rng, np.zeros_like, "flexible"), 0.5),
     "series, line": (lambda rng: curves(rng, np.positive), 1),
@@ -107,6 +118,7 @@ def main():
         rejected = sum(not estimators.check(graph, draw(rng)) for _ in range(samples))
         print(f"{name:50}{rejected} of {samples} rejected", flush=True)
     for name, (trial, share) in INTERVALS.items():
+        rng = np.random.default_rng(0)
         held = pd.DataFrame(trial(rng) for _ in range(max(int(share * samples), 1)))
         print(f"{name:50}" + ", ".join(f"{k} {held[k].sum()} of {len(held)}" for k in held), flush=True)
 
