@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -19,10 +20,17 @@ Kind = Literal["binary", "categorical", "ordinal", "count", "continuous"]
 MOST_ORDINAL_LEVELS = 20
 # More values than that are still levels if each has this many rows, since a table then beats any smoothing.
 ROWS_PER_LEVEL, MOST_NUMBERS = 200, 500
-# Each knot's feature is zero in most rows. Made this tall, it is learnt in about as many steps as the others.
-HAT_HEIGHT = 3.0
 # Each label is a feature of its own. A column with more than this is nearly always an identifier or free text.
 MOST_LABELS = 2000
+# Labels that stand for no answer. "Declined" alone may be a step of a scale, below "Same" and "Improved".
+NO_ANSWER = re.compile(
+    r"\b(refus\w+|declined to|missing|unknown|undetermined|skip(ped)?|invalid|ina?pp?(licable)?"
+    r"|dk|niu|n/a|na|non-?response"
+    r"|(do(es)? ?n.?t|did ?n.?t|can.?t|do not|does not|did not|cannot) (know|say|answer|remember|recall|choose|apply)"
+    r"|no (answer|response|reply|data|information)|prefers? not|rather not"
+    r"|not (applicable|answered|asked|ascertained|available|known|stated|reported|recorded|sure|in universe))\b",
+    re.I,
+)
 
 
 def quantiles(values: Floats, weight: Floats, shares: Floats) -> Floats:
@@ -68,7 +76,6 @@ class Column:
     spread: float
     squash: Squash
     rank: Ints  # each level's place by frequency, so that nothing depends on what the labels are
-    knots: tuple[float, ...] = ()  # where a number needs a feature of its own for each stretch of its range
 
     @property
     def discrete(self) -> bool:
@@ -82,9 +89,7 @@ class Column:
         """Unit-free features. Heavy tails appear both as they are and squashed."""
         standard = ((values - self.centre) / self.spread)[:, None]
         if not self.discrete:
-            place = np.interp(values, self.knots, np.arange(len(self.knots))) if self.knots else values
-            hats = np.maximum(1 - np.abs(place[:, None] - np.arange(len(self.knots))), 0)
-            return np.hstack([standard, self.squash(values)[:, None], HAT_HEIGHT * hats]).astype(np.float32)
+            return np.hstack([standard, self.squash(values)[:, None]]).astype(np.float32)
         marks = self.rank[self.index(values)][:, None] == np.arange(len(self.levels))
         if len(self.levels) <= 2:
             return marks[:, :1].astype(np.float32) * 2 - 1
@@ -119,6 +124,16 @@ def read_column(
     """Read a column that stands for `rows` observations. A missing value comes back as NaN."""
     if kind is not None and kind not in get_args(Kind):
         raise ValueError(f"kinds= gives {name!r} the kind {kind!r}. Choose from {', '.join(get_args(Kind))}.")
+    if isinstance(series.dtype, pd.ArrowDtype) and hasattr(arrow := series.dtype.pyarrow_dtype, "index_type"):
+        # An Arrow dictionary is a Categorical. Arrow's own conversion fails on one that lists a null.
+        chunks = series.array.__arrow_array__().chunks
+        listed = pd.Index([level for chunk in chunks for level in chunk.dictionary.drop_null().to_pylist()]).unique()
+        listed = listed if arrow.ordered else listed.sort_values()
+        codes = [
+            listed.get_indexer([*chunk.dictionary.to_pylist(), None])[chunk.indices.cast("int64").fill_null(-1)]
+            for chunk in chunks
+        ]
+        series = pd.Series(pd.Categorical.from_codes(np.concatenate(codes), listed, arrow.ordered), series.index)
     values, labels, ordered = _parse(name, series)
     seen = ~np.isnan(values) & (weight > 0)
     if not seen.any():
@@ -129,6 +144,7 @@ def read_column(
             f"{series.index[np.isinf(values).argmax()]!r}. Replace these values, or change the step that made them."
         )
     if labels:
+        ordered = ordered and (kind is not None or not _ends_in_no_answer(labels, values[seen]))
         points = np.arange(len(labels), dtype=float)
         found: Kind = "binary" if len(labels) <= 2 else "ordinal" if ordered else "categorical"
     else:
@@ -173,6 +189,15 @@ def _parse(name: str, series: pd.Series) -> tuple[Floats, tuple[Any, ...], bool]
     _check_labels(name, pd.Series(labelled.categories.astype(str)), declared)
     codes = labelled.codes.to_numpy(float)
     return np.where(codes < 0, np.nan, codes), tuple(labelled.categories), declared and ordered
+
+
+def _ends_in_no_answer(labels: tuple[Any, ...], codes: Floats) -> bool:
+    """Whether a label such as "Refused" is in use before or after the answers, where its rank measures nothing.
+
+    `pd.read_stata` orders every labelled column by its codes. In the middle, "Not sure" is a step of the scale.
+    """
+    answers = [code for code, label in enumerate(labels) if not NO_ANSWER.search(str(label))]
+    return len(labels) > 2 and bool(answers) and bool(codes.min() < answers[0] or codes.max() > answers[-1])
 
 
 def _check_labels(name: str, labels: pd.Series, declared: bool) -> None:

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import functools
 import itertools
-import json
+import re
 from typing import Any, TypeAlias
 
 import lark
 
 from pyrobound.graphs.marked import ALLOWED, MarkedEdge, MarkedGraph
 from pyrobound.graphs.mixed import Edge, Graph, refuse_large
+
+# dagitty's strings: a backslash is itself, except before a quote or a line break. Unlike dagitty's, ours may hold a tab
+# or a line break, as a spreadsheet's header may. Strings joined by `+` are one. The escaped quote is in brackets
+# since lark would strip a backslash that stood next to it.
+STRING = r'"(?:[^"\\]|\\["]|\\(?!"))*"'
+JOINED_STRINGS = rf"{STRING}(?:\s*\+\s*{STRING})*"
 
 # dagitty lets a space separate statements. Outside braces that would read `blood pressure -> y` and `a, b -> y` as a
 # lone node and one edge, so there a `;` or a new line is required.
@@ -21,17 +27,20 @@ whole: KIND group
 group: "{" (chain | setting | _BREAK | ",")* "}"
 chain: term (ARROW term)*
 term: (_name | group) attributes?
-attributes: "[" (attribute | _BREAK | ",")* "]"
-attribute: NAME ("=" _name)?
-setting: NAME "=" _name
+attributes: _OPEN (attribute | _BREAK | ",")* "]"
+attribute: _name (_EQUALS _value)?
+setting: _name _EQUALS _value
 _name: NAME | QUOTED
+_value: VALUE | QUOTED
 
-KIND.3: /(dag|digraph|graph|mag|pag|ipg|poipg|pdag|cpdag)([ \t]+\w+)?(?=\s*\{)/i
+KIND.3: /(strict\s+)?(dag|digraph|graph|mag|pag|ipg|poipg|pdag|cpdag)([ \t]+[\w.]+|[ \t]*"[^"\n]*")?\s*(?=\{)/i
 ARROW.2: /\s*(<->|<-@|@->|@-@|@--|--@|[<-]-o(?=[ \t]+[\w"{])|<-(?!-)|->|--(?!>))\s*/
        | /(?<=[\w"}\]])[ \t]+o-(>|-|o\b)\s*/
 NAME: /-?\d[\d.]*(?![\w.-])/ | WORD ("-" WORD)*
 WORD: /[^\s{}\[\]();:,="'<>@#\/\\~+*|\ufeff\u2190-\u21ff-]+/
-QUOTED: /"(\\.|[^"\\\n])*"/
+VALUE: "-"? WORD ("-" WORD)*
+_OPEN.2: /\s*\[/
+_EQUALS.2: /\s*=\s*/
 _BREAK: /[;\n]/
 %ignore /[^\S\n]+|\ufeff/
 %ignore /(#|\/\/)[^\n]*|\/\*[\s\S]*?\*\//
@@ -102,9 +111,25 @@ def as_diagram(graph: Graph | MarkedGraph | str) -> Graph:
     return found
 
 
+def unquoted(strings: str) -> str:
+    """The name that a quoted string stands for, or several joined by `+`."""
+    return "".join(re.sub(r'\\(?:(")|[\r\n]+)', r"\1", part[1:-1]) for part in re.findall(STRING, strings))
+
+
 @functools.cache
 def _parser() -> lark.Lark:
-    return lark.Lark(GRAMMAR, parser="lalr")
+    return lark.Lark(f"{GRAMMAR}QUOTED: /{JOINED_STRINGS}/", parser="lalr")
+
+
+def _kind(token: str) -> str:
+    return next(word for word in re.findall(r"\w+", token) if word.lower() != "strict")
+
+
+def _sets_the_whole(chain: _Node) -> bool:
+    """Whether this is `graph [bb="..."]`. In `graph [latent]` or `graph -> y`, it is a variable's name."""
+    subject, *attributes = chain.children[0].children
+    lone = len(chain.children) == 1 and subject == "graph" and bool(attributes)
+    return lone and all(len(each.children) == 2 and each.children[0] not in HIDING for each in attributes[0].children)
 
 
 class _Builder:
@@ -128,7 +153,7 @@ class _Builder:
 
     def everything(self, tree: _Node) -> list[str]:
         first, *rest = tree.children or [tree]
-        if first.data == "whole" and not rest and (kind := first.children[0].split()[0].lower()) in ALLOWED:
+        if first.data == "whole" and not rest and (kind := _kind(first.children[0]).lower()) in ALLOWED:
             self.kind, tree = kind, first.children[1]
         return self.statements(tree)
 
@@ -138,7 +163,7 @@ class _Builder:
             raise ValueError(f"The graph's braces are nested more than {MOST_DEPTH} deep. Write each group out flat.")
         for statement in tree.children:
             if statement.data == "chain":
-                names += self.chain(statement)
+                names += [] if _sets_the_whole(statement) else self.chain(statement)
             elif statement.data == "whole":
                 names += self.whole(*statement.children)
             else:
@@ -147,10 +172,10 @@ class _Builder:
         return list(dict.fromkeys(names))
 
     def whole(self, kind: lark.Token, group: _Node) -> list[str]:
-        if kind.split()[0].lower() not in ("dag", "digraph"):
+        if _kind(kind).lower() not in ("dag", "digraph"):
             raise self.error(
                 kind.start_pos or 0,
-                f"A {kind.split()[0]} is not a single causal diagram, and cannot be read as one,",
+                f"A {_kind(kind)} is not a single causal diagram, and cannot be read as one,",
                 "Its arrows do not rule out hidden causes. Write the diagram that you believe, with -> and <->, or "
                 "one mag { } or pag { } with nothing outside the braces.",
             )
@@ -200,14 +225,15 @@ class _Builder:
         return bool(found)
 
     def name(self, token: lark.Token) -> str:
-        try:
-            return json.loads(token, strict=False) if token.type == "QUOTED" else str(token)
-        except json.JSONDecodeError:
-            raise self.error(token.start_pos or 0, "A quoted name has a bad escape", r"Write \ as \\.") from None
+        if token.type != "QUOTED":
+            return str(token)
+        if any("\n" in part and re.search("->|<-", part) for part in map(unquoted, re.findall(STRING, token))):
+            raise self.error(token.start_pos or 0, "A quoted name runs on over edges", "Close the quote on its line.")
+        return unquoted(token)
 
     def hides(self, attributes: list[_Node], may_hide: bool) -> bool:
         """Whether these attributes mark a node as hidden. Those that cannot be honoured are refused."""
-        keys = [attribute.children[0] for attribute in attributes]
+        keys = [self.name(attribute.children[0]) for attribute in attributes]
         for key, attribute in zip(keys, attributes, strict=True):
             if key in WITHOUT_MEANING and (attribute.data == "attribute" or key in ("bb", "rankdir")):
                 continue
@@ -219,5 +245,5 @@ class _Builder:
                 fix = f"Remove it. A {self.kind} has no hidden nodes: take them out with graphs.marginalise()."
             else:
                 fix = "Remove it. Write a cause as a -> b, and mark a hidden node on its own, as u [latent]."
-            raise self.error(key.start_pos, f"The attribute {str(key)!r} cannot be honoured", fix)
+            raise self.error(attribute.children[0].start_pos, f"The attribute {key!r} cannot be honoured", fix)
         return not HIDING.isdisjoint(keys)

@@ -74,6 +74,7 @@ class Noise:
             drawn += self.linear(error) + math.sqrt(error.variance) * loose
             for ratio in error.ratios:
                 drawn += self._ratio(ratio, sign)
+            drawn += sign * error.bias * self.cautious
             if self.cautious and error.unseen:
                 drawn += sign * error.unseen * self._one_more_row
             for rival in error.rivals if self.cautious else ():

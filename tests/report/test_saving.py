@@ -91,6 +91,23 @@ def test_a_sweep_with_a_refuted_row_comes_back(tmp_path):
     assert (repr(loaded), loaded[0.1].nearest.lower) == (repr(swept), swept[0.1].nearest.lower)
 
 
+def test_a_sweep_to_infinity_comes_back_with_its_keys(tmp_path):
+    swept = pb.sweep(BOW, COUNTS, ACE, lambda most: pb.Range("y", 0, most), [1, np.inf], counts="n")
+    swept.save(tmp_path / "sweep")
+    loaded = pb.load(tmp_path / "sweep")
+    assert (list(loaded), loaded[np.inf].upper) == ([1, np.inf], swept[np.inf].upper)
+    pd.testing.assert_frame_equal(loaded.to_frame(), swept.to_frame())
+
+
+@pytest.mark.parametrize(
+    "keys", [[-np.inf, np.inf], ["none", 2, np.inf], [("Infinity", 1), ("Zero", np.inf)], ["Zero", "Infinity", "NaN"]]
+)
+def test_a_tables_infinite_keys_stay_numbers_and_its_words_stay_words(tmp_path, keys):
+    pb.bound(BOW, COUNTS, dict.fromkeys(keys, ACE), counts="n").save(tmp_path / "table")
+    loaded = pb.load(tmp_path / "table")
+    assert list(loaded) == loaded.labels.tolist() == keys
+
+
 def test_a_failed_save_leaves_the_earlier_file(tmp_path, monkeypatch):
     result = pb.bound(INSTRUMENT, COUNTS, ACE, counts="n")
     result.save(tmp_path / "effect")
@@ -113,6 +130,18 @@ def test_a_file_of_each_format_opens_whole(version):
     assert measure(result.witness("upper"), ACE, 0).value == pytest.approx(result.upper, abs=0.002)
     assert "The data contradict" in str(refuted)
     assert refuted.nearest.summary().startswith(result.query)
+
+
+def test_names_with_backslashes_load_as_they_were_and_are_saved_as_json_strings(tmp_path):
+    loaded = pb.load(FILES / "format-1-escapes.pbz")
+    assert list(loaded) == [1, np.inf]
+    assert set(loaded[1].graph.hidden) == {"back\\slash", "end\\", "tab\there", "two\nlines", 'say \\"when"', "graph"}
+    loaded.save(tmp_path / "again")
+    texts = []
+    for path in (FILES / "format-1-escapes.pbz", tmp_path / "again"):
+        with zipfile.ZipFile(path) as archive:
+            texts.append(json.loads(archive.read("result.json"))["entries"][0]["graph"])
+    assert texts[0] == texts[1]
 
 
 def rewritten(change):
