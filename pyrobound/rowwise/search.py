@@ -19,7 +19,7 @@ from pyrobound.query.worlds import Worlds
 from pyrobound.rowwise.rules import Rule
 from pyrobound.rowwise.units import Units
 from pyrobound.rowwise.witness import build_witness
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Status
+from pyrobound.solution import ENDS, SIGNS, Interval, Solution, Status
 from pyrobound.uncertainty.errors import Error
 from pyrobound.uncertainty.noise import Around
 
@@ -34,12 +34,12 @@ FEW_VALUES = 20
 def solve(problem: Problem) -> Solution:
     """Uses ranges, limits on slopes, equations, and what is said of the records. It uses none of the independences."""
     equations, notes = _fit_equations(problem)
-    ends, attained, chosen, leanings = [], [], {}, _leanings(problem, equations)
-    for end, leaning in leanings.items():
+    ends, attained, chosen = [], [], {}
+    for end in ENDS:
         goal = SIGNS[end] * problem.expression
-        data = _worst_records(problem, leaning, goal)
-        ends.append(SIGNS[end] * _most(_units(problem, data, leaning), goal) + 0.0)
-        chosen[end] = _units(problem, data, leaning, finite=True).pushed(goal)
+        data = _worst_records(problem, equations, goal)
+        ends.append(SIGNS[end] * _most(_units(problem, data, equations), goal) + 0.0)
+        chosen[end] = _units(problem, data, equations, finite=True).pushed(goal)
         attained.append(SIGNS[end] * _most(chosen[end], goal) + 0.0)
     inner = Interval(*attained).hull()
     answer = Interval(*ends).hull(inner)
@@ -64,12 +64,12 @@ def solve(problem: Problem) -> Solution:
         "converged",
         functools.partial(build_witness, problem, chosen),
         point and not (problem.restrictions.slopes and not equations),
-        Around(answer, functools.partial(_errors, problem, leanings)),
+        Around(answer, functools.partial(_errors, problem, equations)),
         recheck,
         relied_on=tuple(
-            f"the function of {name} is smooth, and the effect of each parent changes linearly with the others"
+            f"the function of {name} is no rougher where its instruments cannot resolve it than where they can"
             for name, equation in equations.items()
-            if isinstance(equation, Curve) and not problem.data.discrete(problem.graph.parents(name))
+            if isinstance(equation, Curve) and len(equation.function.bias)
         ),
         ranges_used=() if point else problem.data.ordered((moved | problem.data.incomplete) & {*problem.outcomes}),
         notes=tuple(notes),
@@ -86,12 +86,12 @@ def widest(problem: Problem) -> Interval:
 
 def widest_sampling(problem: Problem, answer: Interval) -> Around:
     """For an answer that fell back on those bounds."""
-    return Around(answer, functools.partial(_errors, problem, {end: {} for end in ENDS}))
+    return Around(answer, functools.partial(_errors, problem, {}))
 
 
-def _errors(problem: Problem, leanings: Mapping[End, Equations]) -> list[Error]:
+def _errors(problem: Problem, equations: Equations) -> list[Error]:
     found = []
-    for end, equations in leanings.items():
+    for end in ENDS:
         goal = SIGNS[end] * problem.expression
         units = _units(problem, _worst_records(problem, equations, goal), equations)
         error = Error()
@@ -148,20 +148,6 @@ def _fit_equations(problem: Problem) -> tuple[Equations, list[str]]:
             notes.append(f"{kind}({name!r}) was not used, because {reason}.")
     notes += [each.weakness for each in found.values() if isinstance(each, Equation) and each.weakness]
     return found, notes
-
-
-def _leanings(problem: Problem, equations: Equations) -> dict[End, Equations]:
-    """For each end, the equations with what the data leave open in them turned towards it."""
-    found = {end: dict(equations) for end in ENDS}
-    for name, curve in equations.items():
-        if isinstance(curve, Curve) and len(curve.doubts):
-            units = _units(problem, problem.data, equations, finite=True)
-            leaned = (curve.leaning(mix) for mix in (np.zeros(len(curve.doubts)), *np.eye(len(curve.doubts))))
-            centre, *values = (_most(units.with_equation(name, each), problem.expression) for each in leaned)
-            slope = np.array(values) - centre
-            for end in ENDS:
-                found[end][name] = curve.leaning(SIGNS[end] * slope / (np.linalg.norm(slope) or 1))
-    return found  # type: ignore[return-value]
 
 
 def _worst_records(problem: Problem, equations: Equations, goal: Expression) -> Data:
