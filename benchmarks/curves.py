@@ -82,6 +82,7 @@ DESIGNS = {
     "kink": Design(lambda x, c: np.abs(x)),
     "kink_300_rows": Design(lambda x, c: np.abs(x), rows=300),
     "kink_strong": Design(lambda x, c: 3 * np.maximum(x, 0), rows=10_000, strength=3),
+    "heavy_tail": Design(lambda x, c: np.log1p(x), (3, 0.3), link=lambda x: np.exp(2 * x)),
     "weak": Design(lambda x, c: np.tanh(2 * x), (0.5, -0.5), strength=0.25),
     "zeros": Design(lambda x, c: np.log1p(2 * x) + (x > 0) / 2, link=lambda x: np.maximum(x, 0)),
     "ten_instruments": Design(lambda x, c: np.tanh(x), instruments=10),

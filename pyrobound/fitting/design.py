@@ -1,7 +1,7 @@
 """Which terms stand for a function of several parents, for its controls and for its instruments.
 
-The function is a sum of a curve in each explained parent and a surface in each pair of parents, or a term for every
-cell if all are discrete. Each part is as fine as the rows allow.
+The function is a sum of a curve in each explained parent, a surface in each pair of parents, and each explained parent
+times the products of two others; or a term for every cell if all are discrete. Each part is as fine as the rows allow.
 """
 
 from __future__ import annotations
@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
@@ -26,8 +26,8 @@ ROWS_PER_TERM = 10
 ROOM, MOST_TERMS = 250, 800
 # A column gets 1.2 n^0.3 terms as an instrument or a control: 10 for a thousand rows, and 38 for a hundred thousand.
 GROWTH = 1.2, 0.3
-# A product of two such columns gets at most this many terms of each.
-PAIRED = 4
+# A product of two such columns gets at most this many terms of each; and a surface of the function, this many.
+PAIRED, SURFACE = 4, 8
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Variables:
     controls: tuple[str, ...]
     # What the instruments predict of each explained parent, if they are too many to be crossed with other columns.
     indices: tuple[str, ...] = ()
+    learnt: tuple[str, ...] = ()  # the controls that are fitted functions of the others
 
     @property
     def leads(self) -> tuple[str, ...]:
@@ -62,6 +63,8 @@ class Design:
     blocks: Sequence[Block]
     instruments: Floats
     controls: Floats
+    # Terms that are too fine to fit, by the place of the block whose size they share.
+    unfitted: Mapping[int, Expansion] = field(default_factory=dict)
 
 
 def is_table(data: Data, variables: Variables) -> bool:
@@ -85,14 +88,16 @@ def table_design(data: Data, variables: Variables, pooled: bool) -> Design:
 
 def smooth_design(data: Data, variables: Variables, terms: Expansions) -> Design:
     explained, modifiers = ([terms[name] for name in names] for names in (variables.explained, variables.modifiers))
-    surfaces = finest([*itertools.combinations(explained, 2), *itertools.product(explained, modifiers)], ROOM)
+    surfaces = _surfaces([*itertools.combinations(explained, 2), *itertools.product(explained, modifiers)], ROOM)
     products: list[Product] = [[each.first(1)] for each in explained]
-    blocks = []
-    for square, process in (each.bends for each in explained if each.bends):
+    blocks, unfitted = [], {}
+    for square, process, finer in (each.bends for each in explained if each.bends):
         products += [[square], [process]]
         blocks += [Block(square.width, leaning=False), Block(process.width)]
-    products += surfaces
-    blocks += [Block(width([each])) for each in surfaces]
+        unfitted[len(blocks) - 1] = finer
+    triples = [[each.first(1), *pair] for each in explained for pair in _modifier_pairs(data, variables, terms)]
+    products += [*surfaces, *triples]
+    blocks += [Block(count) for count in (*(width([each]) for each in surfaces), width(triples)) if count]
     if width(products) > MOST_TERMS or width(finest(surfaces, 0)) > data.rows / 2:
         raise NotIdentified("it has too many parents for a function of them all to be fitted")
 
@@ -101,7 +106,7 @@ def smooth_design(data: Data, variables: Variables, terms: Expansions) -> Design
     instruments = [_rows(data, [each for each in products if {factor.name for factor in each} <= exogenous])]
     if variables.confounded:
         instruments += _instruments(data, variables, terms, controls)
-    return Design(products, blocks, orthonormal(partialled(np.hstack(instruments), controls)), controls)
+    return Design(products, blocks, orthonormal(partialled(np.hstack(instruments), controls)), controls, unfitted)
 
 
 def control_basis(data: Data, names: Sequence[str], terms: Expansions) -> Floats:
@@ -123,12 +128,23 @@ def _instruments(data: Data, variables: Variables, terms: Expansions, controls: 
     if width(own) > MOST_TERMS:
         raise NotIdentified("its instruments have too many levels")
     found = [_rows(data, own)]
-    sides = leads, [terms[name] for name in variables.modifiers]
-    pairs = [[one.first(2 * PAIRED), other.first(2 * PAIRED)] for one, other in itertools.product(*sides)]
-    for lead, modifier in finest(pairs, _room(data) - width(own)):
-        # With its mean given the controls taken out first, the product has none either.
-        found.append(crossed(partialled(_rows(data, [[lead]]), controls), modifier(data.values)))
+    modifiers = [terms[name] for name in variables.modifiers]
+    surfaces = _surfaces(list(itertools.product(leads, modifiers)), _room(data) - width(own))
+    triples = [[lead.first(1), *pair] for lead in leads for pair in _modifier_pairs(data, variables, terms)]
+    # With its mean given the controls taken out first, a lead's products have none either.
+    centred = {lead.name: partialled(_rows(data, [[lead.first(SURFACE)]]), controls) for lead in leads}
+    for lead, *others in (*surfaces, *triples):
+        found.append(crossed(centred[lead.name][:, : lead.width], evaluate([others], data.values)))
     return found
+
+
+def _surfaces(pairs: Sequence[Product], room: float) -> list[Product]:
+    return finest([[each.first(SURFACE) for each in pair] for pair in pairs], room)
+
+
+def _modifier_pairs(data: Data, variables: Variables, terms: Expansions) -> list[Product]:
+    plain = [terms[name].first(1) for name in variables.modifiers if name not in variables.learnt]
+    return _pairs(plain, _room(data) / 4 / max(sum(terms[name].plain for name in variables.explained), 1))
 
 
 def _room(data: Data) -> float:

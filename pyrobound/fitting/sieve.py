@@ -27,7 +27,9 @@ SCORES = np.linspace(-2.5, 2.5, 9)
 GRID = 512
 # The process is a sum of this many cosines. The finest has a half period of about a tenth of a standard deviation.
 COSINES = 72
-# Their sizes fall with this power of the frequency. At 1.5, smoothing leaves as much at any point as it does at a kink.
+# These few stand for all the finer ones, which are never fitted. They matter where noise is slight.
+FINER = np.array([79, 89, 101, 113, 127, 149, 173, 199])
+# The cosines' sizes fall with this power of the frequency. At 1.5, smoothing leaves as much as it does at a kink.
 DECAY = 1.5
 # A value that holds this share of the rows, such as a dose of zero, may lie off the curve.
 ATOM = 0.1
@@ -44,6 +46,7 @@ class Expansion:
     table: Floats  # by point of the grid, and term
     plain: int
     process: Floats | None = None  # a table of the process, less its line alone; None for indicators
+    finer: Floats | None = None  # and of the part of it that the cosines leave out
 
     @classmethod
     def by_level(cls, data: Data, name: str) -> Expansion:
@@ -59,22 +62,24 @@ class Expansion:
             return cls(name, values[:1], np.zeros((1, 0)), 0)
         if column.discrete and (len(column.levels) <= FEW_LEVELS or not column.ordered):
             return cls.by_level(data, name)
-        grid, waves = _process(values, data.weight, column.spread)
+        grid, waves, finer = _process(values, data.weight, column.spread)
         located = _hats(values, grid)
         mass = located.T @ sparse.diags_array(data.weight) @ located
 
-        def beyond(table: Floats, others: Floats) -> Floats:
-            """The principal components of what a regression leaves, with a total variance of one."""
+        def beyond(table: Floats, others: Floats) -> tuple[Floats, float]:
+            """The principal components of what a regression leaves, over their total spread; and that spread."""
             table = table - others @ np.linalg.lstsq(others.T @ (mass @ others), others.T @ (mass @ table), 1e-12)[0]
             sizes, turns = np.linalg.eigh(table.T @ (mass @ table))
             # A column with two values has no bends at its rows, but it has them in between.
-            return table @ turns[:, ::-1] / np.sqrt(sizes.sum() if sizes.sum() > 1e-12 else 1)
+            spread = math.sqrt(sizes.sum()) if sizes.sum() > 1e-12 else 1.0
+            return table @ turns[:, ::-1] / spread, spread
 
         line = (grid[:, None] - column.centre) / column.spread
         straight = np.hstack([np.ones_like(line), line])
-        square = beyond(line**2, straight)
-        table = np.hstack([line, BEND * square, BEND * beyond(waves, np.hstack([straight, square]))])
-        return cls(name, grid, table, 1, beyond(waves, straight))
+        square, _ = beyond(line**2, straight)
+        rest, _ = beyond(waves, np.hstack([straight, square]))
+        process, spread = beyond(waves, straight)
+        return cls(name, grid, np.hstack([line, BEND * square, BEND * rest]), 1, process, finer / spread)
 
     @property
     def width(self) -> int:
@@ -82,9 +87,10 @@ class Expansion:
 
     @property
     def bends(self) -> tuple[Expansion, ...]:
-        """The square, and the process. A curve is its line plus some of each. Indicators have neither."""
-        tables = () if self.process is None else (self.table[:, 1:2], self.process)
-        return tuple(Expansion(self.name, self.grid, table, 0) for table in tables)
+        """The square, the process and its finer part. A curve is its line plus some of each. Indicators have none."""
+        if self.process is None or self.finer is None:
+            return ()
+        return tuple(Expansion(self.name, self.grid, at, 0) for at in (self.table[:, 1:2], self.process, self.finer))
 
     def first(self, count: int) -> Expansion:
         """The smoothest terms. Indicators are all kept."""
@@ -134,8 +140,8 @@ def _hats(values: Floats, grid: Floats) -> sparse.csr_array:
     return sparse.csr_array((shares.ravel(), places.ravel(), starts), shape=(len(values), len(grid)))
 
 
-def _process(values: Floats, weight: Floats, spread: float) -> tuple[Floats, Floats]:
-    """A grid that is even in t, and there the terms whose sum with standard normal weights is the process."""
+def _process(values: Floats, weight: Floats, spread: float) -> tuple[Floats, Floats, Floats]:
+    """A grid that is even in t; terms whose sum with standard normal weights is the process; and finer ones."""
     points, place = np.unique(values, return_inverse=True)
     mass = np.bincount(place, weight)
     knots = np.unique([points[0], *quantiles(values, weight, special.ndtr(SCORES)), points[-1]])
@@ -150,7 +156,9 @@ def _process(values: Floats, weight: Floats, spread: float) -> tuple[Floats, Flo
     distinct = np.unique(np.append(grid, atoms))
     even = np.interp(distinct, grid, even)
     # Cosines are flat at both ends of their range, so that reaches a little past the data.
-    frequencies = np.pi * np.arange(1, COSINES + 1) / (np.ptp(places) + 2)
-    sizes = (1 + frequencies**2) ** (-DECAY / 2)
-    waves = sizes / np.linalg.norm(sizes) * np.cos(np.outer(even - places[0] + 1, frequencies))
-    return distinct, np.column_stack([waves, BEND * (distinct[:, None] == atoms)])
+    step = np.pi / (np.ptp(places) + 2)
+    orders = np.append(np.arange(1, COSINES + 1), FINER)
+    variances = (1 + (step * orders) ** 2) ** -DECAY
+    variances[COSINES:] = variances[COSINES - 1] * COSINES / (2 * DECAY - 1) / len(FINER)
+    waves = np.sqrt(variances / variances.sum()) * np.cos(np.outer(even - places[0] + 1, step * orders))
+    return distinct, np.column_stack([waves[:, :COSINES], BEND * (distinct[:, None] == atoms)]), waves[:, COSINES:]

@@ -1,17 +1,17 @@
 """Nonparametric instrumental variables: the f in y = f(x, w) + e, where E[e | z, w] = 0 (Newey and Powell, 2003).
 
 It is fitted by regularised two-stage least squares on curves and surfaces. What those miss in several covariates at
-once is learnt by boosted trees and becomes one more covariate: in the instrument's mean, in the outcome's, and in the
-effect of x.
+once is learnt by boosted trees and becomes one more covariate: the instrument's mean, its effect on x, the outcome's
+mean, and the effect of x. Each bias is then a product of the errors in two of those.
 """
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import special
+from scipy import linalg, special
 
 from pyrobound.data import Data, Floats, Values
 from pyrobound.fitting.boosting import Boosted, cross_fit
@@ -22,10 +22,13 @@ from pyrobound.fitting.sieve import FEW_LEVELS, Expansion, Product, evaluate, wi
 from pyrobound.fitting.tikhonov import Regularised, partialled, regularised
 from pyrobound.uncertainty.errors import Error
 
-# The name of the learnt effect modifier. No column's name holds a null character.
-MODIFIER = "\0modifier"
 # A learnt covariate is kept if it predicts what the terms so far leave, with a t statistic of this much.
-LEAST_GAIN = 2.0
+LEAST_GAIN = 1.0
+# Each step removes only part of a bias. What it leaves is taken as this share of how far it moves the slopes: for the
+# surfaces, for a learnt mean, and for a learnt effect, whose target is far noisier.
+LEFT_BY_SURFACES, LEFT_BY_MEANS, LEFT_BY_EFFECTS = 0.5, 0.2, 1.0
+# Strata with fewer rows than this borrow from one another. If a larger one has no first stage, that is no accident.
+ROWS_PER_STRATUM = 200
 # Residuals below this many standard deviations of the outcome are the error of approximation, and are not tested.
 EXACT = 1e-3
 
@@ -36,7 +39,7 @@ class StructuralFunction:
 
     data: Data
     products: Sequence[Product]
-    modifier: Boosted | None
+    learnt: Mapping[str, Boosted]  # the modifiers that are functions of the parents
     coefficients: Floats
     bias: Floats  # its rows, with independent standard normal weights, sum to the coefficients' bias
     scores: Floats  # of each row along each of the axes in `moves`
@@ -48,7 +51,7 @@ class StructuralFunction:
     table: bool  # whether every cell has a free term
 
     def terms(self, given: Values) -> Floats:
-        return evaluate(self.products, {**given, MODIFIER: self.modifier(given)} if self.modifier else given)
+        return evaluate(self.products, {**given, **{name: fit(given) for name, fit in self.learnt.items()}})
 
     def error(self, gradient: Floats) -> Error:
         """Of this sum of the coefficients."""
@@ -65,12 +68,12 @@ def fit_structural(data: Data, variables: Variables, penalty: float | None = Non
         variables = replace(variables, instruments=variables.explained)
     if not is_table(data, variables):
         return _Fitting(data, variables, penalty).run()
-    for pooled in (False, True):
-        design = table_design(data, variables, pooled)
+    design = table_design(data, variables, pooled=False)
+    fit = _solve(data, variables, design, penalty)
+    if fit.weak and data.rows < ROWS_PER_STRATUM * design.controls.shape[1]:
+        design = table_design(data, variables, pooled=True)
         fit = _solve(data, variables, design, penalty)
-        if not fit.weak:
-            break
-    return _function(data, variables, design, fit, None, table=not design.blocks)
+    return _function(data, variables, design, fit, {}, table=not design.blocks)
 
 
 class _Fitting:
@@ -81,30 +84,31 @@ class _Fitting:
         names = {*variables.explained, *variables.instruments, *variables.controls}
         self.terms = {name: Expansion.of(data, name) for name in names}
         self.controls, self.modifiers = variables.controls, variables.modifiers
+        self.learnt: dict[str, Boosted] = {}
 
     def run(self) -> StructuralFunction:
         self._index_instruments()
-        if len(self.controls) > 1:
-            basis = control_basis(self.data, self.controls, self.terms)
-            for lead in self.variables.leads:
-                for values in self.terms[lead](self.data.values).T[:1]:
-                    self._learn(f"\0mean of {lead}", values, partialled(self.root * values, basis), self.controls)
-        design, fit = self._fit()
-        column = self.data.columns[self.variables.outcome]
-        outcome = (self.data.values[column.name] - column.centre) / column.spread
-        if len(self.controls) > 1:
-            rest = outcome - evaluate(design.products, self.data.values) @ fit.coefficients
-            if self._learn("\0outcome", rest, fit.residual, self.controls):
-                design, fit = self._fit()
-        modifier = self._learn_modifier(design, fit) if len(self.modifiers) > 1 and not fit.weak else None
-        if modifier:
-            self.variables = replace(self.variables, modifiers=(*self.modifiers, MODIFIER))
-            design, fit = self._fit()
-        return _function(self.data, self.variables, design, fit, modifier, table=False)
+        design, fit = self._fit(self.variables)
+        lines, allowances = sum(self.terms[name].plain for name in self.variables.explained), []
+        if len(self.modifiers) > 1:
+            _, alike = self._fit(replace(self.variables, modifiers=()))
+            if not alike.weak:
+                allowances.append(LEFT_BY_SURFACES * (fit.coefficients[:lines] - alike.coefficients[:lines]))
+        for learn, left in (
+            (self._learn_leads, LEFT_BY_MEANS),
+            (self._learn_outcome, LEFT_BY_MEANS),
+            (self._learn_effects, LEFT_BY_EFFECTS),
+        ):
+            if len(self.controls) > 1 and learn(design, fit):
+                before, (design, fit) = fit, self._fit(self.variables)
+                allowances.append(left * (fit.coefficients[:lines] - before.coefficients[:lines]))
+        rows = [np.pad(each, (0, len(fit.coefficients) - lines)) for each in allowances]
+        fit = replace(fit, bias=np.vstack([fit.bias, *rows]))
+        return _function(self.data, self.variables, design, fit, self.learnt, table=False)
 
-    def _fit(self) -> tuple[Design, Regularised]:
-        design = smooth_design(self.data, self.variables, self.terms)
-        return design, _solve(self.data, self.variables, design, self.penalty)
+    def _fit(self, variables: Variables) -> tuple[Design, Regularised]:
+        design = smooth_design(self.data, variables, self.terms)
+        return design, _solve(self.data, variables, design, self.penalty)
 
     def _add(self, name: str, values: Floats) -> None:
         self.data = self.data.with_column(name, values, "continuous")
@@ -125,49 +129,85 @@ class _Fitting:
                 self._add(index, terms @ np.linalg.lstsq(added, self.root * values, 1e-6)[0])
                 self.variables = replace(self.variables, indices=(*self.variables.indices, index))
 
-    def _learn(self, name: str, target: Floats, left: Floats, inputs: Sequence[str]) -> Boosted | None:
-        """Adds a control that predicts `target`, if it predicts `left` too, which is scaled as residuals are."""
-        boosted, predicted = cross_fit(self.data, target, inputs)
-        basis = control_basis(self.data, self.variables.controls, self.terms)
-        gain = Error.of(self.data, scores := left * partialled(self.root * predicted, basis))
-        if not scores.sum() > max(LEAST_GAIN * gain.spread, EXACT**2):
-            return None
-        self._add(name, predicted)
-        self.variables = replace(self.variables, controls=(*self.variables.controls, name))
-        return boosted
+    def _left(self, values: Floats) -> Floats:
+        """What the controls so far leave of these values."""
+        names = self.variables.controls
+        basis = self.data.once(("controls", names), lambda: control_basis(self.data, names, self.terms))
+        return partialled(self.root * values, basis) / self.root
 
-    def _learn_modifier(self, design: Design, fit: Regularised) -> Boosted | None:
-        """The covariance of the first stage with what the curves alone leave is where the effect differs."""
+    def _learn(self, target: Floats, left: Floats, inputs: Sequence[str]) -> bool:
+        """Adds a covariate that predicts `target`, if it predicts `left` too."""
+        boosted, predicted = cross_fit(self.data, target, inputs)
+        scores = self.data.weight * left * self._left(predicted)
+        if scores.sum() <= max(LEAST_GAIN * Error.of(self.data, scores).spread, EXACT**2):
+            return False
+        known = self.variables
+        name = f"\0learnt {len(known.learnt)}"  # no column's name holds a null character
+        self._add(name, predicted)
+        if {*inputs} <= {*self.modifiers}:
+            self.learnt[name] = boosted
+        self.variables = replace(
+            known,
+            modifiers=(*self.modifiers, *self.learnt),
+            controls=(*known.controls, name),
+            learnt=(*known.learnt, name),
+        )
+        return True
+
+    def _first_terms(self, names: Sequence[str]) -> Floats:
+        return evaluate([[self.terms[name].first(1)] for name in names], self.data.values).T[: len(names)]
+
+    def _learn_leads(self, design: Design, fit: Regularised) -> bool:
+        kept = [self._learn(lead, self._left(lead), self.controls) for lead in self._first_terms(self.variables.leads)]
+        return any(kept)
+
+    def _learn_outcome(self, design: Design, fit: Regularised) -> bool:
+        rest = _standard(self.data, self.variables) - evaluate(design.products, self.data.values) @ fit.coefficients
+        return self._learn(rest, fit.residual / self.root, self.controls)
+
+    def _learn_effects(self, design: Design, fit: Regularised) -> bool:
+        """Where an effect is large, the first stage goes with the dose, or with the outcome less its curves."""
+        if len(self.modifiers) < 2 or fit.weak:
+            return False
+        first_stage = fit.fitted[:, 0] / np.linalg.norm(fit.fitted[:, 0]) / self.root
         start = width(each for each in design.products if len(each) == 1)
-        surfaces = evaluate(design.products, self.data.values)[:, start:] @ fit.coefficients[start:]
-        left = fit.residual + partialled(self.root * surfaces, design.controls)
-        first_stage = fit.fitted[:, 0] / self.root / np.linalg.norm(fit.fitted[:, 0])
-        return self._learn(MODIFIER, first_stage * left / self.root, first_stage * fit.residual, self.modifiers)
+        surfaces = self._left(evaluate(design.products, self.data.values)[:, start:] @ fit.coefficients[start:])
+        residual = fit.residual / self.root
+        kept = self._learn(first_stage * (residual + surfaces), first_stage * residual, self.modifiers)
+        if self.variables.confounded:
+            compliance = first_stage * self._left(self._first_terms(self.variables.explained)[0])
+            kept |= self._learn(compliance, self._left(compliance), self.modifiers)
+        return kept
+
+
+def _standard(data: Data, variables: Variables) -> Floats:
+    column = data.columns[variables.outcome]
+    return (data.values[column.name] - column.centre) / column.spread
 
 
 def _solve(data: Data, variables: Variables, design: Design, penalty: float | None) -> Regularised:
-    column, root = data.columns[variables.outcome], np.sqrt(data.weight)
-    outcome = root * (data.values[column.name] - column.centre) / column.spread
-    terms = root[:, None] * evaluate(design.products, data.values)
+    root = np.sqrt(data.weight)
+    outcome, terms = root * _standard(data, variables), root[:, None] * evaluate(design.products, data.values)
     return regularised(data, outcome, terms, design.blocks, design.instruments, design.controls, penalty)
 
 
 def _function(
-    data: Data, variables: Variables, design: Design, fit: Regularised, modifier: Boosted | None, table: bool
+    data: Data, variables: Variables, design: Design, fit: Regularised, learnt: Mapping[str, Boosted], table: bool
 ) -> StructuralFunction:
     spread, moments = data.columns[variables.outcome].spread, design.instruments.shape[1]
     curves = np.sqrt(data.weight)[:, None] * evaluate([at for at in design.products if len(at) == 1], data.values)
     bias = fit.bias[:, : curves.shape[1]]
     tested = variables.confounded and moments > 0 and np.linalg.norm(fit.residual) > EXACT
+    finer = np.repeat(fit.sizes[list(design.unfitted)], [each.width for each in design.unfitted.values()])
     return StructuralFunction(
         data=data,
-        products=design.products,
-        modifier=modifier,
-        coefficients=spread * fit.coefficients,
-        bias=spread * fit.bias,
+        products=[*design.products, *([each] for each in design.unfitted.values())],
+        learnt=learnt,
+        coefficients=spread * np.pad(fit.coefficients, (0, len(finer))),
+        bias=spread * linalg.block_diag(fit.bias, np.diag(finer)),
         scores=spread * fit.scores,
-        moves=fit.moves,
-        penalty=float(fit.penalties[1]) if len(fit.penalties) > 1 else 0.0,
+        moves=np.pad(fit.moves, ((0, 0), (0, len(finer)))),
+        penalty=float(fit.penalties[min(design.unfitted)]) if design.unfitted else 0.0,
         doubt=spread * float(np.sqrt(np.abs(np.sum(bias @ (curves.T @ curves) * bias)))),
         weak=fit.weak,
         rejected=bool(

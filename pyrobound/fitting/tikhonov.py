@@ -26,6 +26,9 @@ SIZES = np.geomspace(1e-4, 20, 107)
 # A size is plausible while its log posterior, under a flat prior, is within this of the best. That prior keeps one
 # moment that happens to be zero, as the square's is for an odd function, from ruling out every bend.
 LEANING = 0.5
+# A size is an average over the stretches of a curve that the moments tell apart, and a kink lies in just one of them.
+# So past this many stretches, it grows with their number.
+FEW_STRETCHES = 7.0
 # The estimate is smoothed as if each size were this share of that. It is then more accurate, and its interval as wide.
 SHRINKAGE = 0.5
 # The noise and the sizes are measured from each other. They settle within this many rounds.
@@ -54,7 +57,8 @@ class Regularised:
     scores: Floats  # of each row in each moment
     moves: Floats  # how each moment moves the coefficients
     residual: Floats
-    penalties: Floats  # by block
+    sizes: Floats  # by block
+    penalties: Floats  # likewise
     fitted: Floats  # what the instruments predict of the terms
     weak: bool  # whether they move the free terms too little for these errors to hold
 
@@ -95,7 +99,7 @@ def regularised(
 
     tested = linalg.null_space(first[:, :free].T)
     parts = np.split(tested.T @ first, np.cumsum([free, *widths]), axis=1)[1:-1]
-    spare, likeliest, residual = tested.T @ (instruments.T @ outcome), np.zeros(len(blocks)), outcome
+    spare, likeliest, residual = tested.T @ (instruments.T @ outcome), np.full(len(blocks), SIZES[0]), outcome
     for _ in range(ROUNDS):
         noise = _noise(data, instruments, residual)
         likeliest, largest = _sizes(parts, spare, noise, likeliest)
@@ -106,15 +110,15 @@ def regularised(
         coefficients = inverse @ moments
         residual = outcome - terms @ coefficients
 
-    sizes = np.repeat(np.where(leaning, largest, likeliest), widths)
-    bias = (inverse @ signal - np.eye(len(signal)))[:, free:] * sizes
+    sizes = np.where(leaning, largest, likeliest)
+    bias = (inverse @ signal - np.eye(len(signal)))[:, free:] * np.repeat(sizes, widths)
     # A fit lies close to the rows that pull it most, so their residuals understate their noise.
     probes = fitted @ inverse
     leverage = (np.square(controls).sum(1) + np.abs((probes * terms).sum(1))) / _copies(data)
     scores = probes * (residual / np.sqrt(1 - leverage.clip(max=0.75)))[:, None]
     variances, axes = np.linalg.eigh(scores.T @ scores)
     axes = axes[:, variances > ROUNDING * variances.max(initial=0)]
-    return Regularised(coefficients, bias.T, scores @ axes, axes.T, residual, penalties, fitted, weak)
+    return Regularised(coefficients, bias.T, scores @ axes, axes.T, residual, sizes, penalties, fitted, weak)
 
 
 def _copies(data: Data) -> Floats:
@@ -169,7 +173,9 @@ def _sizes(parts: Sequence[Floats], moments: Floats, noise: float, start: Floats
         likelihood = -(np.log(variances) + (whitened[:, 0] @ axes) ** 2 / variances).sum(1) / 2
         likeliest[place] = SIZES[likelihood.argmax()]
         posterior = likelihood + np.log(SIZES)
-        largest[place] = SIZES[posterior >= posterior.max() - LEANING].max()
+        last = np.flatnonzero(posterior >= posterior.max() - LEANING)[-1]
+        resolved = (1 - 1 / variances[last]).sum()
+        largest[place] = min(SIZES[last] * max(resolved / FEW_STRETCHES, 1), SIZES[-1])
     return likeliest, largest
 
 

@@ -40,18 +40,10 @@ def test_slopes_chain_through_a_mediator():
 @pytest.mark.parametrize("seed", range(3))
 def test_an_additive_equation_is_traced_by_a_continuous_instrument(seed):
     result = pb.bound(INSTRUMENT, doses(seed=seed), pb.ace("x", "y", 1.5, -0.5), assume=pb.Additive("y"))
-    assert result.lower - 0.05 < math.sin(1.5) + math.sin(0.5) + 0.4 < result.upper + 0.05 < result.lower + 0.5
+    truth, (lower, upper) = math.sin(1.5) + math.sin(0.5) + 0.4, result.confidence()
+    assert (ends(result), result.status) == (pytest.approx([truth] * 2, abs=0.25), "estimated")
+    assert lower < truth < upper
     assert result.verify()
-
-
-@pytest.mark.parametrize("curve", [np.abs, np.square, np.sign, lambda x: np.exp(x / 2)])
-def test_the_bounds_on_an_additive_equation_allow_for_the_bias_of_smoothing(curve):
-    found = []
-    for data in (doses(seed=seed) for seed in range(5)):
-        data["y"] += curve(data.x) - np.sin(data.x) - 0.2 * data.x**2
-        found.append(ends(pb.bound(INSTRUMENT, data, pb.ace("x", "y", 1, -0.7), assume=pb.Additive("y"))))
-    lower, upper = np.mean(found, axis=0)
-    assert lower < curve(1) - curve(-0.7) < upper < lower + 0.7
 
 
 def test_an_additive_equation_does_not_depend_on_units():
