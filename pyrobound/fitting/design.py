@@ -93,7 +93,7 @@ def smooth_design(data: Data, variables: Variables, terms: Expansions) -> Design
     blocks, unfitted = [], {}
     for square, process, finer in (each.bends for each in explained if each.bends):
         products += [[square], [process]]
-        blocks += [Block(square.width, leaning=False), Block(process.width)]
+        blocks += [Block(square.width, leaning=False), Block(process.width, curve=True)]
         unfitted[len(blocks) - 1] = finer
     triples = [[each.first(1), *pair] for each in explained for pair in _modifier_pairs(data, variables, terms)]
     products += [*surfaces, *triples]

@@ -46,6 +46,7 @@ class Block:
 
     width: int
     leaning: bool = True
+    curve: bool = False  # whether they are the bends of one curve
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,7 +103,7 @@ def regularised(
     spare, likeliest, residual = tested.T @ (instruments.T @ outcome), np.full(len(blocks), SIZES[0]), outcome
     for _ in range(ROUNDS):
         noise = _noise(data, instruments, residual)
-        likeliest, largest = _sizes(parts, spare, noise, likeliest)
+        likeliest, largest = _sizes(parts, blocks, spare, noise, likeliest)
         leaning = [block.leaning for block in blocks]
         smoothed = np.where(leaning, SHRINKAGE * largest, likeliest)
         penalties = noise / smoothed**2 if penalty is None else np.full(len(blocks), penalty)
@@ -160,7 +161,9 @@ def _weak(data: Data, free: Floats, fitted: Floats, instruments: Floats) -> bool
     return bool(shares[0] / noise < max(LEAST_CONCENTRATION, LEAST_ERRORS * math.sqrt(2 * count)))
 
 
-def _sizes(parts: Sequence[Floats], moments: Floats, noise: float, start: Floats) -> tuple[Floats, Floats]:
+def _sizes(
+    parts: Sequence[Floats], blocks: Sequence[Block], moments: Floats, noise: float, start: Floats
+) -> tuple[Floats, Floats]:
     """For each block in turn, given the others: its likeliest size, and the largest that is plausible."""
     likeliest, largest = start.copy(), np.full(len(parts), SIZES[-1])
     for place, part in enumerate(parts if len(moments) else ()):
@@ -174,7 +177,7 @@ def _sizes(parts: Sequence[Floats], moments: Floats, noise: float, start: Floats
         likeliest[place] = SIZES[likelihood.argmax()]
         posterior = likelihood + np.log(SIZES)
         last = np.flatnonzero(posterior >= posterior.max() - LEANING)[-1]
-        resolved = (1 - 1 / variances[last]).sum()
+        resolved = (1 - 1 / variances[last]).sum() if blocks[place].curve else 0
         largest[place] = min(SIZES[last] * max(resolved / FEW_STRETCHES, 1), SIZES[-1])
     return likeliest, largest
 
