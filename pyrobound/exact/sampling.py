@@ -238,7 +238,7 @@ def _clustered(array: Array, slopes: Floats) -> Error:
     data, cell, shape = array.recipe.data, array.recipe.cell, array.values.shape
     parts, axes = (
         sparse.coo_array(data.units.membership[:, data.origin]),
-        np.unravel_index(np.arange(len(slopes)), shape),
+        np.indices(shape).reshape(len(shape), len(slopes)),
     )
     clusters = len(np.unique(parts.row))
     fixed = [each for each in axes if len(distinct([parts.row, each[cell][parts.col]], parts.nnz)[0]) == clusters]

@@ -16,6 +16,8 @@ ROUNDS = 6
 UNDERSMOOTHING = 0.3
 # Log odds stay within this, so that a perfect separation leaves them finite.
 MOST_LOG_ODDS = 12.0
+# One step moves them by no more than this on average. With a rare outcome, a longer one overshoots.
+LONGEST_STEP = 1.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,6 +92,7 @@ def fit_line(training: Training, free: Ints) -> Line:
         penalty = np.where(held, share * noise / prior, 1e-2 * noise + 1e-9)
         inverse = np.linalg.inv(gram + np.diag(penalty))
         step = inverse @ (terms @ (weight * residual) - penalty * slopes * (np.arange(len(slopes)) > 0))
+        step /= max(np.sqrt(weight @ (step @ terms) ** 2 / weight.sum()) / LONGEST_STEP, 1) if training.binary else 1
         slopes, moved = slopes + step, step @ terms
         prior = max(slopes[held] @ slopes[held] / max((1 - penalty * inverse.diagonal())[held].sum(), 1e-3), 1e-6)
         for place, codes in enumerate(features.codes):

@@ -18,8 +18,8 @@ ROUNDS, PARENTS, CANDIDATES = 4, 8, 32
 LEAST_GAIN = 18.0
 # A fit has at most one term for this many rows, and a term at most this many factors.
 ROWS_PER_TERM, MOST_FACTORS = 10, 3
-# Newton steps after each round.
-NEWTON_STEPS = 3
+# Newton steps after each round, and the shares of each that are tried.
+NEWTON_STEPS, STEP_SIZES = 3, (1, 0.3, 0.1, 0.01)
 # With fewer numbers than this, each is tried as a plain term whatever its score.
 FEW_NUMBERS = 40
 
@@ -124,7 +124,8 @@ def fit_terms(training: Training, curves: Curves, table: Floats, forced: Ints) -
         if turn and np.array_equal(chosen[0], np.arange(len(factors))):
             break
         factors, terms = pool[chosen[0]], values[chosen[0]]
-        weights = _refit(training, terms, chosen[1]) if training.binary else chosen[1]
+        earlier = np.append(weights, np.zeros(len(tried)))[chosen[0]]
+        weights = _refit(training, terms, chosen[1], earlier) if training.binary else chosen[1]
         if len(steps := np.unique(factors[curves.kind[factors] == STEP])):
             for step in steps:
                 curves = curves.moved(step, _best_cut(training, curves, table, factors, weights, weights @ terms, step))
@@ -217,12 +218,17 @@ def _stepwise(
     return np.flatnonzero(inside), swept[-1, :-1][inside]
 
 
-def _refit(training: Training, terms: Floats, weights: Floats) -> Floats:
+def _refit(training: Training, terms: Floats, *starts: Floats) -> Floats:
+    """Newton's method from the best of these weights. With a rare outcome, a whole step can overshoot."""
     penalty = np.append(1e-9, np.full(len(terms) - 1, 0.5 if training.binary else 1e-6))
+
+    def loss(weights: Floats) -> float:
+        return float(training.loss(weights @ terms).sum() + penalty @ weights**2 / 2)
+
+    weights = min(starts, key=loss)
     for _ in range(NEWTON_STEPS if training.binary else 1):
         weight, residual, _ = training.working(weights @ terms)
-        weighted = terms * weight
-        weights = weights + np.linalg.solve(
-            weighted @ terms.T + np.diag(penalty), weighted @ residual - penalty * weights
-        )
+        weighted, before = terms * weight, loss(weights)
+        step = np.linalg.solve(weighted @ terms.T + np.diag(penalty), weighted @ residual - penalty * weights)
+        weights = next((weights + size * step for size in STEP_SIZES if loss(weights + size * step) < before), weights)
     return weights
