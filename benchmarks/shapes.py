@@ -19,15 +19,18 @@ def _shape(kind, rng, count, levels):
     def value(w, label):
         along = (w[:, a] + w[:, b]) / 2**0.5 if slant else w[:, a]
         first, second, third = (signs * (w[:, [a, b, c]] - cuts) > 0).T
-        return 1.0 * {
-            "rule": lambda: [first & second, first & second | (w[:, c] > 1), first ^ second & third][depth],
-            "product": lambda: w[:, a] * [w[:, b], second - 0.5, w[:, b] * third][depth],
-            "band": lambda: np.abs(along - cuts[0]) < width,
-            "wave": lambda: np.sin(pace * along + phase),
-            "labels": lambda: effects[label],
-            "line": lambda: w @ slopes,
-            "bend": lambda: bend(along.clip(-2.5, 2.5)),
-        }[kind]()
+        return (
+            1.0
+            * {
+                "rule": lambda: [first & second, first & second | (w[:, c] > 1), first ^ second & third][depth],
+                "product": lambda: w[:, a] * [w[:, b], second - 0.5, w[:, b] * third][depth],
+                "band": lambda: np.abs(along - cuts[0]) < width,
+                "wave": lambda: np.sin(pace * along + phase),
+                "labels": lambda: effects[label],
+                "line": lambda: w @ slopes,
+                "bend": lambda: bend(along.clip(-2.5, 2.5)),
+            }[kind]()
+        )
 
     return value
 
@@ -60,7 +63,9 @@ class Study:
 
     def _truth(self, scores, label):
         """The propensity, and the outcome's mean under each treatment."""
-        *shared, first, second = (np.array([each(scores, label) for each in self._shapes]) - self._centres) / self._spreads
+        *shared, first, second = (
+            np.array([each(scores, label) for each in self._shapes]) - self._centres
+        ) / self._spreads
         both = np.sum(shared, axis=0) / len(shared) ** 0.5
         propensity = self._floor + (1 - 2 * self._floor) * special.expit(self._lean + self._pull * both + 0.3 * first)
         index = self._push * both + 0.5 * second

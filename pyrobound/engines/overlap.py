@@ -8,8 +8,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from pyrobound.assumptions import About, Assumption, Mismeasured, Range, Selected
+from pyrobound.compiler.calibration import Calibrated
 from pyrobound.problem import Problem
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Status, witness_from
+from pyrobound.solution import ENDS, EVERYTHING, SIGNS, End, Interval, Solution, Status, witness_from
 from pyrobound.uncertainty.joining import Tightest, Widest
 from pyrobound.uncertainty.noise import Sampling
 
@@ -63,10 +64,23 @@ def tightest(solutions: Sequence[Solution]) -> Sampling:
     return solutions[0].sampling if len(solutions) == 1 else Tightest([(at.answer, at.sampling) for at in solutions])
 
 
+def _within(found: Found, proven: Sequence[Interval], touching: float) -> Found:
+    """An estimate that noise has taken just past a proven bound is put back on it."""
+    solution, (lower, upper) = found.solution, intersect([EVERYTHING, *proven])
+    value = min(max(solution.answer.lower, lower), upper)
+    if solution.status != "estimated" or lower > upper or not 0 < abs(value - solution.answer.lower) <= touching:
+        return found
+    point = Interval(value, value)
+    witness = Calibrated(solution.witness, found.view.encoded, point, found.view.seed)
+    return replace(found, solution=replace(solution, answer=point, inner=point, witness=witness))
+
+
 def overlap(problem: Problem, found: Sequence[Found]) -> Solution:
     if refuted := [each for each in found if each.solution.refuted]:
         found = refuted[:1]
     spread = problem.spread
+    touching = TOUCHING_ERRORS * spread / math.sqrt(min(each.data.size for each in problem.samples))
+    found = [_within(each, [at.solution.answer for at in found if at.solution.proven], touching) for each in found]
 
     def best(end: End) -> Found:
         reach = [SIGNS[end] * getattr(each.solution.answer, end) for each in found]
@@ -78,7 +92,7 @@ def overlap(problem: Problem, found: Sequence[Found]) -> Solution:
     answer, used = Interval(lower.answer.lower, upper.answer.upper), list(dict.fromkeys(chosen.values()))
     notes = [note for each in used for note in each.solution.notes]
     sampling = tightest([each.solution for each in found])
-    if answer.lower > answer.upper + TOUCHING_ERRORS * spread / math.sqrt(min(s.data.size for s in problem.samples)):
+    if answer.lower > answer.upper + touching:
         notes.append(
             f"Some of the assumptions or studies give {lower.answer}, and others give {upper.answer}. They "
             "disagree, so the answer spans both."

@@ -161,8 +161,10 @@ class Routed(Staged):
 
     def _settles(self, found: Found) -> bool:
         solution, restrictions = found.solution, found.view.restrictions
-        if found.ignored(self.problem):
-            return False
+        if ignored := found.ignored(self.problem):
+            # Limits on slopes have been tried row by row before any estimate, and no programme narrows a point.
+            tried = all(isinstance(each, Sloped) for each in ignored) and len(self.problem.samples) == 1
+            return tried and solution.status == "estimated" and not (restrictions.additive or restrictions.linear)
         if solution.status == "searched" and (restrictions.additive or restrictions.kept):
             # With no range, the other routes have nothing to add to a finite answer.
             return math.isfinite(sum(solution.answer)) and not restrictions.ranges

@@ -1,0 +1,71 @@
+"""The coverage and width of an adjusted effect's 95% interval, beside DoubleML's, where confounding has random shapes.
+
+Needs `pip install doubleml`. Each study in `shapes.py` gives one sample, which both packages get.
+"""
+
+import argparse
+import time
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+
+import doubleml
+import lightgbm
+import numpy as np
+import pandas as pd
+from shapes import Study
+
+import pyrobound as pb
+
+TREES = {"n_estimators": 100, "learning_rate": 0.05, "num_leaves": 15, "n_jobs": 1, "verbose": -1}
+
+
+def ours(frame, seed):
+    covariates = " ".join(frame.columns.drop(["x", "y"]))
+    return pb.bound(f"{{{covariates}}} -> {{x y}}; x -> y", frame, pb.ace("x", "y"), seed=seed).confidence(0.95)
+
+
+def theirs(frame, seed):
+    np.random.seed(seed)  # noqa: NPY002, since DoubleML deals its folds from the global generator
+    table = pd.get_dummies(frame.drop(columns=["x", "y"])).to_numpy(float)
+    data = doubleml.DoubleMLData.from_arrays(table, frame.y.to_numpy(float), frame.x.to_numpy())
+    outcome = lightgbm.LGBMClassifier if frame.y.nunique() == 2 else lightgbm.LGBMRegressor
+    with warnings.catch_warnings(action="ignore"):
+        return doubleml.DoubleMLIRM(data, outcome(**TREES), lightgbm.LGBMClassifier(**TREES)).fit().confint().iloc[0]
+
+
+def replicate(seed):
+    study = Study(seed)
+    frame, found = study.draw(np.random.default_rng(seed)), {}
+    for name, method in (("ours", ours), ("theirs", theirs)):
+        start, (lower, upper) = time.process_time(), method(frame, seed)
+        found |= {name: lower <= study.effect <= upper, f"{name} width": upper - lower}
+        found[f"{name} time"] = time.process_time() - start
+    size = "300 to 1,000" if study.rows < 1000 else "1,000 to 5,000" if study.rows < 5000 else "5,000 to 20,000"
+    return found | {"groups": ["all", *dict.fromkeys(study.kinds), study.outcome, f"{size} rows"]}
+
+
+def summarise(part):
+    return pd.Series(
+        {
+            "samples": len(part),
+            "ours held, %": 100 * part.ours.mean(),
+            "theirs held, %": 100 * part.theirs.mean(),
+            "our width over theirs": (part["ours width"] / part["theirs width"]).median(),
+            "their time over ours": (part["theirs time"] / part["ours time"]).median(),
+        }
+    )
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--samples", type=int, default=600)
+    parser.add_argument("--seed", type=int, default=1)
+    parser.add_argument("--workers", type=int, default=2)
+    options = parser.parse_args()
+    with ProcessPoolExecutor(options.workers) as pool:
+        found = pd.DataFrame(pool.map(replicate, range(10_000 * options.seed, 10_000 * options.seed + options.samples)))
+    print(found.explode("groups").groupby("groups").apply(summarise).round(2).to_string())
+
+
+if __name__ == "__main__":
+    main()
