@@ -69,6 +69,7 @@ nav:
       - docs/coming-from.md
   - Answers:
       - docs/results.md
+      - docs/fitting.md
       - docs/uncertainty.md
       - docs/certificates.md
       - docs/limits.md

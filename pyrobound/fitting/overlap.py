@@ -67,12 +67,16 @@ class Positivity:
         return np.where(ratio <= self.unknown, UNKNOWN, np.where(ratio <= self.scarce, SCARCE, KNOWN))
 
 
-def lacks_overlap(
-    data: Data, had: NDArray[np.bool_], chance: Floats, stake: Floats, among: Floats
-) -> NDArray[np.bool_]:
+def share_alike(data: Data, inputs: Sequence[str], marked: Floats) -> Floats:
+    """The share of marked rows among those with each row's inputs. Their folds differ, and may rank them apart."""
+    cell = data.once(("cells", *inputs), lambda: data.cells(inputs)[1])
+    return (np.bincount(cell, data.weight * marked) / np.bincount(cell, data.weight))[cell]
+
+
+def lacks_overlap(data: Data, had: Floats, chance: Floats, stake: Floats, among: Floats) -> NDArray[np.bool_]:
     """The rows for which a treatment is too rare to be reweighted to. They are sought `among` some of the rows.
 
-    `stake` is each row's part in the query.
+    `had` is the share that had it among rows alike, and `stake` is each row's part in the query.
     """
     share, units = data.weight @ had, data.weight * data.size * among
     if not (units * had).any():
@@ -120,7 +124,10 @@ class Overlap:
             self._classifier = fit_mean(both, real, [*inputs, *hints], settings)
             ratio = _odds(self._classifier.held_out())
         units = 2 * both.weight * data.size
-        self.own_ratio, self._positivity = ratio[rows:], Positivity.of(ratio, units * real, units * (1 - real))
+        self.own_ratio, self._positivity = (
+            ratio[rows:],
+            Positivity.of(ratio, units * share_alike(both, inputs, real), units * (1 - real)),
+        )
 
     def _hints(self, given: Values, fits: Sequence[Floats]) -> dict[str, Floats]:
         """For each moved input, its own ratio if it is discrete, and else the size of its residual."""

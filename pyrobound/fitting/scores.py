@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 
 from pyrobound.data import Data, Floats
 from pyrobound.fitting.critic import unexplained
-from pyrobound.fitting.overlap import lacks_overlap
+from pyrobound.fitting.overlap import lacks_overlap, share_alike
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.means import cell_of, fills_table, fit_mean
 from pyrobound.uncertainty.errors import Error
@@ -101,7 +101,7 @@ class Propensity:
         if fills_table(data, self.covariates):
             lacking, floor = chance == 0, 1e-300
         else:
-            lacking = lacks_overlap(data, had, chance, np.abs(factor), among)
+            lacking = lacks_overlap(data, share_alike(data, self.covariates, had), chance, np.abs(factor), among)
             floor = max(share * min(FLOOR / math.sqrt(units) / math.log(units), 0.5), 1e-300)
         odds = (had & ~lacking) * stand_in / np.maximum(chance, floor)
         lacking |= not odds.any()

@@ -22,8 +22,8 @@ MEANINGS: dict[Status, str] = {
     "sharp": "the witnesses attain both ends, and no model of the graph goes beyond them",
     "certified": "no model of the graph goes beyond these ends, but they may not be attained",
     "estimated": "the effect is identified, and this is its estimate from fitted regressions",
-    "searched": "the search passed its checks of fit and convergence, and rests on fitted regressions",
-    "unconverged": "the search did not pass its checks, so the answer is the outer interval",
+    "searched": "these ends rest on fitted regressions",
+    "unconverged": "the search did not settle or was stopped, so the answer is the outer interval",
     "unchecked": "the procedure of Hu et al. as published, which carries no guarantee",
 }
 

@@ -7,6 +7,7 @@ from truth import coin, read_data
 from pyrobound.fitting.critic import distance, unexplained
 from pyrobound.fitting.kernels import expand, fit_kernel
 from pyrobound.fitting.laws import fit_law
+from pyrobound.nuisance.folds import CrossFitting
 
 CHANCES = (np.arange(4000) + 0.5) / 4000
 
@@ -19,7 +20,7 @@ def data_of(**columns):
 def test_a_fitted_law_has_the_true_mean_and_spread(at):
     rng = np.random.default_rng(0)
     x = rng.random(10_000)
-    law = fit_law(data_of(x=x, y=np.sin(6 * x) + (0.1 + 0.4 * x) * rng.normal(size=len(x))), "y", ["x"], 0)
+    law = fit_law(data_of(x=x, y=np.sin(6 * x) + (0.1 + 0.4 * x) * rng.normal(size=len(x))), "y", ["x"], CrossFitting())
     drawn = law.draw({"x": np.full(len(CHANCES), at)}, CHANCES)
     assert drawn.mean() == pytest.approx(np.sin(6 * at), abs=0.05)
     assert drawn.std() == pytest.approx(0.1 + 0.4 * at, rel=0.25)
@@ -28,7 +29,9 @@ def test_a_fitted_law_has_the_true_mean_and_spread(at):
 def test_draws_of_an_outcome_keep_its_mean_at_the_edge_of_its_range():
     rng = np.random.default_rng(0)
     x = rng.random(4000)
-    law = fit_law(data_of(x=x, y=coin(rng, x) * rng.exponential(size=len(x))), "y", ["x"], 0, mean_matters=True)
+    law = fit_law(
+        data_of(x=x, y=coin(rng, x) * rng.exponential(size=len(x))), "y", ["x"], CrossFitting(), mean_matters=True
+    )
     drawn = law.draw({"x": np.full(len(CHANCES), 0.05)}, CHANCES)
     assert drawn.min() >= 0
     assert drawn.mean() == pytest.approx(law.mean({"x": np.array([0.05])}, 1)[0], abs=0.002)
@@ -37,7 +40,7 @@ def test_draws_of_an_outcome_keep_its_mean_at_the_edge_of_its_range():
 def test_sampled_variables_of_a_chain_are_independent_of_one_another():
     rng = np.random.default_rng(0)
     data = data_of(**{name: rng.normal(size=5000) for name in "abc"})
-    branches = expand([fit_kernel(data, name, [], 0) for name in "abc"], {}, np.arange(200), 0)
+    branches = expand([fit_kernel(data, name, [], CrossFitting()) for name in "abc"], {}, np.arange(200), 0)
     np.testing.assert_allclose(np.corrcoef([branches.values[name] for name in "abc"]), np.eye(3), atol=0.02)
 
 

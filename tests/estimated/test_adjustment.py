@@ -1,0 +1,128 @@
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+from truth import coin, ends
+
+import pyrobound as pb
+
+GRAPH, A, Y = "{a b c} -> {x y}; x -> y", pb.Var("a"), pb.Var("y")
+
+
+def ruled(seed, rows=1500):
+    """One rule confounds. The effect is 1 + a."""
+    rng = np.random.default_rng(seed)
+    a, b, c, noise = rng.normal(size=(4, rows))
+    rule = (b > -0.3) & (c < 0.4)
+    x = coin(rng, 0.2 + 0.5 * rule)
+    return pd.DataFrame({"a": a, "b": b, "c": c, "x": x, "y": x * (1 + a) + 3 * rule + noise})
+
+
+def holds(result, truth):
+    lower, upper = result.confidence()
+    return lower <= truth <= upper
+
+
+def test_the_interval_holds_the_effect_where_a_rule_confounds():
+    results = [pb.bound(GRAPH, ruled(seed), pb.ace("x", "y"), repeats=1) for seed in range(12)]
+    assert sum(holds(each, 1) for each in results) >= 10
+    assert np.mean([each.lower for each in results]) == pytest.approx(1, abs=0.06)
+    assert max(np.ptp(each.confidence()) for each in results) < 0.4
+
+
+@pytest.mark.parametrize(
+    ("query", "truth"),
+    [(pb.att("x", "y"), 1), (pb.ace("x", "y", given=A > 1), 1 + stats.norm.pdf(1) / stats.norm.sf(1))],
+)
+def test_a_condition_is_estimated_and_its_witness_gives_the_estimate(query, truth):
+    result = pb.bound(GRAPH, ruled(0), query)
+    assert (result.status, result.proven) == ("estimated", False)
+    assert holds(result, truth)
+    assert result.verify().attained == pytest.approx(ends(result), abs=0.02)
+
+
+def test_names_order_and_units_change_nothing():
+    data = ruled(0, 500)
+    other = data.assign(a=7 + 3 * data.a, y=100 * data.y - 5).rename(columns={"a": "z"}).iloc[::-1, ::-1]
+    first, second = pb.bound(GRAPH, data, pb.ace("x", "y")), pb.bound(GRAPH.replace("a", "z"), other, pb.ace("x", "y"))
+    assert np.divide(second.confidence(), 100) == pytest.approx(first.confidence(), abs=1e-3)
+
+
+@pytest.mark.parametrize("dose", ["binary", "continuous"])
+def test_an_event_of_a_mostly_zero_outcome_is_fitted_as_such(dose):
+    rng = np.random.default_rng(0)
+    a, x = rng.normal(size=6000), rng.integers(2, size=6000) if dose == "binary" else rng.uniform(-0.5, 1.5, 6000)
+    data = pd.DataFrame({"a": a, "x": x, "y": coin(rng, 0.3 + 0.3 * x) * np.exp(a + rng.normal(size=6000))})
+    result = pb.bound("a -> {x y}; x -> y", data, pb.P(Y.do(x=1) > 0) - pb.P(Y.do(x=0) > 0))
+    assert holds(result, 0.3)
+    assert np.ptp(result.confidence()) < 0.2
+    assert result.verify()
+
+
+def test_a_small_region_without_overlap_is_bounded_and_its_share_is_given():
+    rng = np.random.default_rng(0)
+    a = rng.random(8000)
+    x = np.where(a > 0.985, 1, rng.integers(2, size=8000))
+    data = pd.DataFrame({"a": a, "x": x, "y": coin(rng, np.full(8000, 0.5))})
+    result = pb.bound("a -> {x y}; x -> y", data, pb.ace("x", "y"))
+    assert result.upper - result.lower == pytest.approx(np.mean(a > 0.985), abs=0.004)
+    share, said = result.notes[0].split("% of the units ")
+    assert float(share) / 100 == pytest.approx(result.upper - result.lower, abs=0.001)
+    assert said.startswith("lack overlap")
+    assert result.verify()
+
+
+@pytest.mark.parametrize("age", [50, 66, "oldest"])
+@pytest.mark.parametrize("whole", [False, True])
+def test_a_condition_at_one_age_has_no_bias_if_the_effect_is_linear(age, whole):
+    rng = np.random.default_rng(0)
+    ages = rng.normal(50, 8, 1200).round(0 if whole else 9)
+    age = ages.max() if age == "oldest" else age
+    data = pd.DataFrame({"age": np.tile(ages, 2), "x": np.repeat([0, 1], 1200)}).assign(y=lambda at: at.x * at.age)
+    result = pb.bound("{age x} -> y", data, pb.ace("x", "y", given=pb.Var("age") == age))
+    assert ends(result) == pytest.approx([age, age], abs=0.4)
+
+
+def test_an_arm_that_shows_no_rare_event_is_not_taken_to_have_none():
+    rng = np.random.default_rng(0)
+    x = np.arange(400) < 60
+    data = pd.DataFrame({"a": rng.normal(size=400), "x": x, "y": ~x & (rng.random(400) < 0.02)})
+    upper = pb.bound("{a x} -> y", data, pb.E(Y.do(x=True))).confidence().upper
+    assert upper == pytest.approx(stats.beta.ppf(0.975, 1, 60), rel=0.25)
+
+
+@pytest.mark.parametrize("binary", [False, True])
+def test_one_treated_cluster_gives_the_whole_range(binary):
+    rng, g = np.random.default_rng(0), np.arange(400) % 20
+    y = rng.random(400).round(0 if binary else 9)
+    result = pb.bound("x -> y", pd.DataFrame({"g": g, "x": g < 1, "y": y}), pb.ace("x", "y"), cluster="g")
+    assert result.confidence() == pytest.approx([-np.ptp(y), np.ptp(y)])
+
+
+def test_three_treated_clusters_get_students_interval():
+    rng, g = np.random.default_rng(1), np.arange(2000) % 100
+    data = pd.DataFrame({"g": g, "x": g < 3, "y": rng.normal(size=100)[g] + rng.normal(size=2000)})
+    means = data.groupby("g").y.mean()
+    welch = stats.ttest_ind(means[:3], means[3:], equal_var=False).confidence_interval()
+    found = pb.bound("x -> y", data, pb.ace("x", "y"), cluster="g").confidence()
+    assert np.ptp(found) == pytest.approx(np.ptp(welch), rel=0.3)
+
+
+def test_an_instrument_behind_a_rule_is_not_proven_and_holds_the_effect():
+    data, rng = ruled(0, 3000), np.random.default_rng(1)
+    data = data.assign(z=data.x, y=coin(rng, 0.2 + 0.6 * ((data.b > -0.3) & (data.c < 0.4)).to_numpy()))
+    result = pb.bound("{a b c} -> {z x y}; z -> x -> y; x <-> y", data, pb.ace("x", "y"))
+    assert (result.status, result.proven) == ("searched", False)
+    assert holds(result, 0)
+    assert np.ptp(result.confidence()) < 0.15
+
+
+def test_a_gamma_of_one_is_adjustment():
+    data = ruled(0)
+    limited = pb.bound(GRAPH + "; x <-> y", data, pb.ace("x", "y"), assume=pb.Sensitivity("x", 1))
+    assert limited.confidence() == pytest.approx(pb.bound(GRAPH, data, pb.ace("x", "y")).confidence(), abs=1e-3)
+
+
+def test_a_single_precision_value_is_not_above_itself():
+    data = pd.DataFrame({"x": [0, 1, 1], "y": np.float32([0.1, 0.1, 0.3])})
+    assert ends(pb.bound("x -> y", data, pb.P(Y.do(x=1) > 0.1))) == pytest.approx([0.5, 0.5])

@@ -1,0 +1,113 @@
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.dummy import DummyClassifier, DummyRegressor
+from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
+from sklearn.linear_model import LinearRegression, LogisticRegression
+from truth import BOW, coin, read_data, trial
+
+import pyrobound as pb
+from pyrobound.isolation import isolated
+from pyrobound.nuisance import stack
+from pyrobound.nuisance.folds import CrossFitting, deal
+from pyrobound.nuisance.means import fit_mean
+
+GRAPH = "{a b} -> {x y}; x -> y"
+SHAPES = {
+    "rule": lambda c: 2.0 * ((c[0] > 0.37) & (c[1] < 0.2)),
+    "product": lambda c: c[0] * c[1],
+    "band": lambda c: 2.0 * (np.abs(c[2] - 0.3) < 0.6),
+    "curve": lambda c: np.tanh(2 * c[3]) + c[4] ** 2 / 2,
+}
+
+
+def held_out_error(columns, mean, noise, device="cpu"):
+    frame = pd.DataFrame(columns.T).add_prefix("c").assign(mean=mean, y=mean + noise)
+    data = read_data(frame, list(frame))
+    with isolated(device):
+        fit = fit_mean(data, data.values["y"], list(frame)[:-2], CrossFitting()).held_out()
+    return np.mean((fit - data.values["mean"]) ** 2)
+
+
+def confounded(rows=600):
+    rng = np.random.default_rng(0)
+    a, b, noise = rng.normal(size=(3, rows))
+    x = coin(rng, 0.25 + 0.5 * (a > 0))
+    return pd.DataFrame({"a": a, "b": b, "x": x, "y": x + 2 * a + noise})
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+def test_the_stack_finds_rules_products_bands_and_curves(shape):
+    *columns, noise = np.random.default_rng(0).normal(size=(9, 2000))
+    mean = SHAPES[shape](columns)
+    assert held_out_error(np.array(columns), mean, noise) < 0.06 * mean.var()
+
+
+def test_many_weak_inputs_are_learnt_about_as_well_as_by_least_squares():
+    rng = np.random.default_rng(0)
+    columns = rng.normal(size=(100, 3000))
+    assert held_out_error(columns, columns.sum(0) / 10, rng.normal(size=3000)) < 1.5 * 100 / 2400
+
+
+def test_no_row_is_predicted_from_itself():
+    rng = np.random.default_rng(0)
+    assert held_out_error(rng.normal(size=(30, 200)), np.zeros(200), rng.normal(size=200)) < 0.1
+
+
+def test_the_network_that_a_gpu_adds_learns_a_wave_in_a_sum():
+    *columns, noise = np.random.default_rng(0).normal(size=(7, 3000))
+    mean = np.sin(np.sum(columns, axis=0))
+    assert held_out_error(np.array(columns), mean, noise / 3, "cpu:0") < 0.2 * mean.var()
+
+
+def test_a_cluster_lies_in_one_fold():
+    frame = confounded().assign(g=np.arange(600) % 40)
+    data = read_data(frame, ["a", "g"], cluster="g")
+    fold = deal(data, CrossFitting(), 0, by_row=False).argmax(0)
+    assert pd.Series(fold).groupby(data.values["g"]).nunique().max() == 1
+    assert np.bincount(fold).tolist() == [120] * 5
+
+
+def test_a_table_fits_nothing(monkeypatch):
+    monkeypatch.delattr(stack.Stack, "__init__")
+    data = confounded().assign(a=lambda rows: rows.a > 0, b=lambda rows: rows.b > 0)
+    assert pb.bound(GRAPH, data, pb.ace("x", "y")).status == "sharp"
+
+
+def test_the_users_learners_take_the_place_of_the_stack():
+    data = confounded()
+    useless = pb.bound(GRAPH, data, pb.ace("x", "y"), learners=(DummyRegressor(), DummyClassifier()))
+    assert useless.lower == pytest.approx(np.diff(data.groupby("x").y.mean())[0], abs=0.03)
+    for learners in [(LogisticRegression(), LinearRegression()), LinearRegression()]:
+        assert pb.bound(GRAPH, data, pb.ace("x", "y"), learners=learners).lower == pytest.approx(1, abs=0.2)
+
+
+def test_the_seed_reaches_the_users_learners():
+    learners = RandomForestRegressor(5), RandomForestClassifier(5, min_samples_leaf=20)
+    first, second = (pb.bound(GRAPH, confounded(), pb.ace("x", "y"), learners=learners, repeats=1) for _ in range(2))
+    assert first.lower == second.lower
+
+
+def test_folds_and_repeats_set_the_number_of_fits(monkeypatch):
+    sizes, fit = [], LinearRegression.fit
+    monkeypatch.setattr(LinearRegression, "fit", lambda self, table, y: sizes.append(len(y)) or fit(self, table, y))
+    learners = LinearRegression(), LogisticRegression()
+    pb.bound(GRAPH, confounded(), pb.ace("x", "y"), learners=learners, folds=3, repeats=4)
+    assert sizes == [400] * 12
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"folds": 1}, "folds=1"),
+        ({"repeats": 2.5}, "repeats=2.5"),
+        ({"learners": LogisticRegression()}, "regressor and a classifier"),
+        ({"learners": (LinearRegression, LogisticRegression)}, "regressor and a classifier"),
+        ({"device": "gpu"}, "'cpu'"),
+        ({"device": f"cuda:{torch.cuda.device_count()}"}, "'cpu'"),
+    ],
+)
+def test_bad_options_are_refused_by_name(options, named):
+    with pytest.raises((ValueError, TypeError), match=named):
+        pb.bound(BOW, trial(), pb.ace("x", "y"), **options)
