@@ -25,7 +25,7 @@ def ours(frame, seed):
 
 
 def theirs(frame, seed):
-    np.random.seed(seed)  # noqa: NPY002, since DoubleML deals its folds from the global generator
+    np.random.seed(seed)
     table = pd.get_dummies(frame.drop(columns=["x", "y"])).to_numpy(float)
     data = doubleml.DoubleMLData.from_arrays(table, frame.y.to_numpy(float), frame.x.to_numpy())
     outcome = lightgbm.LGBMClassifier if frame.y.nunique() == 2 else lightgbm.LGBMRegressor

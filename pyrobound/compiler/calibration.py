@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
 
 from pyrobound.compiler.fitted import Noise
 from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors, measure
+from pyrobound.data import Column
 from pyrobound.query import Query
 from pyrobound.solution import End, Interval
 
@@ -31,17 +32,16 @@ class Movable(Part):
 
 
 class Fluctuated(Part):
-    """A response whose noise is shifted or stretched in normal scores: alike for all, or in step with a treatment."""
+    """A response whose noise is shifted or stretched in normal scores: alike for all, or in step with some inputs."""
 
-    def __init__(self, response: Part, stretch: bool, along: tuple[str, float, float] | None, size: float) -> None:
+    def __init__(self, response: Part, stretch: bool, along: Sequence[Column], size: float) -> None:
         super().__init__()
         self.response, self.size, self.stretch, self.along, self.reads = response, size, stretch, along, response.reads
 
     def forward(self, noise: torch.Tensor, values: Tensors) -> torch.Tensor:
         step = torch.tensor(self.size, dtype=torch.float64)
-        if self.along:
-            name, centre, spread = self.along
-            step = step * torch.tanh((values[name].detach()[..., None] - centre) / spread)
+        for column in self.along:
+            step = step * torch.tanh((values[column.name].detach()[..., None] - column.centre) / column.spread)
         score = torch.special.ndtri(noise.double().clamp(1e-12, 1 - 1e-12))
         moved = torch.special.ndtr(score * step.exp() if self.stretch else score + step)
         found: torch.Tensor = self.response(moved.clamp(max=1 - 1e-12), values)
@@ -93,8 +93,9 @@ class Calibrated:
             if isinstance(response, Movable):
                 moves = [response.moved]
             elif isinstance(old.hypernetwork, Noise):
-                read = [model.columns[name] for name in response.reads if name in treatments]
-                ways = itertools.product((False, True), [None, *((at.name, at.centre, at.spread) for at in read)])
+                read = [model.columns[name] for name in response.reads if name in self.query.named]
+                pairs = (each for each in itertools.combinations(read, 2) if treatments & {at.name for at in each})
+                ways = itertools.product((False, True), [(), *((each,) for each in read), *pairs])
                 moves = [functools.partial(Fluctuated, response, *way) for way in ways]
             yield from (functools.partial(_moved, model, old, move) for move in moves)
 

@@ -64,6 +64,7 @@ class Chain:
 
     def __init__(self, problem: Problem, known: frozenset[str] = frozenset()) -> None:
         self.problem, self.known, self.factors = problem, known, dict[str, Factor]()
+        self._runs: dict[Term, tuple[Kernels, tuple[Run, Ints]]] = {}  # under the kernels that were last used
         self.order = causal_order(problem.graph, list(problem.data.columns))
         if not problem.plain or problem.data.incomplete & problem.relevant:
             raise Unsuitable("the records are not whole")
@@ -161,6 +162,11 @@ class Chain:
 
     def _run(self, term: Term, kernels: Kernels) -> tuple[Run, Ints]:
         """The term's chain, from each distinct start among the rows; and each row's start."""
+        if term not in self._runs or self._runs[term][0] is not kernels:
+            self._runs[term] = kernels, self._start(term, kernels)
+        return self._runs[term][1]
+
+    def _start(self, term: Term, kernels: Kernels) -> tuple[Run, Ints]:
         data, worlds = self.problem.data, term.worlds
         chain = [
             replace(
@@ -181,7 +187,7 @@ class Chain:
 
     def _value(self, term: Term, kernels: Kernels) -> tuple[float, tuple[float, float], bool]:
         run, _ = self._run(term, kernels)
-        branches = run.stages()[-1]
+        branches = run.stages[-1]
         weight = branches.weight * run.weight[branches.start, 0]
         low, high = weight @ self._payoffs(term, trusted_grade(weight @ (branches.doubt == SCARCE)), branches)
         return float(np.sum(weight * term.payoff(branches))), (float(low), float(high)), branches.exact
@@ -195,7 +201,7 @@ class Chain:
         found = [Error(), Error()]
         for term in self.terms:
             run, cell = self._run(term, kernels)
-            branches = run.stages()[-1]
+            branches = run.stages[-1]
             trusted = trusted_grade(branches.weight * run.weight[branches.start, 0] @ (branches.doubt == SCARCE))
 
             def payoffs(branches: Branches, term: Term = term, trusted: int = trusted) -> Floats:
@@ -212,7 +218,7 @@ class Chain:
         """The largest share of any term's units that lack overlap."""
         shares = []
         for run, _ in (self._run(term, kernels) for term in self.terms):
-            branches = run.stages()[-1]
+            branches = run.stages[-1]
             weight = branches.weight * run.weight[branches.start, 0]
             shares.append(float(weight @ (branches.doubt > trusted_grade(weight @ (branches.doubt == SCARCE)))))
         return max(shares)

@@ -59,7 +59,7 @@ class Pass:
         """An error in the rows that this pass simulated, as one in the rows and the laws that it ran on."""
         if simulated not in error.scores:
             return error
-        branches, scores = self.run.stages()[-1], dict(error.scores)
+        branches, scores = self.run.stages[-1], dict(error.scores)
         paid = scores.pop(simulated) / np.maximum(branches.weight * self.run.weight[branches.start, 0], 1e-300)
         return (
             replace(error, scores=scores) + self.of_rows(branches, paid) + self.run.errors(lambda _: paid[:, None])[0]
@@ -86,7 +86,7 @@ class Formula:
                 paid[arm == place, 0] = gain(place, {name: column[arm == place] for name, column in values.items()})
             return paid
 
-        branches = self.last.run.stages()[-1]
+        branches = self.last.run.stages[-1]
         error = self.last.of_rows(branches, payoff(branches)[:, 0]) + self.last.run.thinned().errors(payoff)[0]
         for earlier, simulated in reversed(self.simulations):
             error = earlier.handed_back(error, simulated)
@@ -124,7 +124,7 @@ def apply_formula(
         final |= {kernel.variable: kernel for kernel in kernels}
 
     last = Pass.of(data, [final[node] for node in order if node in final], seed, {treatment: doses})
-    branches = last.run.stages()[-1]
+    branches = last.run.stages[-1]
     weight = branches.weight * last.run.weight[branches.start, 0]
     scarce = np.bincount(branches.start // (last.cell.max() + 1), weight * (branches.doubt == SCARCE))
     seen = functools.partial(_seen, treatment, doses, outcomes, trusted_grade(scarce.max()))
@@ -145,7 +145,7 @@ def _seen(
 
 def _simulate(earlier: Pass) -> tuple[Data, bool]:
     """Rows in which only these kernels' variables depend on anything, and whether any had to be sampled."""
-    data, seed, branches = earlier.data, earlier.run.seed, earlier.run.stages()[-1]
+    data, seed, branches = earlier.data, earlier.run.seed, earlier.run.stages[-1]
     weight = branches.weight * earlier.run.weight[branches.start, 0]
     known = branches.doubt <= trusted_grade(weight @ (branches.doubt == SCARCE))
     if weight @ ~known > MOST_UNKNOWN:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 from scipy import linalg, sparse, special
@@ -62,16 +63,20 @@ class Run:
         values = {name: column[kept] for name, column in self.values.items()}
         return replace(self, values=values, unit=self.unit[kept], weight=weight[kept], most=MOST_BRANCHES)
 
+    @cached_property
     def stages(self) -> list[Branches]:
         return list(unfold(self.kernels, self.values, self.unit, self.seed, self.mean_last, self.most))
 
+    def __getstate__(self) -> dict[str, object]:
+        return {key: value for key, value in vars(self).items() if key != "stages"}  # they are large, and soon redone
+
     def means(self, payoff: Payoff) -> Floats:
-        last = self.stages()[-1]
+        last = self.stages[-1]
         return (self.weight[last.start] * last.weight[:, None] * payoff(last)).sum(0)
 
     def errors(self, payoff: Payoff) -> list[Error]:
         """`payoff` gives each branch's value, with a column for each mean or one for all. Starts count as fixed."""
-        stages, found = self.stages(), [Error()] * self.weight.shape[1]
+        stages, found = self.stages, [Error()] * self.weight.shape[1]
         last = stages[-1]
         value = np.broadcast_to(payoff(last), (len(last.start), len(found)))
         # Taking away each start's mean changes no slope, and removes much of their noise.

@@ -13,7 +13,7 @@ from pyrobound.data import Data, Floats, Ints, Values, stream
 from pyrobound.fitting.laws import Learned, fit_law
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import CrossFitting
-from pyrobound.nuisance.means import ConditionalMean, fit_mean
+from pyrobound.nuisance.stack import Stack
 
 # The grades of doubt about a law at one point.
 KNOWN, SCARCE, UNKNOWN = 0, 1, 2
@@ -26,6 +26,8 @@ WIDEST_GAP = 0.25
 # While scarce points carry less than this share of a mean, the fit is trusted there: every unbounded covariate has
 # such thin tails. A region that begins at an edge is no tail, and is never trusted.
 FORGIVEN_SHARE = 0.02
+# An empty region has an edge if as large a region next to it holds this share of what chance would put there.
+EDGE_RATIO = 0.2
 
 
 def overlap_note(share: float) -> str:
@@ -60,7 +62,7 @@ class Positivity:
             return cls()
         last = empty[-1]
         beside = np.interp(2 * expected[last], expected, found) - found[last]
-        edge = beside >= max(FEWEST_EXPECTED, found[last] / EMPTY_RATIO / 10)
+        edge = beside >= max(FEWEST_EXPECTED, EDGE_RATIO * expected[last])
         return cls(max(LEAST_RATIO, ratio[last] * (expected[last] >= FEWEST_EXPECTED)), ratio[last] * edge)
 
     def doubt(self, ratio: Floats) -> Ints:
@@ -96,7 +98,7 @@ class Overlap:
     ) -> None:
         self._data, self._seen = data, {name: np.unique(data.values[name]) for name in data.ordered(moved)}
         self.laws: list[Learned] = []  # of each moved input, given those that stay
-        self._classifier: ConditionalMean | None = None
+        self._classifier: Stack | None = None
         self._positivity: Positivity | None = None
         self.own_ratio = np.ones(len(data))  # at each row, from fits that did not see it
         if smoothed and self._seen and len(inputs) > 1:
@@ -121,7 +123,7 @@ class Overlap:
         else:
             for name, values in hints.items():
                 both = both.with_column(name, values, "continuous")
-            self._classifier = fit_mean(both, real, [*inputs, *hints], settings)
+            self._classifier = Stack(both, real, [*inputs, *hints], settings)
             ratio = _odds(self._classifier.held_out())
         units = 2 * both.weight * data.size
         self.own_ratio, self._positivity = (
@@ -151,7 +153,10 @@ class Overlap:
         if self._positivity is None:
             return np.ones(n)
         hints = self._hints(given, [(law.shares if law.column.discrete else law.mean)(given, n) for law in self.laws])
-        return _odds(self._classifier({**given, **hints}, n)) if self._classifier else next(iter(hints.values()))
+        if self._classifier is None:
+            return next(iter(hints.values()))
+        # One fold's model ranks points as the held-out ratios did, at a fraction of the cost of them all.
+        return _odds(self._classifier({**given, **hints}, n, slice(1)))
 
     def doubt(self, given: Values, n: int) -> Ints:
         scarce, unknown = np.zeros((2, n), bool)

@@ -35,7 +35,7 @@ SPLIT_SHARE, MOST_REPEATS = 0.2, 6
 STEADY_ROWS = 2500
 # Learners smooth, so they leave a little of the confounding that they find. The interval reaches further that way, by
 # at most this share of what was removed and this many standard errors of the weighted residuals.
-LEFT_SHARE, LEFT_ERRORS = 0.25, 0.9
+LEFT_SHARE, LEFT_ERRORS = 0.25, 0.7
 
 
 @dataclass(frozen=True, eq=False)

@@ -118,7 +118,7 @@ def back_door_set(
 ) -> frozenset[str] | None:
     """Covariates that hold `kept` and block every back-door path, less any that tell nothing more of the outcomes.
 
-    >>> sorted(back_door_set(Graph(edges=["zx", "cx", "cy", "wy", "xy"]), "x", ["y"], set(), "zcwxy"))
+    >>> sorted(back_door_set(as_diagram("z -> x -> y; c -> {x y}; w -> y"), "x", ["y"], set(), "zcwxy"))
     ['c', 'w']
     """
     cut = graph.subgraph(graph.observed, without=[(treatment, child) for child in graph.children(treatment)])

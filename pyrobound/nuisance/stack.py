@@ -50,8 +50,11 @@ class Stack:
         weight, values = data.weight[row] * self._shares[fold, row], target[row]
         self._limits = low, high = float(np.nanmin(target)), float(np.nanmax(target))
         binary = bool(low < high and np.isin(values, self._limits).all())
-        self._centre = low if binary else float(np.average(values, weights=weight))
-        self._spread = (high - low if binary else np.average((values - self._centre) ** 2, weights=weight) ** 0.5) or 1
+        self._centre = float(np.average(values, weights=weight))
+        self._spread = float(np.average((values - self._centre) ** 2, weights=weight)) ** 0.5 or 1.0
+        if binary:
+            # The first row's value is the zero, so that nothing depends on how the two are labelled.
+            self._centre, self._spread = (low, high - low) if values[0] == low else (high, low - high)
         # Rounding keeps a change of units from tipping a learner's choice.
         standard = ((values - self._centre) / self._spread).astype(np.float32).astype(float)
         features = self._encode({name: data.values[name][row] for name in inputs}, len(row))
@@ -86,12 +89,12 @@ class Stack:
         found = self._centre + self._spread * self._intercept + self._weights[members] @ (each - self._centre)
         return found.clip(*self._limits)
 
-    def __call__(self, given: Values, n: int) -> Floats:
-        """For any units, from the models of all the folds."""
+    def __call__(self, given: Values, n: int, folds: slice = slice(None)) -> Floats:
+        """For any units, averaged over the models of these folds."""
         features, used = self._encode(given, n), np.flatnonzero(self._weights)
         first, again = features.distinct()
         features = features[first]
-        each = np.mean([self._each(place, features, used) for place in range(len(self._shares))], axis=0)
+        each = np.mean([self._each(place, features, used) for place in range(len(self._shares))[folds]], axis=0)
         return self.mixed(self._centre + self._spread * each, used)[again]
 
     def _each(self, fold: int, features: Features, members: Sequence[int] | Ints) -> Floats:

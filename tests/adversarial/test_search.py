@@ -78,7 +78,7 @@ def test_an_instrument_that_is_valid_only_given_a_continuous_control():
     sharp = np.mean([balke_pearl(cells(value)) for value in np.linspace(-0.95, 0.95, 20)], axis=0)
     result = bound(f"{INSTRUMENT}; c -> {{z y}}", data, ACE)
     assert ends(result) == pytest.approx(sharp, abs=0.025)
-    assert (result.status, result.proven) == ("certified", True)
+    assert (result.status, result.proven) == ("searched", False)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -177,12 +177,16 @@ def test_a_search_that_does_not_settle_answers_with_the_outer_interval(monkeypat
     assert result.lower < 1 < result.upper
 
 
-def test_a_fit_that_fails_its_audit_answers_with_the_outer_interval(monkeypatch):
-    monkeypatch.setattr(verdict, "MOST_MISFIT", -1)
-    data = trial()
-    result = bound("c -> x -> y; c -> y", data, ACE)
-    assert result.status == "unconverged"
-    assert ends(result) == pytest.approx(manski(data.x, data.y, data.y.min(), data.y.max()))
+@pytest.mark.parametrize("misfit", [0.2, 0.4])
+def test_a_witness_that_fails_its_audit_widens_the_answer_in_proportion(monkeypatch, misfit):
+    rng = np.random.default_rng(0)
+    x, (c, m, y) = rng.integers(2, size=500), rng.normal(size=(3, 500))
+    data, graph = pd.DataFrame({"c": c, "x": x, "m": x + m, "y": x + m + y}), "{c x} -> m -> y"
+    before = bound(graph, data, ACE)
+    monkeypatch.setattr(verdict, "distance", lambda *_: misfit)
+    after = bound(graph, data, ACE)
+    assert after.status == "searched"
+    assert np.subtract(ends(after), ends(before)) == pytest.approx(np.array([-1, 1]) * misfit * data.y.std(ddof=0))
 
 
 def test_ends_that_the_graph_may_forbid_are_not_called_sharp():

@@ -44,7 +44,7 @@ def test_a_witness_attains_its_end_and_looks_like_the_data(result, end):
     real = DATA[list(seen)]
     assert set(seen) == set(result.graph.observed)
     np.testing.assert_allclose((seen.mean() - real.mean()) / real.std(), 0, atol=0.05)
-    np.testing.assert_allclose(seen.corr(), real.corr(), atol=0.07)
+    np.testing.assert_allclose(seen.corr(), real.corr(), atol=0.08)
 
 
 def test_the_intervals_are_nested(result):

@@ -31,8 +31,11 @@ def test_the_summary_lists_every_site_and_names_the_confounding_that_blocks():
     assert "Identified no: a point answer is blocked by the hidden confounding health (x <-> y)" in lines
 
 
-def test_continuity_is_listed_where_a_fit_relies_on_it():
-    assert "the law of y is continuous in c (a default)" in pb.bound("c -> x -> y; c -> y", trial(500), ACE).assumptions
+def test_smoothness_is_listed_where_a_fit_relies_on_it():
+    assert (
+        "the law of y is piecewise smooth in c (a default)"
+        in pb.bound("c -> x -> y; c -> y", trial(500), ACE).assumptions
+    )
 
 
 def test_a_result_is_frozen_and_makes_one_row():

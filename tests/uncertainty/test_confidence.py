@@ -127,7 +127,7 @@ def test_an_adjusted_effect_has_about_the_efficient_standard_error():
     result = pb.bound(design.graph, design.draw(np.random.default_rng(0), 4000), ACE)
     # The variance of the unit's effect, plus the residual's times the mean of both inverse propensities.
     efficient = np.sqrt((0.25 + 2 + 2 * np.exp((0.6**2 + 0.4**2) / 2)) / 4000)
-    assert np.ptp(result.confidence()) == pytest.approx(2 * 1.96 * efficient, rel=0.1)
+    assert 0.95 < np.ptp(result.confidence()) / (2 * 1.96 * efficient) < 1.15  # the bias has an allowance too
 
 
 @pytest.mark.parametrize(
