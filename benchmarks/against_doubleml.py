@@ -51,6 +51,7 @@ def summarise(part):
             "ours held, %": 100 * part.ours.mean(),
             "theirs held, %": 100 * part.theirs.mean(),
             "our width over theirs": (part["ours width"] / part["theirs width"]).median(),
+            "ours twice as wide, %": 100 * (part["ours width"] > 2 * part["theirs width"]).mean(),
             "their time over ours": (part["theirs time"] / part["ours time"]).median(),
         }
     )

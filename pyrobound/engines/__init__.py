@@ -10,6 +10,7 @@ from pyrobound.adversarial.search import Search
 from pyrobound.assumptions import Linear, Range
 from pyrobound.engines.both import both, well_filled
 from pyrobound.engines.composite import Composite
+from pyrobound.engines.events import as_outcome
 from pyrobound.engines.routes import Routed, exact_view
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
@@ -40,7 +41,12 @@ def start(problem: Problem, engine: Engine) -> Steps:
             )
         return PaperSearch(problem)
     query, for_mean = problem.encoded, functools.partial(_for_mean, engine)
-    if isinstance(query, Mean) and query.given is None and not problem.restrictions.excesses:
+    if (
+        isinstance(query, Mean)
+        and query.given is None
+        and not problem.restrictions.excesses
+        and not as_outcome(problem)
+    ):
         return for_mean(problem)
     return Composite(problem, for_mean, functools.partial(_restating, engine))
 

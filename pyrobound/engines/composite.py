@@ -11,6 +11,7 @@ from typing import Any
 from pyrobound.assumptions import Compared
 from pyrobound.engines.arithmetic import combine, is_point
 from pyrobound.engines.conditions import Restated, restate
+from pyrobound.engines.events import as_outcome
 from pyrobound.engines.fractions import ZERO, never, payoffs, ratio
 from pyrobound.engines.overlap import STATUSES
 from pyrobound.engines.shares import InLimits, InQuery, Share, shares_in
@@ -84,7 +85,11 @@ class Composite(Staged):
         return replace(found, sampling=InLimits(found, problem, self._limited)) if shares_in(*problem.limits) else found
 
     def _limited(self, problem: Problem) -> Work:
-        return self._restated(near_points(problem), self._query)
+        return self._restated(near_points(problem), self._event)
+
+    def _event(self, problem: Problem) -> Work:
+        restated = as_outcome(problem)
+        return self._restated(restated, self._query) if restated and self._restating(problem) else self._query(problem)
 
     def _limit(self, problem: Problem, comparison: Compared) -> Generator[str, None, Mean]:
         """A single mean with the sign of the problem's query."""

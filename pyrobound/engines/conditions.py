@@ -151,7 +151,10 @@ def _on_compliers(problem: Problem, expression: Expression, events: Sequence[Exp
     least, most = problem.restrictions.slopes.get((treatment, instrument), (-1, 1))
     rises = (first - second) * (contrast.doses[0] - contrast.doses[1]) > 0
     aside = graph.subgraph(graph.observed, without=[(instrument, treatment)]).descendants(instrument)
-    if (least < 0 if rises else most > 0) or aside & {treatment, outcome}:
+    # Where no one is treated unoffered, there can be no defiers.
+    unoffered = problem.data.values[treatment][problem.data.values[instrument] == second]
+    defiers = (least < 0 if rises else most > 0) and not (len(unoffered) and (unoffered == contrast.doses[1]).all())
+    if defiers or aside & {treatment, outcome}:
         return None
     identified = not problem.data.incomplete and hedge(graph, instrument, [treatment, outcome]) is None
     if not identified or problem.data.discrete(problem.relevant - {outcome}):

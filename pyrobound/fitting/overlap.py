@@ -26,8 +26,9 @@ WIDEST_GAP = 0.25
 # While scarce points carry less than this share of a mean, the fit is trusted there: every unbounded covariate has
 # such thin tails. A region that begins at an edge is no tail, and is never trusted.
 FORGIVEN_SHARE = 0.02
-# An empty region has an edge if as large a region next to it holds this share of what chance would put there.
-EDGE_RATIO = 0.2
+# A region has an edge if twice as large a one next to it holds the first share of what chance would put there.
+# The second share of that may stray into it, since a learner draws the edge only roughly.
+EDGE_RATIO, STRAY_RATIO = 0.2, 0.03
 
 
 def overlap_note(share: float) -> str:
@@ -57,13 +58,12 @@ class Positivity:
         """
         order = np.argsort(ratio, kind="stable")
         ratio, found, expected = ratio[order], np.cumsum(found[order]), np.cumsum(expected[order])
-        empty = np.flatnonzero((found <= EMPTY_RATIO * expected) & np.append(np.diff(ratio) > 0, True))
-        if not len(empty):
-            return cls()
-        last = empty[-1]
-        beside = np.interp(2 * expected[last], expected, found) - found[last]
-        edge = beside >= max(FEWEST_EXPECTED, EDGE_RATIO * expected[last])
-        return cls(max(LEAST_RATIO, ratio[last] * (expected[last] >= FEWEST_EXPECTED)), ratio[last] * edge)
+        cut = np.append(np.diff(ratio) > 0, True)
+        empty = cut & (found <= EMPTY_RATIO * expected) & (expected >= FEWEST_EXPECTED)
+        beside = np.interp(3 * expected, expected, found) - found
+        edge = cut & (beside >= np.maximum(FEWEST_EXPECTED, 2 * EDGE_RATIO * expected))
+        edge &= found <= STRAY_RATIO * np.minimum(expected, beside)
+        return cls(float(ratio[empty].max(initial=LEAST_RATIO)), float(ratio[edge].max(initial=0.0)))
 
     def doubt(self, ratio: Floats) -> Ints:
         return np.where(ratio <= self.unknown, UNKNOWN, np.where(ratio <= self.scarce, SCARCE, KNOWN))
@@ -75,15 +75,27 @@ def share_alike(data: Data, inputs: Sequence[str], marked: Floats) -> Floats:
     return (np.bincount(cell, data.weight * marked) / np.bincount(cell, data.weight))[cell]
 
 
-def lacks_overlap(data: Data, had: Floats, chance: Floats, stake: Floats, among: Floats) -> NDArray[np.bool_]:
+def lacks_overlap(
+    data: Data, covariates: Sequence[str], had: Floats, chance: Floats, stake: Floats, among: Floats
+) -> NDArray[np.bool_]:
     """The rows for which a treatment is too rare to be reweighted to. They are sought `among` some of the rows.
 
-    `had` is the share that had it among rows alike, and `stake` is each row's part in the query.
+    They are ranked by their `chance` of it, and by each covariate alone. `stake` is each row's part in the query.
     """
     share, units = data.weight @ had, data.weight * data.size * among
     if not (units * had).any():
         return np.ones(len(data), bool)
-    doubt = Positivity.of(chance / share, units * had, units * share).doubt(chance / share)
+    found, expected = units * share_alike(data, covariates, had), units * share
+    doubts = [Positivity.of(chance / share, found, expected).doubt(chance / share)]
+    for name in covariates:
+        place = data.once(("places", name), lambda name=name: np.unique(data.values[name], return_inverse=True)[1])  # type: ignore[misc]
+        there, due = np.bincount(place, found), np.bincount(place, expected)
+        if data.discrete([name]):
+            doubts.append(((there == 0) * np.searchsorted([FEWEST_EXPECTED / 2, FEWEST_EXPECTED], due))[place])
+        rising = np.arange(1.0, len(due) + 1)
+        for ranks in (rising, rising[::-1]) if data.columns[name].ordered else ():
+            doubts.append(Positivity.of(ranks, there, due).doubt(ranks)[place])
+    doubt = np.max(doubts, axis=0)
     return doubt > trusted_grade(data.weight @ (stake * (doubt == SCARCE)) / (data.weight @ stake or 1))
 
 

@@ -19,8 +19,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyrobound.data import Data, Floats
-from pyrobound.fitting.critic import unexplained
-from pyrobound.fitting.overlap import lacks_overlap, share_alike
+from pyrobound.fitting.bias import second_order_bias
+from pyrobound.fitting.overlap import lacks_overlap
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.means import cell_of, fills_table, fit_mean
 from pyrobound.uncertainty.errors import Error
@@ -101,7 +101,7 @@ class Propensity:
         if fills_table(data, self.covariates):
             lacking, floor = chance == 0, 1e-300
         else:
-            lacking = lacks_overlap(data, share_alike(data, self.covariates, had), chance, np.abs(factor), among)
+            lacking = lacks_overlap(data, self.covariates, had, chance, np.abs(factor), among)
             floor = max(share * min(FLOOR / math.sqrt(units) / math.log(units), 0.5), 1e-300)
         odds = (had & ~lacking) * stand_in / np.maximum(chance, floor)
         lacking |= not odds.any()
@@ -191,19 +191,20 @@ class Adjusted:
             plain = replace(arm, odds=odds / (data.weight @ (arm.odds != 0) or 1))
             removed += self.weights[level] * data.weight @ (arm.scores(y, y, mean) - plain.scores(y, y, 0 * mean))
         left = math.copysign(min(LEFT_SHARE * abs(removed), LEFT_ERRORS * self._reweighting_error(fits)), removed)
-        shared = Error(variance=self._repeated[1], bias=self._audited_bias())
-        return [shared + Error(shift=min(left, 0.0)), shared + Error(shift=max(left, 0.0))]
+        shifts = [0.0, left, -self.audited_bias]
+        return [Error(variance=self._repeated[1], shift=pick(shifts)) for pick in (min, max)]
 
-    def _audited_bias(self) -> float:
-        """By Cauchy and Schwarz, the bias is at most the product of the errors that a critic finds in the two fits."""
-        data, bias, seed = self.data, 0.0, self.propensity.settings.seed
-        features = data.features(self.propensity.covariates)
+    @cached_property
+    def audited_bias(self) -> float:
+        """The bias that rows alike in their covariates still show, if it is beyond noise."""
+        data, y = self.data, self.outcome
+        if fills_table(data, self.inputs):
+            return 0.0
+        imbalance, residuals, seen = np.zeros((3, len(data)))
         for level, (arm, mean) in self.fits.items():
-            if (used := arm.odds != 0).any():
-                share, residuals = data.weight @ used, (self.outcome - arm.centred(self.outcome, mean))[used, None]
-                regression = unexplained(features[used], residuals, data.weight[used], data.size * share, seed)
-                balance = (arm.odds - arm.factor * (~arm.had & ~arm.unknown))[:, None]
-                if regression:
-                    weights = unexplained(features, balance, data.weight, data.size, seed)
-                    bias += abs(self.weights[level]) * regression * weights
-        return bias
+            imbalance += self.weights[level] * (arm.odds - arm.factor * (~arm.had & ~arm.unknown))
+            residuals += (arm.odds != 0) * (y - arm.centred(y, mean))
+            seen += arm.odds != 0
+        stake = np.abs(imbalance) * data.weight
+        residuals *= stake.sum() / (stake @ seen or 1) if len(self.fits) == 1 else 1
+        return second_order_bias(data, self.propensity.covariates, imbalance, residuals)

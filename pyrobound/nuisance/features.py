@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -10,8 +11,13 @@ from scipy import special
 
 from pyrobound.data import Data, Floats, Ints, Values, distinct, quantiles
 
-# Up to this many labels each get an indicator, which trees and products can use. More get random effects.
-FEW_LABELS = 8
+# More labels than the first get random effects. Up to the second each get an indicator, which trees and products use.
+FEW_LABELS, MOST_INDICATORS = 8, 24
+# This many pairs of columns of labels get a random effect for each combination.
+MOST_CROSSED = 3
+# A number gets them too, in bins of this many rows, if the target varies between the bins of one stretch of its range
+# by this many standard errors more than chance would have it.
+ROWS_PER_BIN, BINS_PER_STRETCH, ROUGH = 20, 6, 4.5
 # A number may be a code, such as a region's. It gets random effects too if it has this many rows to a value.
 ROWS_PER_VALUE, MOST_VALUES = 4, 2000
 # A number is also given as its normal score, joined at these, if their correlation is below the last figure.
@@ -40,10 +46,11 @@ class Features:
 
 
 class Encoder:
-    def __init__(self, data: Data, inputs: Sequence[str], assigned: Sequence[str]) -> None:
+    def __init__(self, data: Data, inputs: Sequence[str], assigned: Sequence[str], target: Floats) -> None:
         self._columns = [data.columns[name] for name in inputs]
         self._coded: dict[str, Floats] = {}  # the values that have codes, in rising order
         self._scored: dict[str, tuple[Floats, Floats]] = {}  # quantiles, and their normal scores
+        self._binned: dict[str, Floats] = {}  # the edges of the bins
         for column in self._columns:
             name, values = column.name, data.values[column.name]
             seen = data.once(("values", name), lambda values=values: np.unique(values))  # type: ignore[misc]
@@ -56,6 +63,14 @@ class Encoder:
                 scores = np.bincount(place, SCORES) / np.bincount(place)
                 if len(knots) > 2 and np.corrcoef(values, np.interp(values, knots, scores))[0, 1] < SKEWED:
                     self._scored[name] = knots, scores
+                if name not in self._coded and len(edges := _rough_edges(values, target)):
+                    self._binned[name] = edges
+        labelled = [each for each in self._columns if not each.ordered and len(each.levels) > 2]
+        room = min(data.rows / ROWS_PER_VALUE, MOST_VALUES)
+        pairs = (
+            each for each in itertools.combinations(labelled, 2) if len(each[0].levels) * len(each[1].levels) <= room
+        )
+        self._crossed = list(itertools.islice(pairs, MOST_CROSSED))
         widths = [len(self._numbers(place, data.values[each.name][:1])) for place, each in enumerate(self._columns)]
         self.assigned = np.flatnonzero(np.repeat([each.name in assigned for each in self._columns], widths))
 
@@ -65,13 +80,18 @@ class Encoder:
         for row, (name, seen) in zip(codes, self._coded.items(), strict=True):
             place = np.searchsorted(seen, given[name]).clip(max=len(seen) - 1)
             row[:] = np.where(seen[place] == given[name], place, -1)
+        more = [np.searchsorted(edges, given[name]) for name, edges in self._binned.items()]
+        more += [
+            one.index(given[one.name]) * len(two.levels) + two.index(given[two.name]) for one, two in self._crossed
+        ]
+        codes = np.vstack([codes, *more], dtype=np.int32)
         scores = [np.interp(given[name], *each)[None] for name, each in self._scored.items()]
         return Features(np.vstack([np.zeros((0, n)), *numbers, *scores], dtype=np.float32), codes)
 
     def table(self, features: Features) -> Floats:
         """By unit, as scikit-learn takes them: each number once, and an indicator for each label."""
-        labels = {each.name for each in self._columns if not each.ordered}
-        coded = zip(features.codes, self._coded.items(), strict=True)
+        labels = {each.name for each in self._columns if not each.ordered and len(each.levels) > MOST_INDICATORS}
+        coded = zip(features.codes, self._coded.items(), strict=False)
         marks = [codes == np.arange(len(seen))[:, None] for codes, (name, seen) in coded if name in labels]
         return np.vstack([features.numbers[: len(features.numbers) - len(self._scored)], *marks], dtype=float).T
 
@@ -79,5 +99,22 @@ class Encoder:
         column = self._columns[place]
         if column.ordered and len(column.levels) != 2:
             return ((values - column.centre) / column.spread).astype(np.float32)[None]
-        levels = 0 if column.name in self._coded else len(column.levels)
+        levels = 0 if len(column.levels) > MOST_INDICATORS else len(column.levels)
         return column.rank[column.index(values)] == np.arange(levels == 2, levels)[:, None]
+
+
+def _rough_edges(values: Floats, target: Floats) -> Floats:
+    """The edges of fine bins, if the target follows the number more closely than curves and trees can; else none."""
+    order = np.argsort(values, kind="stable")
+    order = order[~np.isnan(target[order])]
+    stretches = min(len(order) // ROWS_PER_BIN, MOST_VALUES // 4) // BINS_PER_STRETCH
+    if stretches < 2:
+        return np.zeros(0)
+    size = len(order) // (stretches * BINS_PER_STRETCH)
+    order = order[: size * stretches * BINS_PER_STRETCH].reshape(stretches, BINS_PER_STRETCH, size)
+    # Second differences leave out a stretch's trend, and counting the large ones leaves out a few steps or outliers.
+    bends = np.diff(target[order].mean(2), 2) ** 2 / (
+        6 * target[order].var(2, ddof=1).mean(1, keepdims=True) / size + 1e-300
+    )
+    excess = (np.mean(bends > special.chdtri(1, 0.2)) - 0.2) * np.sqrt(bends.size / 0.24)
+    return np.unique(values[order[..., -1]])[:-1] if excess > ROUGH else np.zeros(0)

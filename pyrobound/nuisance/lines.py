@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import special
+from scipy import sparse, special
 
 from pyrobound.data import Floats, Ints
 from pyrobound.nuisance.features import MOST_VALUES, Features
@@ -18,6 +18,10 @@ UNDERSMOOTHING = 0.3
 MOST_LOG_ODDS = 12.0
 # One step moves them by no more than this on average. With a rare outcome, a longer one overshoots.
 LONGEST_STEP = 1.0
+# A slope differs between labels if its score is this many standard errors. So many slopes may.
+LEAST_VARYING, MOST_VARYING = 4.0, 8
+# Outliers count as no further out than this many standard deviations in the search for a bend.
+FURTHEST = 3.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +72,7 @@ class Line:
     intercept: float
     slopes: Floats
     effects: list[Floats]
+    varying: dict[tuple[int, int], Floats]  # by column of codes and number: what each code adds to that slope
 
     def parts(self, features: Features) -> Floats:
         """That of the numbers, and then that of each column of codes."""
@@ -75,7 +80,8 @@ class Line:
         return np.array([self.slopes.astype(np.float32) @ features.numbers, *coded])
 
     def __call__(self, features: Features) -> Floats:
-        return self.intercept + self.parts(features).sum(0, dtype=float)
+        varying = (each[features.codes[code]] * features.numbers[at] for (code, at), each in self.varying.items())
+        return self.intercept + self.parts(features).sum(0, dtype=float) + sum(varying)
 
 
 def fit_line(training: Training, free: Ints) -> Line:
@@ -86,7 +92,8 @@ def fit_line(training: Training, free: Ints) -> Line:
     slopes, prior = np.append(training.start, np.zeros(len(terms) - 1)), 0.25
     effects = [np.zeros(MOST_VALUES + 1) for _ in features.codes]
     index, gram = slopes @ terms, None
-    for _ in range(ROUNDS):
+    varying: dict[tuple[int, int], Floats] = {}
+    for turn in range(ROUNDS):
         weight, residual, noise = training.working(index)
         gram = (terms * weight) @ terms.T if training.binary or gram is None else gram
         penalty = np.where(held, share * noise / prior, 1e-2 * noise + 1e-9)
@@ -99,8 +106,44 @@ def fit_line(training: Training, free: Ints) -> Line:
             before = effects[place][codes]
             effects[place] = _random_effects(codes, residual - moved + before, weight, noise * share, noise)
             moved += effects[place][codes] - before
+        if turn == 1:
+            varying = {
+                pair: np.zeros(MOST_VALUES + 1) for pair in _varying_slopes(features, weight * (residual - moved))
+            }
+        for (code, at), before in varying.items():
+            codes, number = features.codes[code], features.numbers[at]
+            partial = np.divide(residual - moved, number, out=np.zeros(len(number)), where=number != 0) + before[codes]
+            varying[code, at] = _random_effects(codes, partial, weight * number**2, noise * share, noise)
+            moved += (varying[code, at] - before)[codes] * number
         index = index + moved
-    return Line(float(slopes[0]), slopes[1:], effects)
+    return Line(float(slopes[0]), slopes[1:], effects, varying)
+
+
+def _varying_slopes(features: Features, scores: Floats) -> list[tuple[int, int]]:
+    """The columns of codes and the numbers whose slopes differ between the codes, by a score test."""
+    found, products = {}, (features.numbers * scores).T
+    for code, codes in enumerate(features.codes):
+        members = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
+        excess = (members @ products) ** 2 - members @ products**2
+        spread = np.sqrt(2 * ((members @ products**2) ** 2 - members @ products**4).sum(0).clip(0)) + 1e-300
+        found |= {(code, at): score for at, score in enumerate(excess.sum(0) / spread) if score > LEAST_VARYING}
+    return sorted(found, key=lambda pair: -found[pair])[:MOST_VARYING]
+
+
+def principal_bend(training: Training, line: Line, assigned: Ints) -> Floats:
+    """The direction among the numbers in which the line's residuals bend most (Li, 1992)."""
+    numbers, share = training.features.numbers.clip(-FURTHEST, FURTHEST), training.weight / training.weight.sum()
+    centred = (numbers - (numbers @ share)[:, None]) * ~np.isin(np.arange(len(numbers)), assigned)[:, None]
+    residual = (training.target - training.mean(line(training.features))).clip(-FURTHEST, FURTHEST)
+    spreads, axes = np.linalg.eigh((centred * share) @ centred.T)
+    whiten = axes[:, spreads > 1e-2] / np.sqrt(spreads[spreads > 1e-2])
+    if not whiten.size:
+        return np.zeros(len(numbers))
+    bends, directions = np.linalg.eigh(
+        whiten.T @ (centred * share * (residual - share @ residual)) @ centred.T @ whiten
+    )
+    direction = whiten @ directions[:, np.abs(bends).argmax()]
+    return direction * np.sign(direction[np.abs(direction).argmax()])
 
 
 def _random_effects(codes: Ints, residual: Floats, weight: Floats, shrinking: float, noise: float) -> Floats:

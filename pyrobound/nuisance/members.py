@@ -13,7 +13,7 @@ from pyrobound.data import Floats, Ints
 from pyrobound.isolation import DEVICE
 from pyrobound.nuisance.features import FEW_LABELS, Encoder, Features
 from pyrobound.nuisance.folds import CrossFitting
-from pyrobound.nuisance.lines import Line, Training, fit_line
+from pyrobound.nuisance.lines import Line, Training, fit_line, principal_bend
 from pyrobound.nuisance.network import fit_network
 from pyrobound.nuisance.terms import Curves, Terms, fit_terms
 from pyrobound.nuisance.trees import Splits, Trees, fit_trees
@@ -41,6 +41,7 @@ class Constant:
 @dataclass(frozen=True, eq=False)
 class Lines:
     lines: Sequence[Line]
+    bends: Sequence[Floats]  # the direction in which the target bends most
     assigned: Ints
     binary: bool
 
@@ -48,11 +49,11 @@ class Lines:
         return Training.inverse_link(self.lines[fold](features), self.binary)
 
     def extended(self, fold: int, features: Features) -> Floats:
-        """The numbers, the line's index in the covariates, and each column's random effects. Later members use all."""
+        """For later members: the numbers, the covariates' index, each column's random effects, and the bend's index."""
         line = self.lines[fold]
         parts = line.parts(features)
         parts[0] -= line.slopes[self.assigned] @ features.numbers[self.assigned]
-        return features.with_numbers(parts).numbers
+        return features.with_numbers(np.vstack([parts, self.bends[fold] @ features.numbers])).numbers
 
 
 @dataclass(frozen=True, eq=False)
@@ -73,9 +74,11 @@ class Boosted:
 
 def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int) -> list[Member]:
     """A line; chosen terms; trees on top of those; and trees alone, on the numbers that matter."""
-    lines = Lines([fit_line(whole[taught], assigned) for taught, _ in splits], assigned, whole.binary)
+    fitted = [fit_line(whole[taught], assigned) for taught, _ in splits]
+    bends = [principal_bend(whole[taught], line, assigned) for (taught, _), line in zip(splits, fitted, strict=True)]
+    lines = Lines(fitted, [each * np.sign(each @ bends[0]) for each in bends], assigned, whole.binary)
     plain = len(whole.features.numbers)
-    numbers = np.zeros((plain + 1 + len(whole.features.codes), len(whole.target)), np.float32)
+    numbers = np.zeros((plain + 2 + len(whole.features.codes), len(whole.target)), np.float32)
     for fold, (_, held) in enumerate(splits):
         numbers[:, held] = lines.extended(fold, whole.features[held])
     wide, curves = replace(whole, features=replace(whole.features, numbers=numbers)), Curves(numbers)
@@ -130,21 +133,28 @@ class Estimators:
     fitted: Sequence[Any]
     encode: Encoder
     binary: bool
+    scale: tuple[float, float]  # a regressor sees the target in its own units, such as counts
 
     def __call__(self, fold: int, features: Features) -> Floats:
         fitted, table = self.fitted[fold], self.encode.table(features)
         if isinstance(fitted, float):
             return np.full(len(features), fitted)
-        return fitted.predict_proba(table)[:, 1] if self.binary else np.ravel(fitted.predict(table))
+        return (
+            fitted.predict_proba(table)[:, 1]
+            if self.binary
+            else (np.ravel(fitted.predict(table)) - self.scale[0]) / self.scale[1]
+        )
 
 
-def user_member(whole: Training, splits: Splits, settings: CrossFitting, encode: Encoder) -> Member:
+def user_member(
+    whole: Training, values: Floats, splits: Splits, settings: CrossFitting, encode: Encoder, scale: tuple[float, float]
+) -> Member:
     from sklearn.base import clone  # the user has loaded it already
     from sklearn.utils.validation import has_fit_parameter
 
     assert settings.learners
     binary, fitted = whole.binary and settings.learners.classifier is not None, list[Any]()
-    for part in (whole[taught] for taught, _ in splits):
+    for part, target in ((whole[at], (whole.target if binary else values)[at]) for at, _ in splits):
         learner = clone(settings.learners.classifier if binary else settings.learners.regressor)
         unseeded = [key for key, at in learner.get_params().items() if key.endswith("random_state") and at is None]
         learner.set_params(**dict.fromkeys(unseeded, settings.seed % 2**32))
@@ -152,7 +162,5 @@ def user_member(whole: Training, splits: Splits, settings: CrossFitting, encode:
         weighted = np.ptp(part.weight) > 0 and has_fit_parameter(learner, "sample_weight")
         options = {"sample_weight": part.weight} if weighted else {}
         varies = np.ptp(part.target) > 0
-        fitted.append(
-            learner.fit(encode.table(part.features), part.target, **options) if varies else float(part.target[0])
-        )
-    return Estimators(fitted, encode, binary)
+        fitted.append(learner.fit(encode.table(part.features), target, **options) if varies else float(part.target[0]))
+    return Estimators(fitted, encode, binary, scale)

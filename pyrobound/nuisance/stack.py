@@ -42,7 +42,7 @@ class Stack:
         repeat: int = 0,
         within: Sequence[str] = (),
     ) -> None:
-        self._data, self._encode = data, Encoder(data, inputs, assigned)
+        self._data, self._encode = data, Encoder(data, inputs, assigned, target)
         self._shares = deal(data, settings, repeat, splits_clusters(data, inputs, [*assigned, *within]))
         fold, row = np.nonzero(self._shares * ~np.isnan(target))
         kept = np.sort(stream(settings.seed, "training rows").permutation(len(row))[:MOST_ROWS])
@@ -63,7 +63,9 @@ class Stack:
         self._members: list[Member] = [Constant(whole, splits)]
         if inputs and low < high and min(whole.weight[taught].sum() for taught, _ in splits) >= FEWEST_UNITS:
             if settings.learners:
-                self._members = [user_member(whole, splits, settings, self._encode)]
+                self._members = [
+                    user_member(whole, values, splits, settings, self._encode, (self._centre, self._spread))
+                ]
             else:
                 self._members += default_members(whole, splits, self._encode.assigned, settings.seed)
         own = np.zeros((len(self._members), len(row)))

@@ -126,3 +126,65 @@ def test_a_gamma_of_one_is_adjustment():
 def test_a_single_precision_value_is_not_above_itself():
     data = pd.DataFrame({"x": [0, 1, 1], "y": np.float32([0.1, 0.1, 0.3])})
     assert ends(pb.bound("x -> y", data, pb.P(Y.do(x=1) > 0.1))) == pytest.approx([0.5, 0.5])
+
+
+@pytest.mark.parametrize("labels", [9, 40])
+def test_each_label_may_have_its_own_slope(labels):
+    rng = np.random.default_rng(0)
+    (a, noise), site = rng.normal(size=(2, 3000)), rng.integers(labels, size=3000)
+    push = rng.normal(size=labels)[site] * a
+    x = coin(rng, 0.1 + 0.8 * stats.norm.cdf(push))
+    data = pd.DataFrame({"a": a, "site": pd.Categorical(site), "x": x, "y": x + 2 * push + noise})
+    assert pb.bound("{a site} -> {x y}; x -> y", data, pb.ace("x", "y")).lower == pytest.approx(1, abs=0.15)
+
+
+def test_the_audit_allows_for_confounding_that_is_too_fine_for_any_learner():
+    rng = np.random.default_rng(0)
+    day = rng.uniform(0, 1400, 4000)
+    weekend = day % 7 > 5
+    x = coin(rng, 0.3 + 0.4 * weekend)
+    data = pd.DataFrame({"day": day, "x": x, "y": x + 2 * weekend + rng.normal(size=4000)})
+    result = pb.bound("day -> {x y}; x -> y", data, pb.ace("x", "y"))
+    assert holds(result, 1)
+    assert np.ptp(result.confidence()) < 2
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_region_without_a_rare_treatment_is_found_whatever_the_seed(seed):
+    rng = np.random.default_rng(0)
+    a, b, c = rng.random((3, 1200))
+    data = pd.DataFrame({"a": a, "b": b, "c": c, "x": coin(rng, 0.08 * (a < 0.7)), "y": coin(rng, b)})
+    result = pb.bound(GRAPH, data, pb.ace("x", "y"), seed=seed)
+    assert 0.28 < result.upper - result.lower < 0.4
+
+
+def test_a_window_is_centred_among_the_treated():
+    rng = np.random.default_rng(0)
+    age = rng.normal(50, 10, 3000)
+    x = coin(rng, stats.norm.cdf((age - 55) / 20))
+    data = pd.DataFrame({"age": age, "x": x, "y": x * age})
+    result = pb.bound("age -> {x y}; x -> y", data, pb.att("x", "y", given=pb.Var("age") == 35))
+    assert ends(result) == pytest.approx([35, 35], abs=0.2)
+
+
+def test_a_value_in_a_gap_of_the_data_is_refused():
+    data = ruled(0).query("abs(a) > 0.5")
+    with pytest.raises(ValueError, match="No rows have a near 0"):
+        pb.bound(GRAPH, data, pb.ace("x", "y", given=A == 0))
+
+
+def test_an_event_under_sensitivity_is_bounded_as_its_own_column_is():
+    data, graph, limit = ruled(0), GRAPH + "; x <-> y", pb.Sensitivity("x", 1.5)
+    event = pb.bound(graph, data, pb.P(Y.do(x=1) > 2) - pb.P(Y.do(x=0) > 2), assume=limit)
+    column = pb.bound(graph, data.assign(y=data.y > 2), pb.ace("x", "y"), assume=limit)
+    assert ends(event) == pytest.approx(ends(column), abs=0.015)
+    assert event.verify()
+
+
+def test_compliers_are_identified_where_no_one_is_treated_unoffered():
+    data, rng = ruled(0), np.random.default_rng(1)
+    took = data.x * (rng.random(len(data)) < 0.7)
+    data = data.assign(z=data.x, x=took, y=data.y - data.x * (1 + data.a) + 2 * took)
+    result = pb.bound("{a b c} -> {z x y}; z -> x -> y; x <-> y", data, pb.late("x", "y", instrument="z"))
+    assert result.status == "estimated"
+    assert holds(result, 2)

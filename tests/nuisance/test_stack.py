@@ -4,7 +4,7 @@ import pytest
 import torch
 from sklearn.dummy import DummyClassifier, DummyRegressor
 from sklearn.ensemble import RandomForestClassifier, RandomForestRegressor
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LinearRegression, LogisticRegression, PoissonRegressor
 from truth import BOW, coin, read_data, trial
 
 import pyrobound as pb
@@ -81,6 +81,13 @@ def test_the_users_learners_take_the_place_of_the_stack():
     assert useless.lower == pytest.approx(np.diff(data.groupby("x").y.mean())[0], abs=0.03)
     for learners in [(LogisticRegression(), LinearRegression()), LinearRegression()]:
         assert pb.bound(GRAPH, data, pb.ace("x", "y"), learners=learners).lower == pytest.approx(1, abs=0.2)
+
+
+def test_a_regressor_sees_the_outcome_in_its_own_units():
+    data = confounded()
+    data["y"] = np.random.default_rng(1).poisson(np.exp(1 + 0.5 * data.a))
+    result = pb.bound(GRAPH, data, pb.ace("x", "y"), learners=(PoissonRegressor(alpha=0), LogisticRegression()))
+    assert result.lower == pytest.approx(0, abs=0.35)
 
 
 def test_the_seed_reaches_the_users_learners():

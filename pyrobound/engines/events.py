@@ -1,0 +1,56 @@
+"""An event of a continuous outcome under a confounded treatment, as an outcome with two values.
+
+The query sees nothing else of the outcome, so instruments with controls and `Sensitivity` can take it as a mean.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from pyrobound.assumptions import Range, Sensitivity
+from pyrobound.data import quantiles
+from pyrobound.engines.conditions import Restated
+from pyrobound.graphs.identify import hedge
+from pyrobound.problem import Problem
+from pyrobound.query import Apply, Expression, Mean, evaluate, summands, variables
+from pyrobound.query.expressions import COMPARISONS, LOGIC, as_observed
+
+
+def as_outcome(problem: Problem) -> Restated | None:
+    """The outcome keeps one of its own values for the event, and one for the rest."""
+    mean, data = problem.encoded, problem.data
+    plain = problem.plain and all(isinstance(each, Range | Sensitivity) for each in problem.assumptions)
+    if not (plain and isinstance(mean, Mean) and len(problem.treatments) == 1):
+        return None
+    parts = [(weight, part) for weight, part in summands(mean.expression)]
+    events = [part for _, part in parts if isinstance(part, Expression)]
+    simple = all(isinstance(each, Apply) and each.symbol in (*COMPARISONS, *LOGIC) for each in events)
+    alone = all(len({repr(each) for each in variables(event)}) == 1 for event in events)
+    if not (simple and alone and len({repr(as_observed(each)) for each in events}) == 1):
+        return None
+    (treatment,), name = problem.treatments, next(variables(events[0])).name
+    graph, values = problem.graph, data.values[name]
+    # Programmes on a coarse outcome keep more of it, where they can take the whole problem.
+    needed = problem.restrictions.gammas or not data.discrete(problem.relevant - {name})
+    free = not graph.children(name) and name not in {each.name for each in variables(mean.given)}
+    if data.discrete([name]) or not (needed and free) or hedge(graph, treatment, [name]) is None:
+        return None
+    happened = evaluate(events[0], lambda _: values) > 0
+    if happened.all() or not happened.any() or data.incomplete:
+        return None
+    no, yes = (float(quantiles(values[at], data.weight[at], np.array(0.5))) for at in (~happened, happened))
+
+    def linear(part: Any) -> Any:
+        return (next(variables(part)) - no) / (yes - no) if isinstance(part, Expression) else part
+
+    terms = [weight * linear(part) for weight, part in parts]
+    view = problem.assuming(lambda each: not (isinstance(each, Range) and each.variable == name))
+    view = view.on(
+        data.once((name, repr(as_observed(events[0]))), lambda: data.with_column(name, np.where(happened, yes, no))),
+        graph,
+    )
+    note = f"The witnesses give {name} two values, {yes:.4g} for {as_observed(events[0])} and {no:.4g} for the rest."
+    return Restated(replace(view, encoded=Mean(sum(terms[1:], terms[0]), mean.given)), (note,))

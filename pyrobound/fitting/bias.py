@@ -1,0 +1,51 @@
+"""An audit of a doubly robust estimate, by its second-order influence function (Robins et al., 2008).
+
+The bias is the mean over the covariates of the weights' error times the regression's. Rows that are alike share those
+errors and not their noise, so the product of one row's imbalance and another's residual estimates it. That needs no
+learner, and sees patterns that are too fine for any.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from scipy import special
+
+from pyrobound.data import Data, Floats, Ints
+from pyrobound.fitting.partition import partition
+
+# Rows are alike in a number if they are among this many neighbours in it.
+NEIGHBOURS = 6
+# How often the audit may find a bias that is not there. It costs only width.
+FALSE_ALARMS = 0.02
+# Neighbours share only part of their errors, so a bias that is found is taken to be this much larger.
+UNSHARED = 1.5
+# All the covariates together are cut into groups only for so many rows, as that is slower.
+MOST_JOINT_ROWS = 50_000
+
+
+def second_order_bias(data: Data, covariates: Sequence[str], imbalance: Floats, residuals: Floats) -> float:
+    """The largest bias beyond noise, with its sign, that any grouping of the rows shows."""
+    weight, found = data.weight, [0.0]
+    single = weight / np.maximum(data.units.repeats[data.origin], 1) if data.units.members is None else weight
+    threshold = -special.ndtri(FALSE_ALARMS / 2 / (len(covariates) + 2))
+    for group in _groupings(data, covariates):
+        mass, first, second = (np.bincount(group, weight * each) for each in (1, imbalance, residuals))
+        own, own_mass = (np.bincount(group, weight * single * each) for each in (imbalance * residuals, 1))
+        pairs = mass**2 - own_mass
+        paired = pairs > 1e-9 * mass**2
+        parts = (first * second - own)[paired] * mass[paired] / pairs[paired]
+        if abs(parts.sum()) > threshold * (error := float(np.sqrt(parts @ parts))):
+            found.append(np.sign(parts.sum()) * UNSHARED * (abs(parts.sum()) + error) / mass[paired].sum())
+    return float(max(found, key=abs))
+
+
+def _groupings(data: Data, covariates: Sequence[str]) -> Iterator[Ints]:
+    for name in covariates:
+        _, place, counts = np.unique(data.values[name], return_inverse=True, return_counts=True)
+        yield place if data.discrete([name]) else ((np.cumsum(counts) - counts) // NEIGHBOURS)[place]
+    if len(covariates) > 1:
+        yield data.cells(covariates)[1]
+        if len(data) <= MOST_JOINT_ROWS:
+            yield partition(data.features(covariates).astype(float), data.weight, len(data) / NEIGHBOURS)
