@@ -16,8 +16,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyrobound.data import Data, Floats, Ints, distinct
-from pyrobound.fitting.laws import fit_law
 from pyrobound.fitting.partition import bins, partition, renumber
+from pyrobound.fitting.regressions import fit_law
 from pyrobound.graphs.instruments import Instruments
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import CrossFitting

@@ -18,8 +18,8 @@ from pyrobound.compiler.model import CausalModel, draw_units, measure
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import broken_independences
 from pyrobound.fitting.kernels import Kernel
-from pyrobound.fitting.laws import MeanAndResidual
 from pyrobound.fitting.overlap import overlap_note
+from pyrobound.fitting.regressions import MeanAndResidual
 from pyrobound.graphs.identify import hedge
 from pyrobound.problem import Problem
 from pyrobound.rowwise.search import widest, widest_sampling

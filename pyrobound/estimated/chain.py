@@ -18,8 +18,8 @@ from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.influence import Run
 from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel
-from pyrobound.fitting.laws import MeanAndResidual
 from pyrobound.fitting.overlap import SCARCE, overlap_note, trusted_grade
+from pyrobound.fitting.regressions import MeanAndResidual
 from pyrobound.graphs.factors import Factor, causal_order, factorise, last_factor
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.means import fills_table

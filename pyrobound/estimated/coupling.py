@@ -20,9 +20,9 @@ from pyrobound.data import Floats, Ints, quantiles, stream
 from pyrobound.estimated.transport import answering, couple
 from pyrobound.fitting.arms import Arms, fit_arms
 from pyrobound.fitting.kernels import fit_kernel, smoothness
-from pyrobound.fitting.laws import Levels, MeanAndResidual
 from pyrobound.fitting.overlap import overlap_note
 from pyrobound.fitting.partition import partition
+from pyrobound.fitting.regressions import Levels, MeanAndResidual
 from pyrobound.fitting.scores import Propensity
 from pyrobound.graphs.adjustment import back_door_set
 from pyrobound.graphs.mixed import unused_name

@@ -20,8 +20,9 @@ from pyrobound.compiler.fitted import Draw, Lookup, flatten, uniform
 from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
 from pyrobound.data import Floats, Ints, Values
 from pyrobound.fitting.kernels import Kernel, fit_kernel
-from pyrobound.fitting.laws import Learned, Levels, Table
+from pyrobound.fitting.laws import Learned, Table
 from pyrobound.fitting.overlap import overlap_note
+from pyrobound.fitting.regressions import Levels
 from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.problem import Problem

@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from pyrobound.data import Data, Floats, quantiles
-from pyrobound.fitting.laws import Levels, MeanAndResidual
+from pyrobound.fitting.regressions import Levels, MeanAndResidual
 
 # A continuous law is held at these ranks. They reach far into the tails, where rows that the fit missed will lie.
 EDGES = np.concatenate([[0], special.ndtr(np.linspace(-3, 3, 47)), [1]])

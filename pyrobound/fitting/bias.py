@@ -20,7 +20,7 @@ NEIGHBOURS = 6
 # How often the audit may find a bias that is not there. It costs only width.
 FALSE_ALARMS = 0.02
 # Neighbours share only part of their errors, so a bias that is found is taken to be this much larger.
-UNSHARED = 1.5
+UNSHARED = 2.0
 # All the covariates together are cut into groups only for so many rows, as that is slower.
 MOST_JOINT_ROWS = 50_000
 

@@ -11,8 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyrobound.data import Data, Floats, Ints, Values, stream
-from pyrobound.fitting.laws import Law, Regression, fit_law
+from pyrobound.fitting.laws import Law
 from pyrobound.fitting.overlap import KNOWN, LEAST_RATIO, UNKNOWN, Overlap
+from pyrobound.fitting.regressions import Regression, fit_law
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import CrossFitting
 

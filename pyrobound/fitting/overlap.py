@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from scipy import special
 
 from pyrobound.data import Data, Floats, Ints, Values, stream
-from pyrobound.fitting.laws import Learned, fit_law
+from pyrobound.fitting.laws import Learned
+from pyrobound.fitting.regressions import fit_law
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.stack import Stack

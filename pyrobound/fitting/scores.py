@@ -35,7 +35,9 @@ SPLIT_SHARE, MOST_REPEATS = 0.2, 6
 STEADY_ROWS = 2500
 # Learners smooth, so they leave a little of the confounding that they find. The interval reaches further that way, by
 # at most this share of what was removed and this many standard errors of the weighted residuals.
-LEFT_SHARE, LEFT_ERRORS = 0.25, 0.7
+LEFT_SHARE, LEFT_ERRORS = 0.25, 0.8
+# Of confounding that a line would remove, far less is left.
+LEFT_BY_LINES = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -182,17 +184,27 @@ class Adjusted:
     @cached_property
     def allowances(self) -> list[Error]:
         """For the lower end and the upper: the noise of the splits, and the bias that the fits may have left."""
-        data, y, fits = self.data, self.outcome, self.fits
+        data, fits = self.data, self.fits
         if fills_table(data, self.inputs):
             return [Error()] * 2
-        removed = 0.0
-        for level, (arm, mean) in fits.items():
-            odds = data.weight @ (arm.factor * (~arm.had & ~arm.unknown)) * (arm.odds != 0)
-            plain = replace(arm, odds=odds / (data.weight @ (arm.odds != 0) or 1))
-            removed += self.weights[level] * data.weight @ (arm.scores(y, y, mean) - plain.scores(y, y, 0 * mean))
-        left = math.copysign(min(LEFT_SHARE * abs(removed), LEFT_ERRORS * self._reweighting_error(fits)), removed)
+        lines = (data.columns[name] for name in self.propensity.covariates)
+        terms = np.hstack([np.ones((len(data), 1)), *(at.terms(data.values[at.name]) for at in lines if at.ordered)])
+        removed, beyond = (self._moved_from(each) for each in (terms[:, :1], terms))
+        error = self._reweighting_error(fits)
+        most = min(max(LEFT_SHARE * abs(beyond), LEFT_BY_LINES * error), LEFT_ERRORS * error)
+        left = math.copysign(min(LEFT_SHARE * abs(removed), most), removed)
         shifts = [0.0, left, -self.audited_bias]
         return [Error(variance=self._repeated[1], shift=pick(shifts)) for pick in (min, max)]
+
+    def _moved_from(self, terms: Floats) -> float:
+        """How far the estimate is from that of least squares on these terms, within each arm."""
+        data, y, moved = self.data, self.outcome, 0.0
+        for level, (arm, mean) in self.fits.items():
+            weighted = terms.T * (data.weight * arm.had)
+            line = terms @ np.linalg.lstsq(weighted @ terms, weighted @ y, rcond=1e-9)[0]
+            plain = replace(arm, odds=0 * arm.odds)
+            moved += self.weights[level] * float(data.weight @ (arm.scores(y, y, mean) - plain.scores(y, y, line)))
+        return moved
 
     @cached_property
     def audited_bias(self) -> float:

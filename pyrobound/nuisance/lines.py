@@ -121,7 +121,7 @@ def fit_line(training: Training, free: Ints) -> Line:
 
 def _varying_slopes(features: Features, scores: Floats) -> list[tuple[int, int]]:
     """The columns of codes and the numbers whose slopes differ between the codes, by a score test."""
-    found, products = {}, (features.numbers * scores).T
+    found, products = dict[tuple[int, int], float](), (features.numbers * scores).T
     for code, codes in enumerate(features.codes):
         members = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
         excess = (members @ products) ** 2 - members @ products**2

@@ -6,7 +6,7 @@ from truth import coin, read_data
 
 from pyrobound.fitting.critic import distance, unexplained
 from pyrobound.fitting.kernels import expand, fit_kernel
-from pyrobound.fitting.laws import fit_law
+from pyrobound.fitting.regressions import fit_law
 from pyrobound.nuisance.folds import CrossFitting
 
 CHANCES = (np.arange(4000) + 0.5) / 4000
