@@ -20,7 +20,7 @@ from pyrobound.fitting.partition import bins, partition, renumber
 from pyrobound.fitting.regressions import fit_law
 from pyrobound.graphs.instruments import Instruments
 from pyrobound.graphs.mixed import unused_name
-from pyrobound.nuisance.folds import CrossFitting
+from pyrobound.nuisance.folds import FOLDS, CrossFitting
 from pyrobound.nuisance.means import fit_mean
 
 # Discrete columns are used cell by cell while there are this few cells, or this many rows to a cell.
@@ -36,6 +36,8 @@ LEVELS_WITH_CONTROLS = 4
 FEWEST_STRATA = 8
 # A row whose chance of some level is below this share of that level's overall chance cannot be reweighted to it.
 LEAST_OVERLAP = 0.05
+# With this many rows, the fits on halves that chose the strata give the weights too, unless more folds were asked for.
+AMPLE_ROWS = 10_000
 # Balancing leaves alone what varies less than this within a group, and changes no weight by more than this factor.
 BALANCE_RIDGE, MOST_REBALANCED = 1e-3, 4.0
 
@@ -103,7 +105,10 @@ def stratify(data: Data, instruments: Instruments, signal: Floats, most_groups: 
     stratum = partition(outlook, data.weight, groups / levels, start=2 * lopsided + half)
     group_of, _ = _pool(data, stratum, level, np.bincount(stratum, lopsided) > 0)
     group = group_of[stratum, level]
-    shares = fit_law(coded, name, controls, settings).own_shares()
+    settings = (
+        halves if data.size >= AMPLE_ROWS and settings == replace(settings, folds=FOLDS, repeats=None) else settings
+    )
+    shares = rough if settings.halves else fit_law(coded, name, controls, settings).own_shares()
     shares = np.maximum(shares, LEAST_OVERLAP * (data.weight @ marks)) * (group_of[stratum] == group[:, None])
     tilt = _balanced(data, stratum, group_of, group, shares, means(settings))
     return Strata(instruments, stratum, level, group_of, tilt, coarse=True, fitted=True, learnt=True)

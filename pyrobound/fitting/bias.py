@@ -16,7 +16,7 @@ from pyrobound.data import Data, Floats, Ints
 from pyrobound.fitting.partition import partition
 
 # Rows are alike in a number if they are among this many neighbours in it.
-NEIGHBOURS = 6
+NEIGHBOURS = 4
 # How often the audit may find a bias that is not there. It costs only width.
 FALSE_ALARMS = 0.02
 # Neighbours share only part of their errors, so a bias that is found is taken to be this much larger.
@@ -47,5 +47,6 @@ def _groupings(data: Data, covariates: Sequence[str]) -> Iterator[Ints]:
         yield place if data.discrete([name]) else ((np.cumsum(counts) - counts) // NEIGHBOURS)[place]
     if len(covariates) > 1:
         yield data.cells(covariates)[1]
-        if len(data) <= MOST_JOINT_ROWS:
-            yield partition(data.features(covariates).astype(float), data.weight, len(data) / NEIGHBOURS)
+    numbers = [name for name in covariates if data.columns[name].ordered]
+    if len(numbers) > 1 and len(data) <= MOST_JOINT_ROWS:
+        yield partition(data.features(numbers).astype(float), data.weight, len(data) / NEIGHBOURS)

@@ -75,21 +75,16 @@ class Stack:
 
     def held_out(self, settings: Mapping[str, float] | None = None) -> Floats:
         """For each of the data's rows, with some inputs set otherwise, from models that were not trained on it."""
-        return self.mixed(self.by_member(settings, np.flatnonzero(self._weights)), np.flatnonzero(self._weights))
-
-    def by_member(self, settings: Mapping[str, float] | None = None, members: Ints | None = None) -> Floats:
-        """The same from each member alone."""
-        data, wanted = self._data, np.arange(len(self._members)) if members is None else members
-        given = {**data.values, **{name: np.broadcast_to(at, len(data)) for name, at in (settings or {}).items()}}
-        features, found = self._encode(given, len(data)), np.zeros((len(wanted), len(data)))
+        data, used = self._data, np.flatnonzero(self._weights)
+        given = {**data.values, **{name: np.full(len(data), at) for name, at in (settings or {}).items()}}
+        features, each = self._encode(given, len(data)), np.zeros((len(used), len(data)))
         for place, shares in enumerate(self._shares):
             rows = np.flatnonzero(shares)
-            found[:, rows] += shares[rows] * self._each(place, features[rows], wanted)
-        return self._centre + self._spread * found
+            each[:, rows] += shares[rows] * self._each(place, features[rows], used)
+        return self._mixed(each, used)
 
-    def mixed(self, each: Floats, members: Ints | slice = slice(None)) -> Floats:
-        found = self._centre + self._spread * self._intercept + self._weights[members] @ (each - self._centre)
-        return found.clip(*self._limits)
+    def _mixed(self, each: Floats, members: Ints) -> Floats:
+        return (self._centre + self._spread * (self._intercept + self._weights[members] @ each)).clip(*self._limits)
 
     def __call__(self, given: Values, n: int, folds: slice = slice(None)) -> Floats:
         """For any units, averaged over the models of these folds."""
@@ -97,7 +92,7 @@ class Stack:
         first, again = features.distinct()
         features = features[first]
         each = np.mean([self._each(place, features, used) for place in range(len(self._shares))[folds]], axis=0)
-        return self.mixed(self._centre + self._spread * each, used)[again]
+        return self._mixed(each, used)[again]
 
     def _each(self, fold: int, features: Features, members: Sequence[int] | Ints) -> Floats:
         found = np.zeros((len(members), len(features)))

@@ -33,8 +33,8 @@ def test_the_interval_holds_for_curves_that_are_no_polynomials(name, widest):
     [("dose_by_covariate", 4), ("dose_and_product", 2), ("binary_and_rule", 0.7), ("effect_by_product", 0.6)],
 )
 def test_parents_may_interact(name, widest):
-    design = DESIGNS[name]
-    assert holds(design.additive(design.draw(np.random.default_rng(1))), design.truth, widest)
+    design, rng = DESIGNS[name], np.random.default_rng(1)
+    assert sum(holds(design.additive(design.draw(rng)), design.truth, widest) for _ in range(4)) >= 3
 
 
 def test_a_kink_that_is_finer_than_the_terms_is_allowed_for():

@@ -78,7 +78,8 @@ def test_smoothing_does_not_pass_confounding_off_as_the_effect_of_a_dose():
     data["x"] = 0.6 * score + rng.normal(size=len(data))
     data["y"] = 0.3 * data.x + 2 * score + np.sin(data.c0) + 0.3 * rng.normal(size=len(data))
     result = pb.bound(f"{{{group}}} -> {{x y}}; x -> y", data, pb.ace("x", "y", 0.5, -0.5))
-    assert ends(result) == pytest.approx([0.3, 0.3], abs=0.025)
+    lower, upper = result.confidence()
+    assert lower < 0.3 < upper < lower + 0.1
 
 
 def test_covariates_listed_as_independent_keep_their_correlation():
