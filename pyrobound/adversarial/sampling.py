@@ -14,7 +14,8 @@ from pyrobound.adversarial.ends import Certificate, Ends, settle
 from pyrobound.adversarial.game import Mixture
 from pyrobound.adversarial.payoffs import starts
 from pyrobound.adversarial.plan import Plan
-from pyrobound.data import Floats, Values, stream
+from pyrobound.data import Floats, Values, distinct, stream
+from pyrobound.fitting.bias import left_by_smoothing, too_faint_to_learn
 from pyrobound.fitting.influence import Run
 from pyrobound.fitting.kernels import Branches
 from pyrobound.fitting.linear import Equation
@@ -61,11 +62,14 @@ class GameSampling:
     def _under(self, end: End, critics: list[Floats]) -> Error:
         """The error of the gain that these critics prove on average."""
         plan, board = self.plan, self.board
-        each = [_of_rows(plan, board, board.best_responses(end, critic)) for critic in critics]
+        gains = [board.best_responses(end, critic) for critic in critics]
+        each = [_of_rows(plan, board, gain) for gain in gains]
         error = sum(each, Error()) * (1 / len(each))
         # Two halves score each other's noise, which can double the variance of what their critics do not share.
         unshared = (1 + 4 / len(each)) * np.mean([(one + error * -1).spread ** 2 for one in each])
         error += Error(variance=float(unshared), unseen=_unseen(self.problem, plan, board))
+        if board.design.strata.fitted and np.any(critics):
+            error += _left_by_weights(self.problem, plan, board, np.mean(gains, axis=0), error.spread)
         if plan.formula and np.any(critics):
             error += plan.formula.error(functools.partial(_charged, board, board.charges(np.mean(critics, axis=0))))
         return error
@@ -102,6 +106,26 @@ def _of_rows(plan: Plan, board: Board, values: Floats) -> Error:
     rows, strata = len(plan.data), board.design.strata
     weight, scores = (np.bincount(board.piece_row, share * each[unit], rows) for each in (reach, within))
     return error_within(plan.data, strata.group, weight, scores) + between
+
+
+def _left_by_weights(problem: Problem, plan: Plan, board: Board, values: Floats, spread: float) -> Error:
+    """The confounding of the instrument by its controls that fitted weights may have left in the gain."""
+    strata, unit, row = board.design.strata, board.piece_unit, board.piece_row
+    if problem.graph.separated(strata.instruments.moving, strata.instruments.controls, ()):
+        return Error()
+    group, level = board.group[unit], strata.level[row]
+    plain, adjusted = (
+        board.piece_weight / strata.tilt[row],
+        board.piece_weight / np.bincount(group, board.piece_weight)[group],
+    )
+    adjusted *= board.stratum_weight[strata.stratum[row]]
+    # What a sighting is worth at each level, in any stratum, shows how far adjusting for the controls moved the gain.
+    within = values[unit] - np.bincount(board.group, board.weight[WHOLE] * values)[group]
+    _, kind = distinct([level, board.sighting[unit]], len(row))
+    worth = (np.bincount(kind, adjusted * within) / np.bincount(kind, adjusted))[kind]
+    removed = float(worth @ (adjusted / np.bincount(level, adjusted)[level] - plain / np.bincount(level, plain)[level]))
+    faint = too_faint_to_learn(plan.data, len(strata.instruments.controls), spread)
+    return Error(shift=max(left_by_smoothing(removed, removed, spread), 0), variance=faint**2)
 
 
 def _unseen(problem: Problem, plan: Plan, board: Board) -> float:

@@ -63,7 +63,8 @@ class Adjustment:
         found = back_door_set(graph, self.treatment, self.outcomes, kept, list(data.columns)) if self.outcomes else None
         if found is None or not data.discrete([self.treatment]):
             raise Unsuitable("")
-        self.propensity = Propensity(data, self.treatment, data.ordered(found), problem.fitting)
+        randomised = graph.separated([self.treatment], found, ())
+        self.propensity = Propensity(data, self.treatment, data.ordered(found), problem.fitting, randomised)
 
     def _add(self, weight: float, part: Any) -> None:
         def moved(each: Var) -> bool:

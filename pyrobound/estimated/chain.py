@@ -15,6 +15,7 @@ from pyrobound.compiler.fitted import Draw, Lookup, factor_kernel, kernel_mechan
 from pyrobound.compiler.model import CausalModel, Mechanism, Part, draw_units, natural
 from pyrobound.data import Floats, Ints
 from pyrobound.estimated.adjustment import Adjustment
+from pyrobound.fitting.bias import too_faint_to_learn
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.influence import Run
 from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel
@@ -212,7 +213,16 @@ class Chain:
             for side, paid in enumerate(payoffs(branches).T):
                 by_row = np.bincount(branches.start, branches.weight * paid)[cell]
                 found[side] += of_laws[side] + Error.of_mean(self.problem.data, by_row)
+                faint = too_faint_to_learn(self.problem.data, self._confounders(kernels), of_laws[side].spread)
+                found[side] += Error(variance=faint**2)
         return found
+
+    def _confounders(self, kernels: Kernels) -> int:
+        """How many covariates the learners search for confounding."""
+        graph, treatments = self.problem.graph, self.problem.treatments
+        covariates = {name for each in kernels.values() if each.law.fitted for name in each.reads}
+        covariates = covariates.intersection(graph.observed) - graph.descendants(*treatments)
+        return 0 if graph.separated(treatments, covariates) else len(covariates)
 
     def _lacking(self, kernels: Kernels) -> float:
         """The largest share of any term's units that lack overlap."""

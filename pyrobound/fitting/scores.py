@@ -19,7 +19,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyrobound.data import Data, Floats
-from pyrobound.fitting.bias import second_order_bias
+from pyrobound.fitting.bias import left_by_smoothing, second_order_bias, too_faint_to_learn
 from pyrobound.fitting.overlap import lacks_overlap
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.means import cell_of, fills_table, fit_mean
@@ -33,11 +33,6 @@ FLOOR = 10.0
 SPLIT_SHARE, MOST_REPEATS = 0.2, 6
 # With this many rows in every arm, one split is that steady.
 STEADY_ROWS = 2500
-# Learners smooth, so they leave a little of the confounding that they find. The interval reaches further that way, by
-# at most this share of what was removed and this many standard errors of the weighted residuals.
-LEFT_SHARE, LEFT_ERRORS = 0.25, 0.8
-# Of confounding that a line would remove, far less is left.
-LEFT_BY_LINES = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,6 +74,7 @@ class Propensity:
     treatment: str
     covariates: tuple[str, ...]
     settings: CrossFitting
+    randomised: bool = False  # the graph says that the covariates bear on the outcome alone
 
     def chance(self, level: float, repeats: Sequence[int] = ()) -> Floats:
         data, points = self.data, self.data.columns[self.treatment].points
@@ -191,10 +187,9 @@ class Adjusted:
         terms = np.hstack([np.ones((len(data), 1)), *(at.terms(data.values[at.name]) for at in lines if at.ordered)])
         removed, beyond = (self._moved_from(each) for each in (terms[:, :1], terms))
         error = self._reweighting_error(fits)
-        most = min(max(LEFT_SHARE * abs(beyond), LEFT_BY_LINES * error), LEFT_ERRORS * error)
-        left = math.copysign(min(LEFT_SHARE * abs(removed), most), removed)
-        shifts = [0.0, left, -self.audited_bias]
-        return [Error(variance=self._repeated[1], shift=pick(shifts)) for pick in (min, max)]
+        shifts = [0.0, left_by_smoothing(removed, beyond, error), -self.audited_bias]
+        faint = too_faint_to_learn(data, len(self.propensity.covariates) * (not self.propensity.randomised), error)
+        return [Error(variance=self._repeated[1] + faint**2, shift=pick(shifts)) for pick in (min, max)]
 
     def _moved_from(self, terms: Floats) -> float:
         """How far the estimate is from that of least squares on these terms, within each arm."""

@@ -72,7 +72,7 @@ class Boosted:
         return Training.inverse_link(np.asarray(index), self.lines.binary)
 
 
-def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int) -> list[Member]:
+def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int, trees: bool) -> list[Member]:
     """A line; chosen terms; trees on top of those; and trees alone, on the numbers that matter."""
     fitted = [fit_line(whole[taught], assigned) for taught, _ in splits]
     bends = [principal_bend(whole[taught], line, assigned) for (taught, _), line in zip(splits, fitted, strict=True)]
@@ -89,6 +89,9 @@ def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int) 
     for taught, _ in splits:
         inside = np.isin(shown, taught)
         terms.append(fit_terms(wide[shown[inside]], curves, table[:, inside], assigned))
+    members: list[Member] = [lines, Boosted(lines, terms)]
+    if not trees:
+        return members
     on_terms = fit_trees(wide, splits, [each(numbers) for each in terms], np.arange(len(numbers)))
 
     gains = np.sum([each.gains(len(numbers)) for each in on_terms], axis=0) * (on_terms[0].count > 2)
@@ -104,8 +107,7 @@ def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int) 
     wider = replace(whole, features=replace(whole.features, numbers=_turned(numbers, pairs)))
     alone = fit_trees(wider, splits, [np.full(len(whole.target), start) for start in starts], columns)
 
-    members: list[Member] = [lines, Boosted(lines, terms), Boosted(lines, terms, on_terms)]
-    members.append(Boosted(lines, starts, alone, pairs))
+    members += [Boosted(lines, terms, on_terms), Boosted(lines, starts, alone, pairs)]
     if DEVICE.get() != "cpu":
         members.append(Networks(lines, [fit_network(wide, *split, seed) for split in splits]))
     return members

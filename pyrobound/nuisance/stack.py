@@ -20,6 +20,8 @@ from pyrobound.nuisance.members import Constant, Member, Splits, default_members
 MOST_ROWS = 2**17
 # With fewer units than this to learn from, nothing is learnt but the mean.
 FEWEST_UNITS = 4
+# With fewer units than this, and as few distinct inputs, trees find nothing that chosen terms do not.
+FEWEST_FOR_TREES = 50
 # Rows are predicted in blocks that fit the processor's cache.
 BLOCK = 2**14
 # Rounds of reweighted least squares that mix probabilities by their log loss, and the weight that makes them sum to 1.
@@ -67,7 +69,8 @@ class Stack:
                     user_member(whole, values, splits, settings, self._encode, (self._centre, self._spread))
                 ]
             else:
-                self._members += default_members(whole, splits, self._encode.assigned, settings.seed)
+                few = data.size < FEWEST_FOR_TREES and len(features.distinct()[0]) < FEWEST_FOR_TREES
+                self._members += default_members(whole, splits, self._encode.assigned, settings.seed, trees=not few)
         own = np.zeros((len(self._members), len(row)))
         for place, (_, held) in enumerate(splits):
             own[:, held] = self._each(place, features[held], range(len(own))) if len(held) else 0

@@ -188,3 +188,29 @@ def test_compliers_are_identified_where_no_one_is_treated_unoffered():
     result = pb.bound("{a b c} -> {z x y}; z -> x -> y; x <-> y", data, pb.late("x", "y", instrument="z"))
     assert result.status == "estimated"
     assert holds(result, 2)
+
+
+def faintly_ruled(seed, rows=300):
+    """Among eight covariates, a rule of three confounds too faintly for these rows to show it. There is no effect."""
+    rng = np.random.default_rng(seed)
+    data = pd.DataFrame(rng.normal(size=(rows, 8))).add_prefix("c")
+    rule = (data.c0 > 0) ^ ((data.c1 > 0) & (data.c2 > -0.5))
+    data = data.assign(x=coin(rng, 0.3 + 0.4 * rule), y=coin(rng, 0.35 + 0.3 * rule))
+    return "{" + " ".join(data.columns[:8]) + "}", data
+
+
+def test_a_small_study_allows_for_confounding_too_faint_to_learn_and_a_trial_does_not():
+    covariates, data = faintly_ruled(0)
+    study, trial = (pb.bound(f"{covariates} -> {at}; x -> y", data, pb.ace("x", "y")) for at in ("{x y}", "y"))
+    assert ends(study) == pytest.approx(ends(trial))
+    assert 1.08 < np.ptp(study.confidence()) / np.ptp(trial.confidence()) < 1.3
+
+
+def test_an_instrument_allows_for_confounding_that_its_weights_leave():
+    held = 0
+    for seed in range(30):
+        covariates, data = faintly_ruled(seed)
+        complies = np.arange(len(data)) % 20 > 0  # the others have y = 0, so the sharp lower end is zero
+        data = data.assign(z=data.x, x=data.x * complies, y=data.y * complies)
+        held += holds(pb.bound(f"{covariates} -> {{z x y}}; z -> x -> y; x <-> y", data, pb.ace("x", "y")), 0)
+    assert held >= 27
