@@ -10,7 +10,7 @@ each row is rescaled, loses the terms that are too small to resolve, and is wide
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -160,11 +160,12 @@ class Branching:
         masses = self._masses[name] = list(map(self._variable, start.mass_on(columns)))
         limits = np.broadcast_to(np.add(box, [[-MARGIN], [MARGIN]]).clip(0, 1), (2, len(start.entries)))
         entries = list(map(self._variable, start.entries, *limits))
-        for matrix, totals in (
+        equations: list[tuple[sparse.csr_array, Sequence[float | pyscipopt.Variable]]] = [
             (columns.totals, [1] * columns.totals.shape[0]),
             (columns.links, [0] * columns.links.shape[0]),
             (columns.entries, entries),
-        ):
+        ]
+        for matrix, totals in equations:
             for terms, total in zip(_linear_terms(matrix, masses), totals, strict=True):
                 self._model.addCons(_sum(terms) == total)
         # Equal entries enter products as one variable, so that the query and the rows share their relaxations.
