@@ -12,6 +12,7 @@ from scipy import special
 from pyrobound.data import Data, Floats, Ints, Values, stream
 from pyrobound.fitting.laws import Learned
 from pyrobound.fitting.regressions import fit_law
+from pyrobound.fitting.separation import separated
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.stack import Stack
@@ -77,7 +78,7 @@ def share_alike(data: Data, inputs: Sequence[str], marked: Floats) -> Floats:
 
 
 def lacks_overlap(
-    data: Data, covariates: Sequence[str], had: Floats, chance: Floats, stake: Floats, among: Floats
+    data: Data, covariates: Sequence[str], had: NDArray[np.bool_], chance: Floats, stake: Floats, among: Floats
 ) -> NDArray[np.bool_]:
     """The rows for which a treatment is too rare to be reweighted to. They are sought `among` some of the rows.
 
@@ -86,6 +87,8 @@ def lacks_overlap(
     share, units = data.weight @ had, data.weight * data.size * among
     if not (units * had).any():
         return np.ones(len(data), bool)
+    if separated(data, covariates, had, chance):
+        return ~had
     found, expected = units * share_alike(data, covariates, had), units * share
     doubts = [Positivity.of(chance / share, found, expected).doubt(chance / share)]
     for name in covariates:
@@ -111,6 +114,7 @@ class Overlap:
     ) -> None:
         self._data, self._seen = data, {name: np.unique(data.values[name]) for name in data.ordered(moved)}
         self.laws: list[Learned] = []  # of each moved input, given those that stay
+        self._decided: list[Learned] = []  # those of them that leave nothing to chance
         self._classifier: Stack | None = None
         self._positivity: Positivity | None = None
         self.own_ratio = np.ones(len(data))  # at each row, from fits that did not see it
@@ -118,6 +122,7 @@ class Overlap:
             others = [name for name in inputs if name not in self._seen]
             self.laws = [fit_law(data, name, others, settings, mean_matters=True) for name in self._seen if others]
             self._fit(inputs, settings)
+            self._decided = [law for law in self.laws if _separated(law, others)]
 
     def _fit(self, inputs: Sequence[str], settings: CrossFitting) -> None:
         """Set the rows beside copies whose moved inputs come from other rows. The odds of a real one are the ratio."""
@@ -178,8 +183,17 @@ class Overlap:
             gap = np.abs(values - seen[np.searchsorted((seen[1:] + seen[:-1]) / 2, values)])
             unknown |= (gap > 1e-9 * column.spread) & (column.discrete | (values < seen[0]) | (values > seen[-1]))
             scarce |= gap > WIDEST_GAP * column.spread
+        for law in self._decided:
+            unknown |= law.shares(given, n)[np.arange(n), law.column.index(given[law.column.name])] < 0.5
         graded = np.where(unknown, UNKNOWN, np.where(scarce, SCARCE, KNOWN))
         return np.maximum(graded, self._positivity.doubt(self.ratio(given, n))) if self._positivity else graded
+
+
+def _separated(law: Learned, covariates: Sequence[str]) -> bool:
+    column, data = law.column, law.data
+    if not column.discrete or len(column.levels) != 2:
+        return False
+    return separated(data, covariates, column.index(data.values[column.name]) == 1, law.own_shares()[:, 1])
 
 
 def _odds(chance: Floats) -> Floats:

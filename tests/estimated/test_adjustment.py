@@ -72,6 +72,30 @@ def test_a_small_region_without_overlap_is_bounded_and_its_share_is_given():
     assert result.verify()
 
 
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("design", ["panel", "score"])
+def test_covariates_that_decide_the_treatment_leave_every_unit_without_overlap(design, seed):
+    rng = np.random.default_rng(seed)
+    if design == "panel":
+        state, year = np.divmod(np.arange(400), 10)
+        x = year >= rng.choice([6, 7, 8, 10, 10], 40)[state]
+        data = pd.DataFrame({"a": pd.Categorical(state), "b": pd.Categorical(year), "c": rng.normal(size=400), "x": x})
+    else:
+        data = pd.DataFrame(rng.normal(size=(400, 3)), columns=list("abc"))
+        data["x"] = data.a + 2 * data.b - data.c > 0.5
+    result = pb.bound(GRAPH, data.assign(y=rng.integers(2, size=400)), pb.att("x", "y"), seed=seed)
+    assert result.upper - result.lower == pytest.approx(1)
+    assert result.notes[0].startswith("100.0% of the units lack overlap")
+
+
+def test_a_direct_effect_is_not_extrapolated_across_a_score_that_decides_the_treatment():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(rng.normal(size=(400, 3)), columns=list("abc"))
+    data = data.assign(x=data.a + 2 * data.b - data.c > 0, m=rng.integers(2, size=400), y=rng.integers(2, size=400))
+    result = pb.bound(f"{GRAPH}; x -> m -> y", data, pb.nde("x", "y", mediator="m"))
+    assert result.upper - result.lower > 0.97  # each unit is seen at one treatment only
+
+
 @pytest.mark.parametrize("age", [50, 66, "oldest"])
 @pytest.mark.parametrize("whole", [False, True])
 def test_a_condition_at_one_age_has_no_bias_if_the_effect_is_linear(age, whole):
