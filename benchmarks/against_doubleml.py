@@ -41,7 +41,11 @@ def replicate(seed):
         found |= {name: lower <= study.effect <= upper, f"{name} width": upper - lower}
         found[f"{name} time"] = time.process_time() - start
     size = "300 to 1,000" if study.rows < 1000 else "1,000 to 5,000" if study.rows < 5000 else "5,000 to 20,000"
-    return found | {"groups": ["all", *dict.fromkeys(study.kinds), study.outcome, f"{size} rows"]}
+    groups = ["all", *dict.fromkeys(study.kinds), study.outcome, f"{size} rows"]
+    groups += ["lines and bends alone"] * (set(study.kinds) <= {"line", "bend"}) + ["those that it held"] * bool(
+        found["theirs"]
+    )
+    return found | {"groups": groups}
 
 
 def summarise(part):
