@@ -42,9 +42,10 @@ def replicate(seed):
         found[f"{name} time"] = time.process_time() - start
     size = "300 to 1,000" if study.rows < 1000 else "1,000 to 5,000" if study.rows < 5000 else "5,000 to 20,000"
     groups = ["all", *dict.fromkeys(study.kinds), study.outcome, f"{size} rows"]
-    groups += ["lines and bends alone"] * (set(study.kinds) <= {"line", "bend"}) + ["those that it held"] * bool(
-        found["theirs"]
-    )
+    if set(study.kinds) <= {"line", "bend"}:
+        groups.append("lines and bends alone")
+    if found["theirs"]:
+        groups.append("those that it held")
     return found | {"groups": groups}
 
 

@@ -63,6 +63,15 @@ class Board:
     def piece_cell(self) -> Ints:
         return self.cell[self.piece_unit]
 
+    @cached_property
+    def piece_share(self) -> Floats:
+        """Each piece's share of its group."""
+        group = self.group[self.piece_unit]
+        return self.piece_weight / np.bincount(group, self.piece_weight)[group]
+
+    def group_means(self, per_unit: Floats) -> Floats:
+        return np.bincount(self.group, self.weight[WHOLE] * per_unit)
+
     def halved(self, first_half: Floats) -> Board:
         """The board with other halves, given by the share of each row in the first."""
         weight, share = self.weight.copy(), first_half[self.piece_row]

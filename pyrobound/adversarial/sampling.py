@@ -97,14 +97,13 @@ def _splits(problem: Problem, plan: Plan, board: Board) -> Iterator[Board]:
 def _of_rows(plan: Plan, board: Board, values: Floats) -> Error:
     """From each unit's gain. Rows move the means of their groups, and the weights of their strata."""
     group, stratum, unit = board.group, board.layout.stratum, board.piece_unit
-    means = np.bincount(group, board.weight[WHOLE] * values)
+    means = board.group_means(values)
     within = board.stratum_weight[stratum[group]] * (values - means[group])
     varies = np.bincount(group, np.abs(within)) > 1e-12
     reach = (board.stratum_weight[stratum] * varies)[group]
-    share = board.piece_weight / np.bincount(group[unit], board.piece_weight)[group[unit]]
     between = Error.of_mean(plan.data, board.layout.over_groups(means)[board.design.strata.stratum])
     rows, strata = len(plan.data), board.design.strata
-    weight, scores = (np.bincount(board.piece_row, share * each[unit], rows) for each in (reach, within))
+    weight, scores = (np.bincount(board.piece_row, board.piece_share * each[unit], rows) for each in (reach, within))
     return error_within(plan.data, strata.group, weight, scores) + between
 
 
@@ -116,11 +115,10 @@ def _left_by_weights(problem: Problem, plan: Plan, board: Board, values: Floats,
     group, level = board.group[unit], strata.level[row]
     plain, adjusted = (
         board.piece_weight / strata.tilt[row],
-        board.piece_weight / np.bincount(group, board.piece_weight)[group],
+        board.piece_share * board.stratum_weight[strata.stratum[row]],
     )
-    adjusted *= board.stratum_weight[strata.stratum[row]]
     # What a sighting is worth at each level, in any stratum, shows how far adjusting for the controls moved the gain.
-    within = values[unit] - np.bincount(board.group, board.weight[WHOLE] * values)[group]
+    within = values[unit] - board.group_means(values)[group]
     _, kind = distinct([level, board.sighting[unit]], len(row))
     worth = (np.bincount(kind, adjusted * within) / np.bincount(kind, adjusted))[kind]
     removed = float(worth @ (adjusted / np.bincount(level, adjusted)[level] - plain / np.bincount(level, plain)[level]))
@@ -169,7 +167,7 @@ def _of_contexts(problem: Problem, plan: Plan, board: Board, end: End, law: Floa
         return Error()
     pays = SIGNS[end] * (SIGNS[end] * weights * board.payoffs.ends).max(0)
     paid, strata = np.einsum("udp,udp->u", law[board.cell], pays[board.context]), board.design.strata
-    by_group = np.bincount(board.group, board.weight[WHOLE] * paid)
+    by_group = board.group_means(paid)
     by_stratum = board.layout.over_groups(board.share * by_group)
     error = Error.of_mean(plan.data, by_group[strata.group] - by_stratum[strata.stratum])
     if not board.thinned:

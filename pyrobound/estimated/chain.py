@@ -199,7 +199,7 @@ class Chain:
         return np.where(branches.doubt[:, None] > trusted, ends, np.reshape(term.payoff(branches), (-1, 1)))
 
     def errors(self, kernels: Kernels) -> list[Error]:
-        found = [Error(), Error()]
+        found, confounders = [Error(), Error()], self._confounders(kernels)
         for term in self.terms:
             run, cell = self._run(term, kernels)
             branches = run.stages[-1]
@@ -213,7 +213,7 @@ class Chain:
             for side, paid in enumerate(payoffs(branches).T):
                 by_row = np.bincount(branches.start, branches.weight * paid)[cell]
                 found[side] += of_laws[side] + Error.of_mean(self.problem.data, by_row)
-                faint = too_faint_to_learn(self.problem.data, self._confounders(kernels), of_laws[side].spread)
+                faint = too_faint_to_learn(self.problem.data, confounders, of_laws[side].spread)
                 found[side] += Error(variance=faint**2)
         return found
 

@@ -29,7 +29,8 @@ def separated(data: Data, covariates: Sequence[str], had: NDArray[np.bool_], cha
     share, errors = data.weight @ had, np.square(had - chance)
     if data.weight @ errors >= (1 - LEAST_EXPLAINED) * share * (1 - share):
         return False
-    key = "separated", hashlib.blake2b(had.tobytes()).digest(), *covariates
+    # The two arms of a binary treatment ask the same question.
+    key = "separated", hashlib.blake2b((had == had[0]).tobytes()).digest(), *covariates
     return data.once(key, lambda: _line_exists(data, covariates, had, errors))
 
 
