@@ -12,7 +12,7 @@ import torch
 
 from pyrobound.data import Study
 from pyrobound.data.table import read_rows
-from pyrobound.fitting.lottery import evenly
+from pyrobound.fitting.sampler import evenly
 from pyrobound.isolation import isolated
 from pyrobound.model.counterfactuals import Counterfactuals
 from pyrobound.model.running import undisturbed

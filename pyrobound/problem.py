@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -46,6 +47,8 @@ class Problem:
     fitting: CrossFitting
     refuted: str = ""  # a declared range that the data leave; they have then been clipped to it
     device: str = "cpu"
+    # The parts of one query, such as the trials of a ratio, share their programmes here.
+    programmes: dict[Hashable, Any] = field(default_factory=dict, repr=False)
 
     @property
     def seed(self) -> int:

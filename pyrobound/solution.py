@@ -8,6 +8,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
+from pyrobound.assumptions import Assumption
 from pyrobound.data import Data
 from pyrobound.query import Query
 from pyrobound.uncertainty.joining import Moved
@@ -81,6 +82,8 @@ class Solution:
     rows: Mapping[End, Data] = field(default_factory=dict)
     restated: Query | None = None
     claimed: Mapping[End, float] = field(default_factory=dict)  # its values in them, if those are not `inner`
+    unused: tuple[Assumption, ...] = ()  # those of its problem's assumptions that the answer does without
+    exhaustive: bool = False  # with enough rows its ends would be sharp, so no other solver has anything to add
 
     @property
     def proven(self) -> bool:
@@ -101,6 +104,13 @@ class Solution:
 
     def proves(self) -> Interval:
         return self.recheck() if self.recheck else self.outer
+
+
+def grade(fitted: bool, identified: bool, attained: bool) -> Status:
+    """The one rule for a status. `attained` says that models of the graph reach both ends."""
+    if fitted:
+        return "estimated" if identified else "searched"
+    return "sharp" if attained else "certified"
 
 
 def witness_from(sources: Mapping[End, tuple[Solution, End]], end: End) -> Any:

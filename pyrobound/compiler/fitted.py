@@ -13,7 +13,7 @@ import torch
 from pyrobound.compiler.model import Latent, Mechanism, Part, Tensors, natural
 from pyrobound.data import Floats, Ints, Values
 from pyrobound.fitting.kernels import Kernel, fit_kernel
-from pyrobound.fitting.lottery import Lottery
+from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.graphs.factors import Factor, causal_order, factorise
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.problem import Problem
@@ -33,11 +33,11 @@ class Draw(Part):
 
     def __init__(self, site: str, weight: Floats) -> None:
         super().__init__()
-        self.reads, self.lottery = (site,), Lottery(np.zeros(len(weight), int), weight)
+        self.reads, self.sampler = (site,), InverseCDF(np.zeros(len(weight), int), weight)
 
     def forward(self, values: Tensors) -> Ints:
         chance = values[self.reads[0]].detach().double().numpy()[..., 0]
-        return self.lottery.draw(np.zeros(chance.shape, int), chance)
+        return self.sampler.draw(np.zeros(chance.shape, int), chance)
 
 
 class Lookup(Part):

@@ -6,12 +6,10 @@ import functools
 from typing import Literal, Protocol, get_args
 
 from pyrobound.adversarial.paper import PaperSearch
-from pyrobound.adversarial.search import Search
 from pyrobound.assumptions import Linear, Range
-from pyrobound.engines.both import both, well_filled
 from pyrobound.engines.composite import Composite
 from pyrobound.engines.events import as_outcome
-from pyrobound.engines.routes import Routed, exact_view
+from pyrobound.engines.routes import Routed, exact_view, well_filled
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
 from pyrobound.problem import Problem
@@ -59,9 +57,7 @@ def _for_mean(engine: Engine, problem: Problem) -> Staged:
             return ExactSearch(problem)
         except Unsuitable as reason:
             raise Unsuitable(f"The exact engine cannot bound {problem.query}: {reason}. Use engine='auto'.") from None
-    if _is_plain_effect(problem):
-        return both(problem) if engine == "auto" else Search(problem)
-    return Routed(problem, programmes=engine == "auto")
+    return Routed(problem, exact=engine == "auto")
 
 
 def _is_plain_effect(problem: Problem) -> bool:

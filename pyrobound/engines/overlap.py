@@ -34,7 +34,8 @@ class Found:
         return [
             each
             for each in problem.assumptions
-            if each not in self.view.assumptions and not isinstance(each, Range | Mismeasured | Selected)
+            if (each not in self.view.assumptions or each in self.solution.unused)
+            if not isinstance(each, Range | Mismeasured | Selected)
             if not isinstance(each, About) or each.variable in problem.relevant
         ]
 

@@ -8,7 +8,6 @@ from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from types import UnionType
 
-from pyrobound.adversarial.search import Search
 from pyrobound.assumptions import (
     Additive,
     Compared,
@@ -22,14 +21,17 @@ from pyrobound.assumptions import (
     Sloped,
 )
 from pyrobound.engines.arithmetic import is_point
-from pyrobound.engines.both import well_filled
 from pyrobound.engines.overlap import Found, overlap
 from pyrobound.estimated import chain, coupling, kept, sensitivity
 from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.exact import coarse
 from pyrobound.exact.branching import QUICK
+from pyrobound.exact.reduction import Reduction
 from pyrobound.exact.search import ExactSearch
+from pyrobound.nuisance.means import ROWS_PER_CELL, SMALL_TABLE
 from pyrobound.problem import Problem
+from pyrobound.programme import solving as programme
+from pyrobound.programme.building import NOISY_GROUP
 from pyrobound.rowwise import search as rowwise
 from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitable, Work
 from pyrobound.views import single_studies
@@ -55,27 +57,30 @@ class Route:
     start: Start
 
 
-def routes(problem: Problem, programmes: bool) -> Iterator[Route]:
-    """With `programmes`, the exact engine is among them."""
+def routes(problem: Problem, exact: bool) -> Iterator[Route]:
+    """With `exact`, the polynomial solver is among them."""
     restrictions, studies = problem.restrictions, functools.cache(lambda: list(single_studies(problem)))
-    discrete, full = problem.data.discrete(problem.relevant), exact_view(problem)
+    discrete = problem.data.discrete(problem.relevant)
     if restrictions.additive and not restrictions.linear:
         # Where covariates block every back door, each row's own function of its parents is one more regression.
         yield from (Route(using(each, Additive), _adjusted) for each in studies())
     if restrictions.linear or restrictions.additive:
-        yield from (Route(using(each, Linear, Additive), rowwise.solve) for each in studies())
+        yield from (Route(using(each, Linear, Additive, Sloped), rowwise.solve) for each in studies())
     if restrictions.kept:
         yield from (Route(using(each, Keep), kept.solve) for each in studies())
     if restrictions.gammas:
         yield from (Route(using(each, Sensitivity), sensitivity.solve) for each in studies())
-    if programmes and discrete:
-        yield Route(full, functools.partial(_exact, filled=True))
+        yield from (Route(using(each, Sloped, Compared, Sensitivity), programme.solve) for each in studies())
+    if exact and discrete:
+        yield Route(exact_view(problem), functools.partial(_exact, filled=True))
     for study in studies():
         yield Route(using(study, Sloped), rowwise.solve)
         yield Route(using(study), chain.solve)
         yield Route(using(study), coupling.solve)
-        yield Route(using(study, Linear), _adversarial)
-    if programmes:
+        yield Route(using(study, Sloped, Linear, Sensitivity), programme.solve_downstream)
+        yield Route(using(study, Sloped, Sensitivity), programme.solve_downstream)
+        yield Route(using(study, Sloped, Compared), programme.solve)
+    if exact:
         # Less to work with can still prove more, where the solver cannot finish the whole.
         for view in (
             each
@@ -96,15 +101,24 @@ def _exact(problem: Problem, filled: bool = False) -> ExactSearch:
     return search
 
 
+def well_filled(reduction: Reduction) -> bool:
+    """Thin tables have constraints that are mostly noise, and empty cells that regressions need not have."""
+    tables, size = reduction.tables, reduction.tables.data.size
+    for district in [*reduction.known[0], *reduction.unknown]:
+        inputs, room = tables.graph.parents(*district) - district, max(SMALL_TABLE, size / ROWS_PER_CELL)
+        *earlier, last = (len(tables.domains[name]) for name in reduction.members(district | inputs))
+        if math.prod(earlier) > room:
+            return False
+        if len(district) > 1 and district in reduction.unknown and inputs:
+            rows = tables.shares(inputs).values * size
+            if math.prod(earlier) * last > room or ((rows > 0).sum() > 2 and rows[rows > 0].min() < NOISY_GROUP):
+                return False
+    return True
+
+
 def _adjusted(problem: Problem) -> Work:
     Adjustment(problem)
     return chain.solve(problem)
-
-
-def _adversarial(problem: Problem) -> Search:
-    if not (problem.contrast and problem.plain):
-        raise Unsuitable("")
-    return Search(problem)
 
 
 def _coarse(problem: Problem) -> Iterator[Route]:
@@ -121,9 +135,9 @@ def _refuse(reason: Unsuitable, problem: Problem) -> Solution:
 class Routed(Staged):
     """Takes each route that suits the problem, until one leaves nothing to gain, and gives the overlap of them all."""
 
-    def __init__(self, problem: Problem, programmes: bool = True) -> None:
+    def __init__(self, problem: Problem, exact: bool = True) -> None:
         super().__init__()
-        self.problem, self._programmes = problem, programmes
+        self.problem, self._exact = problem, exact
         self._found: list[Found] = []
         self._running: tuple[Problem, Staged] | None = None
         self._reasons: dict[str, str] = {}  # why an assumption was not used
@@ -138,7 +152,7 @@ class Routed(Staged):
 
     def _run(self) -> Generator[str]:
         taken = set()
-        for route in routes(self.problem, self._programmes):
+        for route in routes(self.problem, self._exact):
             view, start = route.view, route.start
             key = (getattr(start, "func", start), view.graph, view.samples, tuple(map(id, view.assumptions)))
             if key in taken:
@@ -152,6 +166,10 @@ class Routed(Staged):
             self._found.append(found)
             solution = found.solution
             if solution.refuted or self._settles(found):
+                if solution.exhaustive:
+                    # A dual that noise has led astray can do worse than none.
+                    alone = using(view, Sloped)
+                    self._found.append(Found(alone, rowwise.solve(alone)))
                 return
         if not self._found:
             raise Unsuitable(
@@ -168,9 +186,9 @@ class Routed(Staged):
         if solution.status == "searched" and (restrictions.additive or restrictions.kept):
             # With no range, the other routes have nothing to add to a finite answer.
             return math.isfinite(sum(solution.answer)) and not restrictions.ranges
-        return solution.status in ("sharp", "estimated") and (
-            is_point(solution.answer) or not found.partial(self.problem)
-        )
+        if solution.status in ("sharp", "estimated") and is_point(solution.answer):
+            return True
+        return (solution.status in ("sharp", "estimated") or solution.exhaustive) and not found.partial(self.problem)
 
     def _take(self, route: Route) -> Work:
         work = route.start(route.view)

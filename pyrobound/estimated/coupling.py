@@ -190,4 +190,5 @@ def solve(problem: Problem) -> Work:
         relied_on=tuple(filter(None, [smoothness(data, pair.treatment, pair.covariates)])),
         ranges_used=(pair.outcome,),
         notes=(overlap_note(data.weight @ unknown),) * bool(unknown.any()),
+        exhaustive=True,
     )

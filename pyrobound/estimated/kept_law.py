@@ -18,7 +18,7 @@ from pyrobound.compiler.fitted import flatten
 from pyrobound.compiler.model import Part, Tensors
 from pyrobound.data import Data, Floats, Ints, Values, distinct, stream
 from pyrobound.fitting.laws import Law
-from pyrobound.fitting.lottery import Lottery
+from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.fitting.partition import bins, partition
 from pyrobound.model.mechanism import KeptMechanism
 from pyrobound.problem import Problem
@@ -157,10 +157,10 @@ class KeptResponse(Part):
         for _ in range(BALANCING_ROUNDS):
             shares /= np.bincount(self.kind, data.weight) @ shares
             shares /= shares.sum(1, keepdims=True)
-        self.lottery = Lottery(np.arange(len(first)).repeat(ATOMS), shares.ravel())
+        self.sampler = InverseCDF(np.arange(len(first)).repeat(ATOMS), shares.ravel())
 
     def forward(self, row: Ints, values: Tensors) -> torch.Tensor:
         chance = values[self.reads[-1]].expand(*row.shape, 1).reshape(-1).numpy()
-        noise = self.atoms[self.lottery.draw(self.kind[row.ravel()], chance) % ATOMS]
+        noise = self.atoms[self.sampler.draw(self.kind[row.ravel()], chance) % ATOMS]
         given = flatten(values, self.reads[:-1], torch.Size(row.shape))
         return torch.tensor(self.law.mechanism(given, noise, self.law.theta)).reshape(row.shape)

@@ -209,4 +209,5 @@ def solve(problem: Problem) -> Work:
         relied_on=tuple(filter(None, [kernel.smoothness(data)])),
         ranges_used=(outcome,) * gaps,
         notes=(overlap_note(data.weight @ lacking),) * gaps,
+        exhaustive=direct,
     )

@@ -25,7 +25,7 @@ from pyrobound.exact.gears import Gearing
 from pyrobound.exact.linear import Point
 from pyrobound.exact.reduction import Reduction
 from pyrobound.exact.tables import Array
-from pyrobound.fitting.lottery import Lottery
+from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.graphs.factors import Factor
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.problem import Problem
@@ -78,7 +78,7 @@ class TypeResponse(Part):
         levels = _levels(values, {name: name for name in self.reads}, self.domains, units)
         for name in set(self.sites) & set(gears):
             law = self.solved.laws[name]
-            levels[name] = Lottery(np.zeros(len(law), int), law).draw(np.zeros(units.numel(), int), chances[name][0])
+            levels[name] = InverseCDF(np.zeros(len(law), int), law).draw(np.zeros(units.numel(), int), chances[name][0])
         if self.owner in gears:
             level = gears[self.owner].respond(self.variable, levels[self.owner], levels)
         else:
@@ -89,7 +89,7 @@ class TypeResponse(Part):
         shape, point = self.solved.shape, self.solved.point
         kind, stratum, free_input, value = point.labels.T
         here = shape.number(shape.shared, levels) + np.zeros(len(for_type), int)
-        drawn = kind[Lottery(stratum, point.mass * (value < 0)).draw(here, for_type)]
+        drawn = kind[InverseCDF(stratum, point.mass * (value < 0)).draw(here, for_type)]
         if self.variable != shape.free:
             return shape.respond(self.variable, drawn, levels)
         # An input that neither the data nor the query reach has no deal, and takes the first level.
@@ -101,7 +101,7 @@ class TypeResponse(Part):
             ((kind * shape.strata + stratum) * shape.free_inputs + free_input)[dealt], return_inverse=True
         )
         at = np.searchsorted(links, wanted).clip(max=len(links) - 1)
-        return np.where(links[at] == wanted, value[dealt][Lottery(link, point.mass[dealt]).draw(at, for_value)], 0)
+        return np.where(links[at] == wanted, value[dealt][InverseCDF(link, point.mass[dealt]).draw(at, for_value)], 0)
 
 
 class TableResponse(Part):

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyrobound.data import Column, Data, Floats, Ints, Values
-from pyrobound.fitting.lottery import Lottery
+from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.nuisance.means import cell_of
 
 
@@ -72,7 +72,7 @@ class Table(Learned):
         self._values, weight = np.tile(data.values[variable][order], 2), np.tile(data.weight[order], 2)
         self._mass = np.bincount(cell, weight)
         self._cell, self._share = cell, weight / self._mass[cell]
-        self._lottery = Lottery(cell, weight)
+        self._sampler = InverseCDF(cell, weight)
 
     def _code(self, given: Values, n: int) -> Ints:
         return cell_of(self.data, [column.name for column in self.inputs], given, n)
@@ -95,7 +95,7 @@ class Table(Learned):
 
     def ranks(self) -> Floats:
         data, cell = self.data, self.locate(self.data.values, len(self.data))
-        return self._lottery.ranks(cell, data.values[self.column.name], self._values)
+        return self._sampler.ranks(cell, data.values[self.column.name], self._values)
 
     def empty(self, given: Values, n: int) -> NDArray[np.bool_]:
         return self.locate(given, n) == self._spare
@@ -109,4 +109,4 @@ class Table(Learned):
         return table[self.locate(given, n)]
 
     def draw(self, given: Values, chance: Floats) -> Floats:
-        return self._values[self._lottery.draw(self.locate(given, len(chance)), chance)]
+        return self._values[self._sampler.draw(self.locate(given, len(chance)), chance)]

@@ -12,7 +12,7 @@ from scipy.special import softmax
 from pyrobound.data import Data, Floats, Ints, Values
 from pyrobound.fitting.critic import unexplained
 from pyrobound.fitting.laws import Learned, Table
-from pyrobound.fitting.lottery import Lottery
+from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.fitting.partition import bins, renumber
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.means import ConditionalMean, fills_table, fit_mean
@@ -221,11 +221,11 @@ class MeanAndResidual(Regression):
             usual = pooled(values - column.low)
             self._own = np.divide(values - column.low, usual, out=np.ones(len(data)), where=usual > 0) - 1
         order = np.argsort(self._own, kind="stable")
-        self._residuals, self._lottery = self._own[order], Lottery(pool[order], data.weight[order])
+        self._residuals, self._sampler = self._own[order], InverseCDF(pool[order], data.weight[order])
         self._reach = np.maximum([_upper_edges(-self._own, pool), _upper_edges(self._own, pool)], 1e-300)
 
     def ranks(self) -> Floats:
-        return self._lottery.ranks(self._pool, self._own if self._atom else self.residuals(), self._residuals)
+        return self._sampler.ranks(self._pool, self._own if self._atom else self.residuals(), self._residuals)
 
     def held_out_size(self, levels: dict[str, float]) -> Floats:
         """The residual's mean size at each row with some inputs set otherwise, over that of all the rows."""
@@ -251,7 +251,7 @@ class MeanAndResidual(Regression):
         column, coarse = self.column, np.searchsorted(self._spread_edges, size)
         place = 2 * coarse + _squash((fit - column.centre) / column.spread)
         pool = np.minimum(np.searchsorted(self._edges, place), self._last_pool[coarse])
-        residual, scale = self._residuals[self._lottery.draw(pool, chance)], mean - column.low if self._atom else 1.0
+        residual, scale = self._residuals[self._sampler.draw(pool, chance)], mean - column.low if self._atom else 1.0
         if self._mean_matters:
             room, reach = np.stack([mean - column.low, column.high - mean]), self._reach[:, pool] * scale + 1e-300
             residual = residual * (np.minimum(room, reach) / reach).min(0)

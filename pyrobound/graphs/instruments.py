@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Sequence, Set
 from dataclasses import dataclass
 
 from pyrobound.graphs.adjustment import Names, as_set, projected, separators, without_effects
@@ -74,31 +74,50 @@ def find_instruments(
     >>> find_instruments(Graph(edges=edges, bidirected=[("x", "y")]).project(), "x", ["y"], "czxy")
     Instruments(moving=('z',), controls=('c',), idle=())
     """
-    targets = frozenset(outcomes)
-    cut = without_effects(graph, [treatment])
-    before = frozenset(graph.observed) - graph.descendants(treatment)
-    direct = graph.parents(treatment)
-    ranked = sorted(before, key=lambda node: (node not in direct, preferred.index(node)))
+    return PotentialOutcomes(graph, [({treatment}, set(outcomes))]).instruments(preferred, [treatment, *barred])
 
-    def needed(chosen: frozenset[str]) -> frozenset[str]:
-        # If any controls separate two sets, their ancestors do (Tian, Paz and Pearl, 1998).
-        return (cut.ancestors(*chosen, *targets) & before) - chosen
 
-    valid: frozenset[str] = frozenset()
-    excluded = graph.parents(*targets).union(barred)
-    for node in ranked:
-        if node not in excluded and cut.separated(valid | {node}, targets, needed(valid | {node})):
-            valid |= {node}
-    if not valid:
-        return Instruments()
-    controls = needed(valid)
-    for node in ranked:
-        if node not in valid | controls and cut.separated(valid, targets, controls | {node}):
-            controls |= {node}
-    moving = valid
-    for node in reversed(ranked):
-        if node in valid and graph.separated([node], [treatment, *targets], controls | (moving - {node})):
-            moving -= {node}
-    if not moving:
-        return Instruments()
-    return Instruments(*(tuple(sorted(nodes, key=preferred.index)) for nodes in (moving, controls, valid - moving)))
+class PotentialOutcomes:
+    """Some outcomes in each of several worlds. A world is given by the variables that are set in it."""
+
+    def __init__(self, graph: Graph, worlds: Iterable[tuple[Set[str], Set[str]]]) -> None:
+        listed = list(worlds)
+        self.graph, self._cuts = graph, [(without_effects(graph, held), outcomes) for held, outcomes in listed]
+        self.treatments = frozenset[str]().union(*(held for held, _ in listed))
+
+    def independent(self, names: Iterable[str], given: Iterable[str]) -> bool:
+        """Whether the outcomes are jointly independent of these variables, as they naturally are."""
+        movers, controls = frozenset(names), frozenset(given)
+        return all(cut.separated(movers, outcomes, controls) for cut, outcomes in self._cuts)
+
+    def instruments(self, preferred: Sequence[str], barred: Iterable[str] = ()) -> Instruments:
+        """A treatment that nothing confounds is its own instrument."""
+        graph, treatments = self.graph, self.treatments
+        targets = frozenset[str]().union(*(outcomes for _, outcomes in self._cuts))
+        before = frozenset(graph.observed) - graph.descendants(*graph.children(*treatments)) - targets
+        direct = graph.parents(*treatments)
+        ranked = sorted(before, key=lambda node: (node not in treatments, node not in direct, preferred.index(node)))
+
+        def needed(chosen: frozenset[str]) -> frozenset[str]:
+            # If any controls separate two sets, their ancestors do (Tian, Paz and Pearl, 1998).
+            causes = frozenset[str]().union(*(cut.ancestors(*chosen, *outcomes) for cut, outcomes in self._cuts))
+            return (causes & before) - chosen - treatments
+
+        valid: frozenset[str] = frozenset()
+        excluded = (graph.parents(*targets) - treatments).union(barred)
+        for node in ranked:
+            if node not in excluded and self.independent(valid | {node}, needed(valid | {node})):
+                valid |= {node}
+        if not valid:
+            return Instruments()
+        controls = needed(valid)
+        for node in ranked:
+            if node not in valid | controls | treatments and self.independent(valid, controls | {node}):
+                controls |= {node}
+        moving, moved = valid, (treatments | targets) - valid
+        for node in reversed(ranked):
+            if node in valid - treatments and graph.separated([node], moved, controls | (moving - {node})):
+                moving -= {node}
+        if not moving:
+            return Instruments()
+        return Instruments(*(tuple(sorted(each, key=preferred.index)) for each in (moving, controls, valid - moving)))

@@ -161,6 +161,15 @@ def as_observed(expression: Any) -> Any:
     return Var(expression.name) if isinstance(expression, Var) else expression
 
 
+def substitute(expression: Any, change: Callable[[Expression], Any]) -> Any:
+    """The expression with each outermost part replaced for which `change` gives something other than None."""
+    if isinstance(expression, Expression) and (changed := change(expression)) is not None:
+        return changed
+    if isinstance(expression, Apply):
+        return Apply(expression.symbol, substitute(expression.left, change), substitute(expression.right, change))
+    return expression
+
+
 def variables(expression: Any, nested: bool = False) -> Iterator[Var]:
     """The potential outcomes in an expression. With `nested`, also those inside their settings."""
     if isinstance(expression, Apply):

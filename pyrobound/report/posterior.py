@@ -10,7 +10,7 @@ import numpy as np
 
 from pyrobound.compiler.model import CausalModel, draw_units
 from pyrobound.data import Data, Floats, stream
-from pyrobound.fitting.lottery import evenly
+from pyrobound.fitting.sampler import evenly
 from pyrobound.graphs.mixed import unused_name
 
 # The draws are independent. They are dealt into chains only because ArviZ's diagnostics need several.

@@ -89,6 +89,11 @@ def widest_sampling(problem: Problem, answer: Interval) -> Around:
     return Around(answer, functools.partial(_errors, problem, {}))
 
 
+def row_units(problem: Problem) -> Units:
+    """What each row allows under the ranges and the shapes."""
+    return _units(problem, problem.data, {})
+
+
 def _errors(problem: Problem, equations: Equations) -> list[Error]:
     found = []
     for end in ENDS:

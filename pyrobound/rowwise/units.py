@@ -38,6 +38,11 @@ class Units:
             self._values[copy] = self._value(copy)
         return self._values[copy]
 
+    def change(self, end: Var, start: Var) -> Span:
+        """One potential outcome less another of the same variable, by the limits on its slopes alone."""
+        first, second = self.worlds.of(end), self.worlds.of(start)
+        return (0.0, 0.0) if first is second else self._step(first, second) if first.inputs and second.inputs else EVERYTHING
+
     def anchors(self, name: str) -> list[Copy]:
         """The copies that limit a variable's others: its natural one, and then those that are pinned."""
         return list(dict.fromkeys([self.worlds.of(Var(name)), *(pin for pin in self.pins if pin.variable == name)]))

@@ -19,25 +19,37 @@ from pyrobound.rowwise.units import Units
 from pyrobound.solution import End
 
 
-class AnchoredResponse(Part):
-    """The value nearest to the row's own that the rule allows from every anchor.
+Anchor = tuple[Values, Floats]  # a variable's parents, and its value there
 
-    An anchor is the variable's parents and its value there. Least and greatest extensions of points that obey limits on
-    slopes obey them too (McShane, 1934), so this does at any parents.
+
+def extend(rule: Rule, anchors: Sequence[Anchor], given: Values, usual: Floats) -> Floats:
+    """The value nearest to `usual` that the rule allows from every anchor. One with a missing value says nothing.
+
+    Least and greatest extensions of points that obey limits on slopes obey them too (McShane, 1934), so this does at
+    any parents. An anchor that disagrees with earlier ones gives way.
     """
+    now, found = {name: (given[name],) * 2 for name in rule.slopes}, EVERYTHING
+    for parents, value in anchors:
+        then = {name: (at, at) for name, at in parents.items()}
+        gaps = {name: (now[name][0] - then[name][0],) * 2 for name in now}
+        allowed = plus((value, value), rule.step(then, now, gaps))
+        if (unknown := np.isnan(sum(parents.values(), value))).any():
+            allowed = np.where(unknown, -np.inf, allowed[0]), np.where(unknown, np.inf, allowed[1])
+        found = meet(found, allowed)
+    return np.clip(usual, *rule.within(found))
 
-    def __init__(self, rule: Rule, anchors: Sequence[tuple[Values, Floats]]) -> None:
+
+class AnchoredResponse(Part):
+    """The first anchor is the row's own."""
+
+    def __init__(self, rule: Rule, anchors: Sequence[Anchor]) -> None:
         super().__init__()
         self.rule, self.anchors, self.reads = rule, anchors, tuple(rule.slopes)
 
     def forward(self, row: Ints, values: Tensors) -> torch.Tensor:
-        rows, found = row.ravel(), EVERYTHING
-        now = {name: (at, at) for name, at in flatten(values, self.reads, torch.Size(row.shape)).items()}
-        for parents, value in self.anchors:
-            then = {name: (at[rows],) * 2 for name, at in parents.items()}
-            gaps = {name: (now[name][0] - then[name][0],) * 2 for name in now}
-            found = meet(found, plus((value[rows],) * 2, self.rule.step(then, now, gaps)))
-        return torch.as_tensor(np.clip(self.anchors[0][1][rows], *self.rule.within(found))).reshape(row.shape)
+        rows, given = row.ravel(), flatten(values, self.reads, torch.Size(row.shape))
+        anchors = [({name: at[rows] for name, at in parents.items()}, value[rows]) for parents, value in self.anchors]
+        return torch.as_tensor(extend(self.rule, anchors, given, anchors[0][1])).reshape(row.shape)
 
 
 def build_witness(problem: Problem, chosen: Mapping[End, Units], end: End) -> CausalModel:

@@ -7,11 +7,11 @@ import numpy as np
 from pyrobound.data import Floats, Ints
 
 
-class Lottery:
+class InverseCDF:
     """The inverse distribution function of each group's items, which keep the order they were given in.
 
-    >>> lottery = Lottery(np.array([0, 1, 0]), np.array([1.0, 5.0, 3.0]))
-    >>> lottery.draw(np.array([0, 0, 1]), np.array([0.2, 0.3, 0.9]))
+    >>> sampler = InverseCDF(np.array([0, 1, 0]), np.array([1.0, 5.0, 3.0]))
+    >>> sampler.draw(np.array([0, 0, 1]), np.array([0.2, 0.3, 0.9]))
     array([0, 2, 1])
     """
 
@@ -40,4 +40,4 @@ class Lottery:
 
 def evenly(weight: Floats, count: int) -> Ints:
     """`count` items that stand for all of them, spread evenly by weight."""
-    return Lottery(np.zeros(len(weight), int), weight).draw(np.zeros(count, int), (np.arange(count) + 0.5) / count)
+    return InverseCDF(np.zeros(len(weight), int), weight).draw(np.zeros(count, int), (np.arange(count) + 0.5) / count)

@@ -1,0 +1,1 @@
+"""One linear programme over response types, given covariates. `master.py` states it."""

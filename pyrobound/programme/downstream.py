@@ -1,0 +1,272 @@
+"""The payoff of a mean whose last equations the data identify: what those give for each value of the confounded ones."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy import sparse
+
+from pyrobound.compiler.fitted import EquationResponse, Fill, kernel_mechanism
+from pyrobound.compiler.model import Latent, Mechanism, Part
+from pyrobound.data import Floats, Ints, Values, distinct, stream
+from pyrobound.fitting.influence import Run
+from pyrobound.fitting.kernels import MOST_ROWS, Branches, expand
+from pyrobound.fitting.linear import Equation
+from pyrobound.fitting.overlap import SCARCE, trusted_grade
+from pyrobound.fitting.partition import partition
+from pyrobound.fitting.sampler import InverseCDF
+from pyrobound.problem import Problem
+from pyrobound.programme.building import Programme, choose_types, no_population, strata_for
+from pyrobound.programme.master import Entries, Population
+from pyrobound.programme.payoffs import Payoff
+from pyrobound.programme.plan import MOST_POINTS, Plan
+from pyrobound.programme.reduction import Reduction, reduce
+from pyrobound.programme.scores import Maximum
+from pyrobound.programme.strata import cell_by_cell
+from pyrobound.programme.types import Cells, Grid, Types, make_grid
+from pyrobound.query import Var
+from pyrobound.query.spans import Span
+from pyrobound.rowwise.units import Units
+from pyrobound.solution import SIGNS, End
+from pyrobound.uncertainty.errors import Error
+
+# Knots for variables whose whole distribution is matched, and for those in which a fit's extremes are sought.
+MATCHED_KNOTS, SEARCHED_KNOTS = 17, 33
+
+
+class Downstream(Payoff):
+    """A context is a set of values that the equations read and that no intervention changes."""
+
+    def __init__(self, problem: Problem, plan: Plan, units: Units) -> None:
+        self.problem, self.plan, self.fill = problem, plan, problem.finite_range(problem.outcome)
+        data, reduction = plan.data, self._reduce()
+        strata = strata_for(problem, data, reduction, [], units)
+        types, cells = choose_types(problem, reduction, strata, units, functools.partial(self._grids, reduction, units))
+        self.types, self.shape = types, [len(types.grids[name]) for name in plan.confounded]
+        places = {repr(each): level for each, level in zip(types.outcomes, types.levels, strict=True)}
+        self.point = np.array([self._number([places[repr(at)] for at in self._under(dose)], len(types)) for dose in problem.doses])
+        kind = distinct([strata.folds[0].level, cells.cell[np.searchsorted(cells.row, np.arange(len(data)))]], len(data))[1]
+        stand_in, self.thinned = self._stand_ins(kind)
+        first, self.context = distinct([stand_in], len(data))
+        self.rows = stand_in[first]
+        self._tabulate()
+        self.observed = (np.full(len(data), problem.effect.constant),) * 2
+        profile = (self.known - self.known.mean(2, keepdims=True)).reshape(len(first), -1)
+        self.features = [self.context.astype(float)]
+        entries = Entries.of(cells, types, self.features)
+        alike = np.hstack([entries.points[:, :-1], profile[self.context[entries.profile_rows]] / (profile.std() * profile.shape[1] ** 0.5 or 1)])
+        entries = replace(entries, points=alike)
+        self.programme = Programme(data, reduction, strata, types, entries, self._experiments(entries))
+
+    def _under(self, dose: float) -> list[Var]:
+        return [Var(name).do({self.problem.treatment: dose}) for name in self.plan.confounded]
+
+    def _number(self, levels: Sequence[Ints], count: int) -> Ints:
+        """The point of the grid that has these levels."""
+        return np.ravel_multi_index(tuple(levels), self.shape) if self.shape else np.zeros(count, int)
+
+    def _reduce(self) -> Reduction:
+        problem, plan = self.problem, self.plan
+        outcomes = [each for dose in problem.doses for each in self._under(dose)]
+        found = reduce(problem, plan.head, outcomes, plan.head.observed if plan.formula else [problem.treatment])
+        # What the equations read can be an instrument too, but only where no reweighting is needed.
+        if cell_by_cell(plan.data, found.instruments.controls):
+            return found
+        return reduce(problem, plan.head, outcomes, [problem.treatment, *plan.context(problem.treatment).values()])
+
+    def _grids(self, reduction: Reduction, units: Units, outcomes: Sequence[Var], count: int) -> dict[str, Grid]:
+        plan, data, found = self.plan, self.plan.data, {}
+        if not reduction.constrained and count > MATCHED_KNOTS:
+            count = MATCHED_KNOTS if plan.formula else 2 if plan.affine else SEARCHED_KNOTS
+        columns = [data.columns[name] for name in plan.confounded]
+        kept = [each for each in columns if each.discrete and not (plan.affine and each.ordered and not each.labelled)]
+        room = MOST_POINTS / math.prod(len(each.levels) for each in kept)
+        count = max(2, min(count, int(room ** (1 / max(len(columns) - len(kept), 1)) + 1e-9) - 2 * (not plan.affine)))
+        for column in columns:
+            sources = plan.formula.experiments if plan.formula else [data]
+            values = np.concatenate([each.values[column.name] for each in sources])
+            weight = np.concatenate([each.weight for each in sources])[~np.isnan(values)]
+            seen, cell = np.unique(values[~np.isnan(values)], return_inverse=True)
+            mass = np.bincount(cell, weight) / weight.sum()
+            if not plan.affine and len(seen) > 1:
+                # A fit's extremes may lie where data are thin, so half of the knots are spread by distance.
+                mass = mass + np.gradient(seen) / np.gradient(seen).sum()
+            spans = [units.span(each) for each in outcomes if each.name == column.name]
+            sample = (seen, mass) if len(seen) else (np.array([column.low]), np.ones(1))
+            found[column.name] = make_grid(self.problem, column.name, spans, len(column.levels) if column in kept else count, [], sample)
+        return found
+
+    def _stand_ins(self, kind: Ints) -> tuple[Ints, bool]:
+        """For each row, the row whose context is evaluated for it, and whether that ever differs from its own.
+
+        Where there are too many contexts, rows of one kind with nearby contexts share that of one of them, drawn by
+        weight. That keeps every mean, and adds less noise than a plain sample would.
+        """
+        data, points = self.plan.data, math.prod(self.shape)
+        names = data.ordered(self.plan.context(self.problem.treatment).values())
+        first, context = data.cells(names)
+        if len(first) <= (most := MOST_ROWS / 2 / points / max(1, points / 40)):
+            return first[context], False
+        cluster = partition(data.features(names).astype(float), data.weight, most, start=kind)
+        chance = stream(self.problem.seed, "stand-ins").random(cluster.max() + 1)
+        return InverseCDF(cluster, data.weight).draw(np.arange(len(chance)), chance)[cluster], True
+
+    def _starts(self, plan: Plan) -> tuple[Values, Ints]:
+        """What the equations read, for each context, dose and point; and the context."""
+        problem, rows = self.problem, self.rows
+        context, dose, *levels = np.indices((len(rows), 2, *self.shape)).reshape(2 + len(self.shape), -1)
+        values = {key: plan.data.values[name][rows][context] for key, name in plan.context(problem.treatment).items()}
+        for name in (equation.remainder for equation in plan.equations):
+            # In a linear outcome, only the remainders' means matter.
+            column = plan.data.values[name]
+            values[name] = np.full(len(context), plan.data.weight @ column) if plan.affine else column[rows][context]
+        values |= {name: self.types.grids[name].points[at] for name, at in zip(plan.confounded, levels, strict=True)}
+        return values | {problem.treatment: np.array(problem.doses)[dose]}, context
+
+    def _tabulate(self) -> None:
+        """By context, dose and point: the probability that the data leave the outcome open, and the rest of its mean."""
+        values, context = self._starts(self.plan)
+        branches = expand(self.plan.downstream, values, context, self.problem.seed, mean_last=True)
+
+        def total(amounts: Floats) -> Floats:
+            return np.bincount(branches.start, branches.weight * amounts, len(context)).reshape(len(self.rows), 2, -1)
+
+        self.weight, outcome = np.bincount(self.context, self.plan.data.weight), branches.values[self.problem.outcome]
+        self.trusted = trusted_grade(np.tensordot(self.weight, total(branches.doubt == SCARCE), 1).max())
+        unknown = (branches.doubt > self.trusted) | np.isnan(outcome)
+        self.known, self.unknown, self.exact = total(np.where(unknown, 0, outcome)), total(unknown), branches.exact
+
+    def _paid(self, finite: bool = True) -> Floats:
+        """The least and the most that each dose adds, by context, dose and point."""
+        known, limits = self.known, self.fill if finite else self.problem.range(self.problem.outcome)
+        if not finite and self.plan.affine:
+            known = known.reshape(*known.shape[:2], *self.shape)
+            for axis, name in enumerate(self.plan.confounded, start=2):
+                slope = np.sign(np.mean(known.take(-1, axis) - known.take(0, axis)))
+                ends = self.types.grids[name].span(np.arange(known.shape[axis]), finite=False)[0]
+                known = known + np.expand_dims(np.where(np.isinf(ends) & bool(slope), ends * (slope or 1), 0), [*range(1, known.ndim - axis)])
+        with np.errstate(invalid="ignore"):
+            ends = [known.reshape(self.known.shape) + np.where(self.unknown > 0, self.unknown * end, 0) for end in limits]
+            weights = np.array(self.problem.effect.weights)[:, None]
+            return np.sort(np.where(weights == 0, 0, weights * np.array(ends)), axis=0)
+
+    def __call__(self, rows: Ints, types: Ints, finite: bool = True) -> Span:
+        paid, context = self._paid(finite), self.context[rows]
+        with np.errstate(invalid="ignore"):
+            low, high = paid[:, context, 0, self.point[0, types]] + paid[:, context, 1, self.point[1, types]]
+        return low, high
+
+    def _shown(self, values: Values) -> tuple[Ints, Ints, Floats]:
+        """The row, the point and the share of each piece of the rows in which an experiment shows the variables."""
+        seen = np.flatnonzero(~np.isnan([values[name] for name in self.plan.confounded]).any(0))
+        types = replace(self.types, outcomes=tuple(map(Var, self.plan.confounded)))
+        if not len(seen):
+            return seen, seen, np.zeros(0)
+        cells = Cells.of(types, [(values[name][seen],) * 2 for name in self.plan.confounded], len(seen))
+        return seen[cells.row], self._number(list(cells.ends[0]), 0)[cells.cell], cells.share
+
+    def _experiments(self, entries: Entries) -> Population:
+        """Where the graph identifies the variables' distribution at each dose, each point has at least its share."""
+        plan, points = self.plan, math.prod(self.shape)
+        if not plan.formula:
+            return no_population(plan.data, entries)
+        shares, columns = [], np.arange(len(entries.type))
+        for experiment in plan.formula.experiments:
+            rows, point, share = self._shown(experiment.values)
+            shares.append(np.bincount(point, share * experiment.weight[rows], points))
+        places = (self.point[:, entries.type] + [[0], [points]]).ravel(), np.tile(columns, 2)
+        typed = sparse.csr_array((-np.ones(2 * len(columns)), places), (2 * points, len(columns)))
+        return Population(typed, np.broadcast_to(np.concatenate(shares)[:, None], (2 * points, len(plan.data))))
+
+    @property
+    def lacking(self) -> float:
+        """The largest share of the units whose outcome the data leave open at one dose, though the graph would not."""
+        experiments = self.plan.formula.experiments if self.plan.formula else ()
+        shares = [each.weight @ np.isnan(column) for each in experiments for column in each.values.values()]
+        return float(max([*shares, *(self.weight @ self.unknown.max(2))]))
+
+    @property
+    def fitted(self) -> bool:
+        """Whether the payoffs rest on a fitted model, or on sampling."""
+        plan = self.plan
+        laws = any(law.fitted for kernel in plan.kernels for law in kernel.laws)
+        return laws or self.thinned or not self.exact or bool(plan.formula and not plan.formula.exact)
+
+    def mechanisms(self, dealer: Part, end: End) -> tuple[list[Latent], list[Mechanism]]:
+        problem, latents, found = self.problem, [], []
+        extremes = [self.fill[(weight > 0) == (end == "upper")] for weight in problem.effect.weights]
+        open_ended = dict(zip(problem.doses, extremes, strict=True)) if self.unknown.any() else {}
+        for kernel in self.plan.downstream:
+            if isinstance(kernel.law, Equation):
+                response = EquationResponse(kernel, kernel.law.remainder, self.plan.data.values)
+                found.append(Mechanism(kernel.variable, dealer, response))
+                continue
+            fill = Fill(problem.treatment, open_ended, self.trusted) if kernel.variable == problem.outcome else None
+            latent, mechanism = kernel_mechanism(problem, kernel, fill)
+            latents.append(latent)
+            found.append(mechanism)
+        return latents, found
+
+    def _masses(self, maximum: Maximum) -> Floats:
+        """By context, dose and point: its share in the solution."""
+        found, cells, points = np.zeros(self.known.shape), self.programme.entries.cells, math.prod(self.shape)
+        for master, optimum in ((each.master, each.optimum) for each in maximum.primal):
+            weight = master.fold.trained[cells.row] * cells.share
+            members = sparse.csr_array((weight, (self.context[cells.row], master.piece_unit)))
+            share = optimum.mass / np.bincount(optimum.unit, optimum.mass)[optimum.unit]
+            for dose, point in enumerate(self.point):
+                shown = sparse.csr_array((share, (optimum.unit, point[optimum.type])), (members.shape[1], points))
+                found[:, dose] += (members @ shown).toarray() / len(maximum.primal)
+        return found
+
+    def errors(self, maxima: dict[End, Maximum], scale: float) -> list[Error]:
+        """What the fitted equations, the stand-ins and the experiments add to the error of each end."""
+        masses = np.array([self._masses(each) for each in maxima.values()])
+        weighted = (masses * np.array(self.problem.effect.weights)[:, None]).reshape(2, -1).T
+        found = self._of_equations(weighted) if self.plan.downstream else [Error()] * 2
+        for side, (end, maximum) in enumerate(maxima.items()):
+            if self.thinned:
+                # Each stand-in is drawn from a cluster, which is about as wide as an even grid's boxes would be.
+                narrowing = min(2 * len(self.rows) ** (-2 / len(self.plan.context(self.problem.treatment))), 1)
+                paid = (masses[side] * self._paid()[side]).sum((1, 2)) / self.weight
+                spread = self.weight @ np.square(paid - self.weight @ paid)
+                found[side] += Error(variance=float(narrowing * spread * np.square(self.weight).sum()))
+            if self.plan.formula:
+                duals = np.mean([each.optimum.multipliers for each in maximum.duals], axis=0).reshape(2, -1)
+                found[side] += self.plan.formula.error(functools.partial(self._charged, duals)) * (SIGNS[end] * scale)
+        return found
+
+    def _charged(self, duals: Floats, dose: int, values: Values) -> Floats:
+        rows, point, share = self._shown(values)
+        return -np.bincount(rows, share * duals[dose, point], len(next(iter(values.values()))))
+
+    def _of_equations(self, masses: Floats) -> list[Error]:
+        problem, plan = self.problem, self.plan
+
+        def run(plan: Plan) -> Run:
+            return Run(plan.downstream, *self._starts(plan), masses, problem.seed, mean_last=True).thinned()
+
+        def payoff(branches: Branches) -> Floats:
+            outcome, dose = branches.values[problem.outcome], branches.values[problem.treatment] != problem.doses[0]
+            # At a dose that the query subtracts, the lower end takes the top of the range.
+            fills = np.array([self.fill[:: 1 if weight > 0 else -1] for weight in problem.effect.weights])[1 * dose]
+            return np.where(((branches.doubt > self.trusted) | np.isnan(outcome))[:, None], fills, outcome[:, None])
+
+        def under(old: Equation, new: Equation, step: float = 0.0) -> Floats:
+            values = plan.data.values
+            rest = values[old.remainder] + old.moved_part(values) - new.moved_part(values) + step
+            kernels = tuple(replace(each, law=new) if each.law is old else each for each in plan.downstream)
+            data = replace(plan.data, values={**values, old.remainder: rest})
+            return run(replace(plan, downstream=kernels, data=data)).means(payoff)
+
+        parts = [run(plan).errors(payoff)]
+        for equation in plan.equations:
+            parts.append(equation.errors(functools.partial(under, equation)))
+            if plan.affine:
+                mean = Error.of_mean(plan.data, plan.data.values[equation.remainder])
+                parts.append([mean * slope for slope in under(equation, equation, 1.0) - under(equation, equation)])
+        return [sum(each, Error()) for each in zip(*parts, strict=True)]

@@ -1,0 +1,261 @@
+"""The linear programme, its dual, and the score that any dual gives each row.
+
+The unknown is the mass q(i, t) of each row i that has each response type t which the row allows:
+
+    maximise    sum q(i, t) c(i, t)
+    subject to  sum over t of q(i, t)                         =  the row's weight
+                sum over i in a stratum of q(i, t) a_k(i)     <= 0,  for each constraint k, type t and stratum
+                sum q(i, t) g_j(i, t)                         <= 0,  for each row j on the whole population.
+
+For any duals l and m that are not negative, the mean of
+
+    score(i) = max over the t that i allows of  c(i, t) - sum_k l_k(t) a_k(i) - sum_j m_j g_j(i, t)
+
+is an upper bound. With no duals it is Manski's. So a dual that was found on other rows, or on a coarser table, can only
+widen the bound (Ji, Lei and Spector, 2023). A constraint may be broken at a penalty, which caps its dual.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import sparse
+
+from pyrobound.data import Data, Floats, Ints, distinct
+from pyrobound.fitting.partition import partition
+from pyrobound.fitting.sampler import InverseCDF
+from pyrobound.programme.constraints import constraints, treatment_levels
+from pyrobound.programme.reduction import Reduction
+from pyrobound.programme.strata import Fold
+from pyrobound.programme.types import Cells, Types
+from pyrobound.simplex import Simplex
+
+# Past this many columns, like rows share a row of the programme. Any dual is valid, so that costs only a little width.
+MOST_COLUMNS = 30_000
+# With rows on the population alone, columns are brought in as they are needed, this many at a time for each row.
+MOST_PRICED, MOST_UNITS, NEW_COLUMNS = 2_000_000, 500, 4
+# Rows that only the other half has get this share of a usual row's mass, so that the dual prices them too.
+LEAST_MASS = 1e-4
+# Payoffs are scaled to a spread of one, so this is far below any difference that matters.
+TOLERANCE = 1e-7
+# The cap on the dual of a row on the population, in spreads of the payoff. It is far above what any needs.
+POPULATION_PENALTY = 20.0
+
+
+@dataclass(frozen=True, eq=False)
+class Entries:
+    """A profile is a set of pieces of rows that allow the same types, and get the same payoffs from them.
+
+    An entry is a profile and a type that it allows. They are sorted by profile.
+    """
+
+    cells: Cells
+    profile: Ints  # by piece
+    piece: Ints  # one of each profile
+    points: Floats  # by profile: what makes two of them alike
+    starts: Ints  # each profile's first entry, and then the number of entries
+    type: Ints
+
+    @classmethod
+    def of(cls, cells: Cells, types: Types, features: Sequence[Floats]) -> Entries:
+        piece, profile = distinct([cells.cell, *(each[cells.row] for each in features)], len(cells.row))
+        cell, (owner, allowed) = cells.cell[piece], np.nonzero(cells.allowed(types))
+        places, starts = spread(np.searchsorted(owner, np.arange(owner[-1] + 2)), cell)
+        shown = [np.zeros(len(cell)), *cells.ends[..., cell].reshape(-1, len(cell))]
+        points = np.array([*shown, *(np.nan_to_num(each[cells.row[piece]], posinf=0, neginf=0) for each in features)])
+        points = (points - points[:, :1]) / np.maximum(points.std(1, keepdims=True), 1e-300)
+        return cls(cells, profile, piece, points.T, starts, allowed[places])
+
+    @property
+    def profile_rows(self) -> Ints:
+        return self.cells.row[self.piece]
+
+    @cached_property
+    def row(self) -> Ints:
+        return self.profile_rows.repeat(np.diff(self.starts))
+
+    def by_row(self, amounts: Floats) -> Floats:
+        """From an amount for each piece."""
+        return np.bincount(self.cells.row, self.cells.share * amounts)
+
+
+def spread(starts: Ints, chosen: Ints) -> tuple[Ints, Ints]:
+    """The items of these runs, one run after another, and where each run now starts.
+
+    >>> spread(np.array([0, 2, 5]), np.array([1, 0]))
+    (array([2, 3, 4, 0, 1]), array([0, 3, 5]))
+    """
+    lengths = np.diff(starts)[chosen]
+    moved = np.append(0, np.cumsum(lengths))
+    return np.arange(moved[-1]) + (starts[chosen] - moved[:-1]).repeat(lengths), moved
+
+
+@dataclass(frozen=True, eq=False)
+class Population:
+    """The rows on the whole population: for each, the mean of `typed` at the entries plus `observed` is at most zero."""
+
+    typed: sparse.csr_array
+    observed: Floats  # by row of the programme and of the data
+
+
+@dataclass(frozen=True, eq=False)
+class Optimum:
+    """A primal solution and its dual. Each column in use is a unit of the master and a type."""
+
+    unit: Ints
+    type: Ints
+    mass: Floats
+    value: float
+    charges: Floats  # sum_k l_k(t) a_k, by kind of row and type
+    multipliers: Floats  # m
+    dilution: Floats  # by kind of row: the slope of the bound in the size of the sets that the constraints compare
+    broken: float  # how much mass breaks the constraints
+    paid: float  # the penalty for that
+
+
+class Master:
+    """The programme on one fold. A kind of row has one set of coefficients, and a unit one row of the programme."""
+
+    def __init__(
+        self, data: Data, reduction: Reduction, types: Types, entries: Entries, population: Population, fold: Fold
+    ) -> None:
+        self.entries, self.population, self.fold, self._types = entries, population, fold, len(types)
+        had, cells = treatment_levels(data, reduction), entries.cells
+        rows, self.kind = distinct([fold.stratum, fold.level, had, fold.comparable, fold.limited], len(data))
+        self.stratum, self._kind_mass = fold.stratum[rows], np.bincount(self.kind, fold.trained)
+        found = list(constraints(data, reduction, types, fold, rows, had[rows]))
+        self._coefficients = [each.coefficients(self.stratum, self._kind_mass) for each in found]
+        self._constraints = [each for each, at in zip(found, self._coefficients, strict=True) if at.any()]
+        self._coefficients = [each for each in self._coefficients if each.any()]
+        # A case is a kind and a profile. It has one score.
+        first, self._case = distinct([self.kind[cells.row], entries.profile], len(cells.row))
+        self._case_kind, self._case_profile = self.kind[cells.row[first]], entries.profile[first]
+        mass = np.bincount(self._case, fold.trained[cells.row] * cells.share)
+        unit, case = self._units(mass)
+        self.piece_unit, self.unit_kind, self.merged = unit[self._case], self._case_kind[case], len(case) < len(unit)
+        self._entry, self._starts = spread(entries.starts, self._case_profile[case])
+        self._unit = np.arange(len(case)).repeat(np.diff(self._starts))
+        self._mass = np.bincount(unit, mass) * len(case)
+        if fold.trained is not fold.scored:
+            self._mass = np.maximum(self._mass, LEAST_MASS)
+        self._solvers: dict[object, tuple[Simplex, list[Ints]]] = {}
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_solvers": {}}  # HiGHS cannot be pickled
+
+    @property
+    def free(self) -> bool:
+        return not (self._constraints or len(self.population.observed))
+
+    def _units(self, mass: Floats) -> tuple[Ints, Ints]:
+        """Each case's unit, and the case that stands for each unit."""
+        width, every = np.diff(self.entries.starts)[self._case_profile], np.arange(len(mass))
+        most = (MOST_COLUMNS if self._constraints else min(MOST_PRICED, MOST_UNITS * width.mean())) / width.mean()
+        if self.free or len(mass) <= most:
+            return every, every
+        points, weight = self.entries.points[self._case_profile], mass + 1e-9 / len(mass)
+        unit = partition(points, weight, most, start=distinct([self._case_kind, width == width.max()], len(mass))[1])
+        middle = np.arange(unit.max() + 1)
+        return unit, InverseCDF(unit, weight).draw(middle, (middle + 0.5) * (5**0.5 - 1) / 2 % 1)
+
+    @cached_property
+    def _rows(self) -> tuple[sparse.csc_array, Ints]:
+        """The constraints' coefficients in each column; and each row's constraint, stratum and label, as one number."""
+        kind, types, strata = self.unit_kind[self._unit], self.entries.type[self._entry], self.stratum.max() + 1
+        keys, columns, values = [np.zeros(0, int)], [np.zeros(0, int)], [np.zeros(0)]
+        for place, (each, coefficients) in enumerate(zip(self._constraints, self._coefficients, strict=True)):
+            used = np.flatnonzero(coefficients[kind])
+            keys.append((place * strata + self.stratum[kind[used]]) * self._types + each.label[types[used]])
+            columns.append(used)
+            values.append(coefficients[kind[used]])
+        key, row = np.unique(np.concatenate(keys), return_inverse=True)
+        matrix = sparse.csc_array((np.concatenate(values), (row, np.concatenate(columns))), (len(key), len(kind)))
+        return matrix, key
+
+    @cached_property
+    def _matrix(self) -> sparse.csc_array:
+        units = sparse.csc_array((np.ones(len(self._unit)), self._unit, np.arange(len(self._unit) + 1)))
+        return sparse.vstack([units, self._rows[0], self.population.typed[:, self._entry]], format="csc")
+
+    def _start(self) -> Simplex:
+        """The rows, with a column that breaks each, and one that is its slack or breaks it the other way."""
+        solver, units, rows = Simplex(), len(self._mass), self._matrix.shape[0]
+        wanted = -self.population.observed @ self.fold.trained * units
+        solver.add_rows(np.concatenate([self._mass, np.zeros(len(self._rows[1])), wanted]))
+        slacks = sparse.eye_array(rows, rows - units, k=-units)
+        solver.add_columns(np.zeros(2 * (rows - units)), sparse.hstack([-slacks, slacks], format="csc"))
+        return solver
+
+    def solve(self, payoff: Floats, penalty: float, name: object) -> Generator[None, None, Optimum]:
+        """`payoff` is by entry, with a spread of about one. A solve starts from the last that had this `name`."""
+        gain, units = payoff[self._entry], len(self._mass)
+        best = _best(gain, self._starts, 1)
+        if self.free:
+            return self._optimum(gain, best, self._mass, np.zeros(0), np.zeros((2, 0)), np.zeros((2, 0)))
+        solver, added = self._solvers.pop(name, None) or (self._start(), [])
+        constraint, populations = self._rows[1] // ((self.stratum.max() + 1) * self._types), len(self.population.observed)
+        prices = np.append(np.full(len(constraint), penalty), np.full(populations, POPULATION_PENALTY))
+        equal = np.append(np.array([each.equal for each in self._constraints], bool)[constraint], np.zeros(populations))
+        prices, wanted = np.array([prices, prices * equal]), np.arange(len(gain)) if self._constraints else best
+        while True:
+            yield
+            if len(wanted := np.setdiff1d(wanted, np.concatenate([[], *added]))):
+                solver.add_columns(gain[wanted], self._matrix[:, wanted])
+                added.append(wanted)
+            columns = np.concatenate(added)
+            solver.set_gains(np.append(-prices, gain[columns]))
+            masses, duals = solver.solve()
+            reduced = gain - self._matrix.T @ duals
+            reduced[columns] = 0
+            wanted = _best(reduced, self._starts, NEW_COLUMNS) if reduced.max() > TOLERANCE else columns[:0]
+            if not len(wanted := wanted[reduced[wanted] > TOLERANCE]):
+                break
+        self._solvers[name] = solver, added
+        duals, slacks = np.where(equal, duals[units:], np.maximum(duals[units:], 0)), masses[: prices.size].reshape(2, -1)
+        return self._optimum(gain, columns, masses[prices.size :], duals, slacks, prices)
+
+    def _optimum(self, gain: Floats, columns: Ints, masses: Floats, duals: Floats, slacks: Floats, prices: Floats) -> Optimum:
+        order = np.argsort(columns)
+        used = order[masses[order] > TOLERANCE / 100]
+        columns, masses, count = columns[used], masses[used] / len(self._mass), len(self._rows[1])
+        unit, types = self._unit[columns], self.entries.type[self._entry[columns]]
+        table = np.zeros((len(self._constraints), self.stratum.max() + 1, self._types))
+        table.flat[self._rows[1]] = duals[:count]
+        charges, dilution = np.zeros((len(self.stratum), self._types * bool(count))), np.zeros(len(self.stratum))
+        kind = self.unit_kind[unit]
+        for each, coefficients, dual in zip(self._constraints, self._coefficients, table, strict=True):
+            inside = np.flatnonzero(coefficients)
+            charges[inside] += coefficients[inside, None] * dual[self.stratum[inside]][:, each.label]
+            paid = np.bincount(kind, masses * coefficients[kind] * dual[self.stratum[kind], each.label[types]], len(dilution))
+            for side in (each.left, each.right):
+                total, size = (np.bincount(self.stratum, side * at)[self.stratum] for at in (paid, self._kind_mass))
+                dilution += side * total / np.maximum(size, 1e-300)
+        slacks = slacks * (prices > 0) / len(self._mass)
+        value, paid = float(masses @ gain[columns]), float((slacks * prices).sum())
+        return Optimum(unit, types, masses, value, charges, duals[count:], dilution, float(slacks.sum()), paid)
+
+    @cached_property
+    def _case_entries(self) -> tuple[Ints, Ints, Ints]:
+        entry, starts = spread(self.entries.starts, self._case_profile)
+        return entry, starts[:-1], self._case_kind.repeat(np.diff(starts))
+
+    def scores(self, payoff: Floats, optimum: Optimum) -> Floats:
+        """By row, without the observed parts of the payoff and of the rows on the population."""
+        entry, starts, kind = self._case_entries
+        net = (payoff - optimum.multipliers @ self.population.typed)[entry]
+        if optimum.charges.size:
+            net -= optimum.charges[kind, self.entries.type[entry]]
+        return self.entries.by_row(np.maximum.reduceat(net, starts)[self._case])
+
+
+def _best(values: Floats, starts: Ints, count: int) -> Ints:
+    """The places of the greatest few values in each run."""
+    values, owner, found = values.copy(), np.arange(len(starts) - 1).repeat(np.diff(starts)), []
+    for _ in range(count):
+        tops = np.flatnonzero(values == np.maximum.reduceat(values, starts[:-1])[owner])
+        found.append(tops[np.searchsorted(tops, starts[:-1])])
+        values[found[-1]] = -np.inf
+    return np.unique(found)

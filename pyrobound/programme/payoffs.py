@@ -1,0 +1,95 @@
+"""What an expression pays for each row and response type."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from pyrobound.data import Floats, Ints
+from pyrobound.programme.types import Types
+from pyrobound.query import Expression, Var, variables
+from pyrobound.query.expressions import monomials, substitute
+from pyrobound.query.spans import EVERYTHING, Span, meet, minus, span
+from pyrobound.rowwise.units import Units
+from pyrobound.solution import Unsuitable
+
+
+class Payoff(ABC):
+    """The payoff is `observed`, by row, plus a part that depends on the type and on the row's `features`."""
+
+    observed: Span
+    features: Sequence[Floats]
+
+    @abstractmethod
+    def __call__(self, rows: Ints, types: Ints, finite: bool = True) -> Span:
+        """The least and the most that each of these pairs can pay. With `finite`, infinite values have stand-ins."""
+
+
+@dataclass(frozen=True, eq=False)
+class Terms:
+    """An expression, split into the terms that the rows give and the rest, in which each such part is a variable."""
+
+    observed: Any
+    rest: Any
+    parts: dict[str, Expression]
+
+    @classmethod
+    def of(cls, expression: Any, outcomes: Sequence[Var], units: Units) -> Terms:
+        typed, parts = {units.worlds.of(each): each for each in outcomes}, {}
+
+        def reads_type(part: Any) -> bool:
+            return any(units.worlds.of(each) in typed for each in variables(part))
+
+        def named(part: Expression) -> Expression | None:
+            if reads_type(part):
+                return typed[units.worlds.of(part)] if isinstance(part, Var) else None
+            parts[repr(part)] = part
+            return part if isinstance(part, Var) else Var(repr(part))
+
+        terms = [(reads_type(part), weight * part) for weight, part in monomials(expression)]
+        observed, rest = (sum((term for kind, term in terms if kind == wanted), 0.0) for wanted in (False, True))
+        return cls(observed, substitute(rest, named), dict(sorted(parts.items())))
+
+
+class ExpressionPayoff(Payoff):
+    def __init__(self, terms: Terms, types: Types, units: Units) -> None:
+        def by_row(found: Span) -> Span:
+            ends = [np.broadcast_to(end, len(units.data)) for end in found[: 1 if found[0] is found[1] else 2]]
+            return ends[0], ends[-1]
+
+        self._rest, self._types = terms.rest, types
+        self._places = {repr(each): place for place, each in enumerate(types.outcomes)}
+        self.observed = by_row(units.span(terms.observed))
+        self._parts = {key: by_row(units.span(part)) for key, part in terms.parts.items()}
+        if not all(np.isfinite(each).all() for each in (self.observed, *self._parts.values())):
+            raise Unsuitable("some rows leave a term of the query without a limit")
+        # Two values in one bin are told apart only by what the shapes say of their difference.
+        binned = {repr(at): at for at in variables(terms.rest) if at.name in types.grids and types.grids[at.name].edges}
+        pairs = [pair for pair in itertools.permutations(binned.values(), 2) if pair[0].name == pair[1].name]
+        self._changes = {repr(pair): by_row(units.change(*pair)) for pair in pairs}
+        found = (*self._parts.values(), *self._changes.values())
+        self.features = [end for each in found for end in each[: 1 if each[0] is each[1] else 2]]
+
+    def __call__(self, rows: Ints, types: Ints, finite: bool = True) -> Span:
+        def at_rows(found: Span) -> Span:
+            return (found[0][rows],) * 2 if found[0] is found[1] else (found[0][rows], found[1][rows])
+
+        @functools.cache
+        def lookup(key: str) -> Span:
+            if (place := self._places.get(key)) is None:
+                return at_rows(self._parts[key])
+            return self._types.grids[self._types.outcomes[place].name].span(self._types.levels[place, types], finite)
+
+        def gap(first: Var, second: Var) -> Span:
+            apart, change = minus(lookup(repr(first)), lookup(repr(second))), self._changes.get(repr((first, second)))
+            return meet(at_rows(change) if change else EVERYTHING, apart)
+
+        with np.errstate(invalid="ignore"):
+            low, high = span(self._rest, lambda each: lookup(repr(each)), gap)
+        return np.broadcast_to(low, len(rows)), np.broadcast_to(high, len(rows))

@@ -1,0 +1,182 @@
+"""From the graph and the query to the programme's unknowns: which potential outcomes a response type holds, and what
+they are independent of.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pyrobound.graphs.instruments import Instruments, PotentialOutcomes
+from pyrobound.graphs.mixed import Graph
+from pyrobound.problem import Problem
+from pyrobound.query import Expression, Var, evaluate, variables
+from pyrobound.query.expressions import substitute
+from pyrobound.query.worlds import Worlds
+
+# A treatment rule that gives no more levels than this is written as a sum over them.
+MOST_RULE_LEVELS = 4
+# Past this gamma the solver's rows lose their digits. They are left out, which widens the bounds by next to nothing.
+MOST_GAMMA = 1e6
+
+
+@dataclass(frozen=True, eq=False)
+class Reduction:
+    """Given the controls, `outcomes` are jointly independent of the instruments."""
+
+    graph: Graph
+    outcomes: tuple[Var, ...]
+    instruments: Instruments
+    treatment: str | None = None  # the one that is not its own instrument, if there is just one
+    gamma: float | None = None  # its limit on hidden confounding, given the instruments and the controls
+    no_defiers: tuple[tuple[str, float], ...] = ()  # the instruments that move it one way, and the sign of that
+
+    @property
+    def treatments(self) -> frozenset[str]:
+        """All that the outcomes' worlds set."""
+        return _potential(self.graph, self.outcomes).treatments
+
+    @property
+    def responses(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(each.name for each in self.outcomes))
+
+    def order(self, outcome: Var) -> tuple[int, str]:
+        """Causes first, and then in an order that no spelling of the query changes."""
+        return len(self.graph.ancestors(outcome.name)), repr(outcome)
+
+    @property
+    def constrained(self) -> bool:
+        return bool(self.instruments.moving) or self.gamma is not None
+
+
+def by_level(problem: Problem, expression: Any) -> Any:
+    """The expression as a sum over the levels that its treatment rules give, so that each world sets a number."""
+    data, worlds = problem.data, Worlds(problem.graph, 0.0)
+    for rule in (level for each in variables(expression) for _, level in each.settings):
+        read = list(variables(rule))
+        if read and all(worlds.of(each).natural and each.name not in data.incomplete for each in read):
+            levels = np.unique(evaluate(rule, lambda each: data.values[each.name])).tolist()
+            if len(levels) <= MOST_RULE_LEVELS:
+                terms = [(rule == at) * substitute(expression, functools.partial(_set, rule, at)) for at in levels]
+                return by_level(problem, sum(terms[1:], terms[0]))
+    return expression
+
+
+def _set(rule: Expression, level: float, part: Expression) -> Var | None:
+    if not isinstance(part, Var):
+        return None
+    return Var(part.name, tuple((name, level if repr(at) == repr(rule) else at) for name, at in part.settings))
+
+
+def potential_outcomes(graph: Graph, expressions: Iterable[Any]) -> list[Var]:
+    """Those whose worlds are the same for every unit. What each row says of any other is all that is used of it."""
+    worlds, found = Worlds(graph, 0.0), {}
+    for each in (each for expression in expressions for each in variables(expression)):
+        copy, parts = worlds.of(each), variables(each, nested=True)
+        if copy.level is None and not any(worlds.of(part).natural for part in parts):
+            found.setdefault(copy, each)
+    return list(found.values())
+
+
+def _potential(graph: Graph, outcomes: Sequence[Var]) -> PotentialOutcomes:
+    parts = (part for each in outcomes for part in variables(each, nested=True))
+    worlds = dict.fromkeys((frozenset(dict(each.settings)), frozenset([each.name])) for each in parts)
+    return PotentialOutcomes(graph, worlds)
+
+
+def with_stand_ins(problem: Problem, head: Iterable[str], outcomes: Sequence[Var]) -> Graph:
+    """The graph on `head`, and on any instruments that cause nothing in it but share a cause with a treatment."""
+    graph, kept = problem.graph, set(head)
+    beside = set(graph.observed) - graph.descendants(*problem.encoded.named) - kept - problem.data.incomplete
+    if beside and outcomes:
+        found = _potential(graph.subgraph(kept | beside), outcomes).instruments(list(problem.data.columns))
+        kept |= graph.ancestors(*found.moving)
+    return graph.subgraph(kept)
+
+
+def reduce(problem: Problem, graph: Graph, outcomes: Sequence[Var], barred: Iterable[str] = ()) -> Reduction:
+    """`graph` is the part of the problem's that the programme speaks for. Those in `barred` are no instruments."""
+    data, restrictions, potential = problem.data, problem.restrictions, _potential(graph, outcomes)
+    found = potential.instruments(list(data.columns), [*barred, *data.incomplete]) if outcomes else Instruments()
+    if data.incomplete.intersection(found.controls):
+        found = Instruments()
+    confounded = potential.treatments - set(found.moving)
+    reduction = Reduction(graph, tuple(outcomes), found)
+    reduction = replace(reduction, outcomes=tuple(sorted(outcomes, key=reduction.order)))
+    if len(confounded) != 1 or confounded & data.incomplete:
+        return replace(reduction, treatment=min(confounded) if len(confounded) == 1 else None)
+    (treatment,) = confounded
+    parents, gamma = graph.parents(treatment), restrictions.gammas.get(treatment, np.inf)
+    moving = tuple(name for name in found.moving if name in parents)
+    moving *= bool(moving) and potential.independent(moving, parents - set(moving))
+    controls = data.ordered(parents - set(moving))
+    # The limit on the odds holds given the treatment's parents, and not given anything more or less.
+    if gamma <= MOST_GAMMA and not (parents & data.incomplete or graph.descendants(*potential.treatments) & {*controls}):
+        reduction = replace(reduction, instruments=Instruments(moving, controls), gamma=gamma)
+    return replace(reduction, treatment=treatment, no_defiers=_no_defiers(problem, reduction, treatment))
+
+
+def _no_defiers(problem: Problem, reduction: Reduction, treatment: str) -> tuple[tuple[str, float], ...]:
+    graph, moving, controls = reduction.graph, reduction.instruments.moving, reduction.instruments.controls
+    found = []
+    for name in moving:
+        least, most = problem.restrictions.slopes.get((treatment, name), (-np.inf, np.inf))
+        aside = graph.subgraph(graph.observed, without=[(name, treatment)]).descendants(name)
+        uptake = PotentialOutcomes(graph, [({name}, {treatment})])
+        if treatment not in aside and uptake.independent([name], {*moving, *controls} - {name}):
+            found += [(name, 1.0)] * (least >= 0) + [(name, -1.0)] * (most <= 0)
+    return tuple(found)
+
+
+def further_outcomes(problem: Problem, reduction: Reduction) -> list[list[Var]]:
+    """The responses at each other level of the treatment, commonest first. The rows that had it then constrain too."""
+    treatment, data = reduction.treatment, problem.data
+    if treatment is None or not reduction.constrained or not data.discrete([treatment]):
+        return []
+    column, held = data.columns[treatment], set(map(repr, reduction.outcomes))
+    names = dict.fromkeys(each.name for each in reduction.outcomes if set(dict(each.settings)) == {treatment})
+    levels = [at for at in column.points[np.argsort(column.rank)].tolist() if (data.values[treatment] == at).any()]
+    further = ([each for name in names if repr(each := Var(name).do({treatment: at})) not in held] for at in levels)
+    return list(filter(None, further))
+
+
+def saturated(problem: Problem, reduction: Reduction, context: Iterable[str]) -> bool:
+    """Whether the graph allows the ends that the programme finds. The test is sufficient, and not necessary.
+
+    `context` holds the variables, other than the responses, that the payoff's identified equations read.
+    """
+    head, instruments, treatment = reduction.graph, reduction.instruments, reduction.treatment
+    responses, given = frozenset(reduction.responses) - {treatment}, {*instruments.moving, *instruments.controls}
+    if not responses:
+        return not reduction.outcomes
+    read = frozenset.intersection(*(head.parents(name) for name in responses))
+    rest = set(head.observed) - given - set(instruments.idle)
+    if treatment is None:
+        joined = len(responses) == 1 or any(responses <= cause for cause in head.causes.values())
+        return reduction.treatments <= given <= read and rest == responses and joined
+
+    def visible(name: str) -> bool:
+        """Whether the responses' equations can work out this variable's natural value from what they read."""
+        causes = [children for children in head.causes.values() if name in children]
+        if name in read and name != treatment:
+            return True
+        return bool(causes) and all(responses <= cause for cause in causes) and all(map(visible, head.parents(name)))
+
+    # What shares a hidden cause with the head, but was left out of it, may tell something about that cause.
+    left_out = problem.graph.component(treatment) - set(head.observed)
+    everyone = any(left_out | responses | {treatment} <= cause for cause in problem.graph.causes.values())
+    if treatment not in read or (left_out and (instruments.moving or not everyone)):
+        return False
+    if not instruments.moving:
+        # Seeing that the treatment is not the natural one, the equations may then give any value at all.
+        return all(map(visible, {treatment, *context}))
+    return (
+        rest == responses | {treatment}
+        and given <= head.parents(treatment)
+        and set(instruments.controls) <= read
+        and any(responses | {treatment} <= cause for cause in head.causes.values())
+    )

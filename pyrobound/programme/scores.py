@@ -1,0 +1,202 @@
+"""From duals to an end: its value on held-out rows, its influence function, and the test of the constraints."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from scipy import special
+
+from pyrobound.data import Floats, distinct, stream
+from pyrobound.fitting.bias import left_by_smoothing, too_faint_to_learn
+from pyrobound.fitting.critic import FALSE_ALARMS
+from pyrobound.programme.building import Programme
+from pyrobound.programme.master import Master, Optimum
+from pyrobound.programme.strata import Fold
+from pyrobound.solution import finish
+from pyrobound.uncertainty.errors import Error
+from pyrobound.uncertainty.groups import error_within
+
+# The cap on a dual, in spreads of the payoff. It is far above what any needs, so the data are matched if they can be.
+PENALTY = 20.0
+# A dual that is found on half of the rows has a lower cap, which keeps its noise on the other half small.
+HALF_PENALTY = 2.0
+# Where constraints tie, one split of the rows is noisy. A programme with at most this many entries gets more.
+SMALL_PROGRAMME, SPLITS = 2000, 6
+# With fitted propensities, error in the fit alone can break the constraints by about this much.
+FIT_SLACK = 0.02
+
+
+@dataclass(frozen=True, eq=False)
+class Scored:
+    """One dual and its scores by row. Those in `typed` are weighted to the strata, and those in `observed` are not."""
+
+    master: Master
+    optimum: Optimum
+    typed: Floats
+    observed: Floats
+
+    @property
+    def bound(self) -> float:
+        return float(self.master.fold.scored @ self.typed + self.master.fold.plain @ self.observed)
+
+    def error(self, programme: Programme) -> Error:
+        """Rows move the means of their groups, and the groups' shares."""
+        data, fold = programme.data, self.master.fold
+        weight = fold.scored if programme.strata.fitted else data.weight
+        weight = (weight + fold.trained) / 2 if programme.strata.fitted else weight
+        means = (np.bincount(fold.group, weight * self.typed) / np.bincount(fold.group, weight))[fold.group]
+        varies = (np.bincount(fold.group, np.abs(self.typed - means)) > 1e-12)[fold.group]
+        within = error_within(data, fold.group, weight * varies, weight * (self.typed - means))
+        return within + Error.of_mean(data, means + self.optimum.dilution[self.master.kind] + self.observed)
+
+
+@dataclass(frozen=True, eq=False)
+class Objective:
+    """The greatest mean of a payoff with a spread of about one. `name` says which earlier solves it is like."""
+
+    programme: Programme
+    typed: Floats  # by entry
+    observed: Floats  # by row
+    name: str
+    seed: int
+
+    def score(self, master: Master, optimum: Optimum) -> Scored:
+        observed = self.observed - optimum.multipliers @ master.population.observed
+        return Scored(master, optimum, master.scores(self.typed, optimum), observed)
+
+    def on(self, fold: Fold) -> Generator[None, None, Scored]:
+        master, penalty = self.programme.master(fold), PENALTY if fold is self.programme.strata.whole else HALF_PENALTY
+        return self.score(master, (yield from master.solve(self.typed, penalty if self.typed.any() else 1.0, self.name)))
+
+    def solve(self) -> Generator[None, None, Maximum]:
+        strata, held_out = self.programme.strata, []
+        whole = (yield from self.on(strata.whole)) if strata.whole else None
+        for fold in strata.folds if self.programme.cross_fitted else ():
+            held_out.append((yield from self.on(fold)))
+        return Maximum(self, whole, held_out)
+
+
+@dataclass(frozen=True, eq=False)
+class Maximum:
+    objective: Objective
+    whole: Scored | None
+    held_out: Sequence[Scored]
+
+    @property
+    def primal(self) -> Sequence[Scored]:
+        return [self.whole] if self.whole else self.held_out
+
+    @property
+    def attained(self) -> float:
+        observed = self.objective.observed
+        return float(np.mean([each.optimum.value + each.master.fold.trained @ observed for each in self.primal]))
+
+    @property
+    def broken(self) -> float:
+        return float(np.mean([each.optimum.broken for each in self.primal]))
+
+    @property
+    def bound(self) -> float:
+        """A dual that is scored on its own rows has fitted their noise, so the held-out bound stands if it is wider."""
+        own = [self.whole.bound + self.whole.optimum.paid] if self.whole else []
+        return max([*own, *([_mean_bound(self.held_out)] if self.held_out else [])])
+
+    def rechecked(self) -> float:
+        """The bound, worked out afresh from the duals and the rows."""
+        whole, *held_out = (at and self.objective.score(at.master, at.optimum) for at in (self.whole, *self.held_out))
+        return Maximum(self.objective, whole, list(filter(None, held_out))).bound
+
+    @cached_property
+    def duals(self) -> Sequence[Scored]:
+        """Those whose errors are the end's. A table's own dual follows its noise, so these are found on halves."""
+        programme = self.objective.programme
+        if self.held_out or not programme.reduction.constrained:
+            return self.held_out or self.primal
+        folds, rng = list(programme.strata.folds), stream(self.objective.seed, "further halves")
+        small = len(programme.entries.type) * (folds[0].group.max() + 1) <= SMALL_PROGRAMME
+        if "folds" not in programme.found:
+            programme.found["folds"] = [at for _ in range((SPLITS - 1) * small) for at in programme.strata.halved(rng)]
+        return [finish(self.objective.on(fold)) for fold in (*folds, *programme.found["folds"])]
+
+    def error(self, randomised: bool) -> Error:
+        """`randomised` says that the graph has the controls bear on the outcomes alone."""
+        programme, duals = self.objective.programme, self.duals
+        each = [dual.error(programme) for dual in duals]
+        error = sum(each, Error()) * (1 / len(each))
+        # Two halves score each other's noise, which can double the variance of what their duals do not share.
+        unshared = (1 + 4 / len(each)) * np.mean([(one + error * -1).spread ** 2 for one in each])
+        error += Error(shift=max(_mean_bound(duals) - self.bound, 0), variance=float(unshared), unseen=_unseen(duals[0], programme))
+        if not programme.strata.fitted or randomised:
+            return error
+        removed = float(np.mean([_removed(dual) for dual in duals]))
+        faint = too_faint_to_learn(programme.data, len(programme.reduction.instruments.controls), error.spread)
+        return error + Error(shift=max(left_by_smoothing(removed, removed, error.spread), 0), variance=faint**2)
+
+
+def _mean_bound(duals: Sequence[Scored]) -> float:
+    return float(np.mean([each.bound for each in duals]))
+
+
+def _unseen(dual: Scored, programme: Programme) -> float:
+    """One more row of a table can be worth the whole spread of the payoff, over the rows of its group."""
+    fold = dual.master.fold
+    if not (programme.types.exact and programme.types.outcomes):
+        return 0.0
+    share = np.bincount(fold.group, fold.scored)[fold.group] / np.bincount(fold.stratum, fold.scored)[fold.stratum]
+    constrained = share[fold.comparable & (fold.scored > 1e-9 / len(share))]
+    return float(1 / constrained.min(initial=1) / programme.data.rows)
+
+
+def _removed(dual: Scored) -> float:
+    """How far adjusting for the controls moved the bound, by what each cell is worth at each level in any stratum."""
+    fold, cells = dual.master.fold, dual.master.entries.cells
+    share = np.bincount(fold.group, fold.scored)[fold.group]
+    arm = distinct([fold.level, fold.group - _first_group(fold)], len(share))[1]
+    adjusted = fold.scored / share * np.bincount(fold.stratum, fold.scored)[fold.stratum] * fold.comparable
+    within = dual.typed - (np.bincount(fold.group, fold.scored * dual.typed)[fold.group]) / share
+    adjusted, plain = (each[cells.row] * cells.share + 1e-300 for each in (adjusted, fold.plain * fold.comparable))
+    arm, gain = arm[cells.row], (within * share / np.bincount(fold.stratum, fold.scored)[fold.stratum])[cells.row]
+    kind = distinct([arm, cells.cell], len(arm))[1]
+    worth = (np.bincount(kind, adjusted * gain) / np.bincount(kind, adjusted))[kind]
+    return float(worth @ (adjusted / np.bincount(arm, adjusted)[arm] - plain / np.bincount(arm, plain)[arm]))
+
+
+def _first_group(fold: Fold) -> Floats:
+    """For each row, the first group of its stratum and level."""
+    first, place = distinct([fold.stratum, fold.level], len(fold.group))
+    least = np.full(len(first), fold.group.max())
+    np.minimum.at(least, place, fold.group)
+    return least[place]
+
+
+def contradicted(programme: Programme, seed: int) -> Generator[None, None, bool]:
+    """Whether duals that sought only misfit find more than sampling noise explains.
+
+    If the data fit, the bound on a payoff of zero is zero or more. A dual from all the rows is allowed for having
+    picked the worst of many directions, by Scheffé's method. Those from halves are tested on the other halves.
+    """
+    strata, data = programme.strata, programme.data
+    nothing = Objective(programme, np.zeros(len(programme.entries.type)), np.zeros(len(data)), "fit", seed)
+
+    def variance(dual: Scored) -> float:
+        # A small group may by chance show one value only, so one row at the far end is allowed for.
+        error, charges, fold = dual.error(programme), dual.optimum.charges, dual.master.fold
+        reach = np.ptp(charges, axis=1)[dual.master.kind] if charges.size else np.zeros(len(data))
+        mass = np.bincount(fold.group, data.weight)[fold.group]
+        return error.spread**2 + error.variance + float(data.weight @ (reach**2 / (mass * data.size + 1))) / data.size
+
+    halves = []
+    for fold in strata.folds:
+        halves.append((yield from nothing.on(fold)))
+    misfit = -_mean_bound(halves) - FIT_SLACK * strata.fitted
+    if misfit > -special.ndtri(FALSE_ALARMS / 2) * math.sqrt(np.mean([variance(each) for each in halves])) + 1e-9:
+        return True
+    if not strata.whole:
+        return False
+    whole = yield from nothing.on(strata.whole)
+    freedom = len(whole.master.unit_kind) - strata.whole.group.max() - 1 if programme.reduction.constrained else len(whole.optimum.multipliers)
+    return -whole.bound > math.sqrt(special.chdtri(max(freedom, 1), FALSE_ALARMS / 2) * variance(whole)) + 1e-9

@@ -1,0 +1,226 @@
+"""The primal solution as a Pyro model.
+
+The hypernetwork turns the shared latent site into a response type, and into one row of the data for each level of the
+instruments. Those rows agree with the type, and the response nets read their values off them. So the model reproduces
+the data, and no outcome depends on an instrument except through the treatment.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import scipy
+import torch
+from numpy.typing import NDArray
+
+from pyrobound.compiler.fitted import Draw, Lookup, flatten, uniform
+from pyrobound.compiler.model import Latent, Mechanism, Part, Tensors, natural
+from pyrobound.data import Data, Floats, Ints, Values
+from pyrobound.fitting.sampler import InverseCDF
+from pyrobound.graphs.factors import causal_order
+from pyrobound.graphs.mixed import unused_name
+from pyrobound.problem import Problem
+from pyrobound.programme.building import Programme
+from pyrobound.programme.constraints import chain_order
+from pyrobound.programme.scores import Scored
+from pyrobound.query.expressions import evaluate_under
+from pyrobound.rowwise.rules import Rule
+from pyrobound.rowwise.witness import Anchor, extend
+
+
+@dataclass(frozen=True, eq=False)
+class Deal:
+    """What each unit was dealt. `rows` and `matched` have one line for each level; the largest level is first."""
+
+    shape: torch.Size
+    context: Ints  # the row that gives its instruments and controls
+    fold: Ints
+    type: Ints
+    rows: Ints
+    matched: NDArray[np.bool_]  # false where the row disagrees with the type, as no row of that level has it
+    anchors: dict[str, list[Anchor]] = field(default_factory=dict)
+
+    @property
+    def first(self) -> Ints:
+        return self.rows[0]
+
+
+class Locator:
+    """The row of the data that has a unit's values of some columns, or the nearest ones after an intervention."""
+
+    def __init__(self, data: Data, names: tuple[str, ...]) -> None:
+        self.data, self.names = data, names
+
+    @cached_property
+    def _tree(self) -> scipy.spatial.KDTree:
+        return scipy.spatial.KDTree(self.data.features(self.names))
+
+    def __call__(self, found: Values, context: Ints) -> Ints:
+        moved = np.zeros(len(context), bool)
+        for name in self.names:
+            moved |= found[name] != self.data.values[name][context]
+        if not moved.any():
+            return context
+        row, values = context.copy(), {name: found[name][moved] for name in self.names}
+        features, again = np.unique(self.data.features(self.names, values), axis=0, return_inverse=True)
+        row[moved] = self._tree.query(features)[1][again]
+        return row
+
+
+class Conditional:
+    """Weighted draws among the items that have a key."""
+
+    def __init__(self, keys: Ints, weight: Floats) -> None:
+        self._keys, group = np.unique(keys, return_inverse=True)
+        self._sampler = InverseCDF(group, weight + 1e-300)
+
+    def draw(self, keys: Ints, chance: Floats) -> tuple[Ints, NDArray[np.bool_]]:
+        """An item for each key, and whether any item has that key."""
+        group = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
+        return self._sampler.draw(group, chance), self._keys[group] == keys
+
+
+class Coupling:
+    """One fold's solution, as a sampler of a type and of a row for each level."""
+
+    def __init__(self, solved: Scored, types: int, levels: Ints) -> None:
+        master, optimum, cells = solved.master, solved.optimum, solved.master.entries.cells
+        self.fold, self.optimum, self.types, self.levels = master.fold, optimum, types, levels
+        self.piece_row, self.piece_unit, weight = cells.row, master.piece_unit, master.fold.trained[cells.row] * cells.share
+        kind_level = np.zeros(len(master.stratum), int)
+        kind_level[master.kind] = master.fold.level
+        stratum, level = (each[master.unit_kind[optimum.unit]] for each in (master.stratum, kind_level))
+        self.count = count = int(levels.max()) + 1
+        keys = [stratum, stratum * count + level, (stratum * count + level) * types + optimum.type]
+        self.in_stratum, self.at_level, self.of_type = (Conditional(key, optimum.mass) for key in keys)
+        self.of_unit, self.pieces = Conditional(optimum.unit, optimum.mass), Conditional(master.piece_unit, weight)
+        self.of_row = Conditional(cells.row, cells.share)
+
+    def __call__(self, context: Ints, located: Ints, chances: Floats) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+        optimum, (for_type, for_unit, for_row) = self.optimum, chances
+        if len(self.levels) == 1:
+            column = self.of_unit.draw(self.piece_unit[self.of_row.draw(context, for_row)[0]], for_type)[0]
+            return optimum.type[column], context[None], np.ones((1, len(context)), bool)
+        stratum = self.fold.stratum[located]
+        drawn, place = self.in_stratum.draw(stratum, for_type)[0], stratum * self.count + self.levels[:, None]
+        column, matched = self.of_type.draw(place * self.types + optimum.type[drawn], for_unit)
+        other, present = self.at_level.draw(place, for_unit)
+        column = np.where(matched, column, np.where(present, other, drawn))
+        return optimum.type[drawn], self.piece_row[self.pieces.draw(optimum.unit[column], for_row)[0]], matched
+
+
+class Dealer(Part):
+    """The hypernetwork. Its site has four numbers: for the type, the observed cells, the rows in them, and the fold."""
+
+    def __init__(self, problem: Problem, programme: Programme, solved: Sequence[Scored]) -> None:
+        super().__init__()
+        data, reduction = programme.data, programme.reduction
+        self.data, self.programme, self.filled, moving = data, programme, data.filled.values, reduction.instruments.moving
+        self.site, self.draw = unused_name("shared", data.columns), Draw(unused_name("context", data.columns), data.weight)
+        self.given = data.ordered([*moving, *reduction.instruments.controls, *reduction.instruments.idle]) * bool(moving)
+        self.controls = Locator(data, reduction.instruments.controls * bool(moving))
+        self.reads, self.instruments = (self.site, *self.controls.names), Locator(data, moving)
+        level = [each.master.fold.level for each in solved]
+        count = max(each.max() for each in level) + 1
+        levels = [np.argsort(-np.bincount(each, data.weight, count), kind="stable") for each in level]
+        self.couplings = [Coupling(*each, len(programme.types), order) for *each, order in zip(solved, levels, strict=True)]
+        self.place = np.array([np.argsort(order)[each] for order, each in zip(levels, level, strict=True)])
+        self.chains = [
+            (sign, order[:, levels[0]])
+            for name, sign in reduction.no_defiers
+            if (order := chain_order(data, reduction, level[0], name)) is not None
+        ]
+        graph = reduction.graph
+        self.order = [name for name in causal_order(graph, list(data.columns)) if name not in self.given]
+        confounded = reduction.treatments - set(moving)
+        first = confounded - graph.descendants(*graph.children(*confounded))
+        later = graph.descendants(*graph.children(*reduction.treatments)) - (graph.ancestors(*first) if moving else set())
+        self.rules = {name: self._rule(problem, name) for name in self.order if name in later}
+        self.order.sort(key=self.rules.__contains__)
+
+    def _rule(self, problem: Problem, name: str) -> Rule:
+        """The variable reads the treatments that reach it, and any parent between that has a limit on its slope."""
+        graph, treatments = self.programme.reduction.graph, self.programme.reduction.treatments
+        rule, moved = Rule.of(problem, name, None, finite=False), graph.descendants(*treatments)
+        reads = graph.intervened(treatments - {name}).ancestors(name) & treatments - {name}
+        reads |= {parent for parent in graph.parents(name) & moved if (name, parent) in problem.restrictions.slopes}
+        return replace(rule, slopes={each: rule.slopes.get(each, (-np.inf, np.inf)) for each in sorted(reads)})
+
+    def forward(self, values: Tensors) -> Deal:
+        shape = values[self.site].shape[:-1]
+        *chances, for_fold = values[self.site].detach().double().numpy().reshape(-1, 4).T
+        context = self.draw(values).ravel() if self.given else self.draw.sampler.draw(np.zeros(len(for_fold), int), chances[1])
+        located = self.controls(flatten(values, self.controls.names, shape), context)
+        fold = (for_fold < self.data.first_half[context]) * (len(self.couplings) - 1)
+        size = len(self.couplings[0].levels), len(fold)
+        deal = Deal(shape, context, fold, np.zeros(len(fold), int), np.zeros(size, int), np.zeros(size, bool))
+        for place, coupling in enumerate(self.couplings):
+            at = np.flatnonzero(fold == place)
+            deal.type[at], deal.rows[:, at], deal.matched[:, at] = coupling(context[at], located[at], np.array(chances)[:, at])
+        self._anchor(deal)
+        return deal
+
+    def _anchor(self, deal: Deal) -> None:
+        """Each response passes through its values in the rows that were dealt, and then through those of the type."""
+        values, types = self.data.values, self.programme.types
+        for name, rule in self.rules.items():
+            deal.anchors[name] = [
+                ({each: values[each][rows] for each in rule.slopes}, np.where(matched, values[name][rows], np.nan))
+                for rows, matched in zip(deal.rows, deal.matched, strict=True)
+            ]
+
+        def run(held: Mapping[str, Any]) -> Values:
+            world = {name: self.filled[name][deal.context] for name in self.given}
+            world |= {name: np.broadcast_to(level, len(deal.type)) for name, level in held.items()}
+            for name in (each for each in self.order if each not in held):
+                world[name] = self.respond(name, deal, world)
+            return world
+
+        for outcome, value in zip(types.outcomes, types.values, strict=True):
+            if outcome.name in self.rules:
+                world = run({name: evaluate_under(level, run) for name, level in outcome.settings})
+                parents = {each: world[each] for each in self.rules[outcome.name].slopes}
+                deal.anchors[outcome.name].append((parents, value[deal.type]))
+
+    def inputs(self, name: str) -> dict[str, str]:
+        """The key of each value that a response reads. No intervention on an instrument reaches what it does not cause."""
+        if name in self.rules:
+            return {each: each for each in self.rules[name].slopes}
+        causes = self.programme.reduction.graph.ancestors(name)
+        return {each: each if each in causes else natural(each) for each in self.instruments.names}
+
+    def respond(self, name: str, deal: Deal, given: Values) -> Floats:
+        if name in self.rules:
+            return extend(self.rules[name], deal.anchors[name], given, self.filled[name][deal.first])
+        by_level = self.filled[name][deal.rows]
+        if name == self.programme.reduction.treatment:
+            for sign, (others, value) in self.chains:
+                for chain in np.unique(others):
+                    order = np.flatnonzero(others == chain)[np.argsort(sign * value[others == chain])]
+                    by_level[order] = np.maximum.accumulate(by_level[order])
+        place = self.place[deal.fold, self.instruments(given, deal.context)]
+        return by_level[place, np.arange(len(place))]
+
+
+class Response(Part):
+    def __init__(self, dealer: Dealer, name: str) -> None:
+        super().__init__()
+        self.respond, self.name, self.keys = dealer.respond, name, dealer.inputs(name)
+        self.reads = tuple(self.keys.values())
+
+    def forward(self, deal: Deal, values: Tensors) -> torch.Tensor:
+        found = flatten(values, self.reads, deal.shape)
+        given = {name: found[key] for name, key in self.keys.items()}
+        return torch.as_tensor(self.respond(self.name, deal, given)).reshape(deal.shape)
+
+
+def head(problem: Problem, programme: Programme, solved: Sequence[Scored]) -> tuple[Dealer, list[Latent], list[Mechanism]]:
+    """The latent sites and the mechanisms of the variables that the programme speaks for."""
+    dealer = Dealer(problem, programme, solved)
+    latents = [uniform(dealer.site, 4), *([uniform(dealer.draw.reads[0], 1)] if dealer.given else [])]
+    mechanisms = [Mechanism(name, dealer.draw, Lookup(dealer.filled[name])) for name in dealer.given]
+    return dealer, latents, mechanisms + [Mechanism(name, dealer, Response(dealer, name)) for name in dealer.order]
