@@ -17,6 +17,8 @@ from pyrobound.estimated.chain import Chain
 from pyrobound.graphs.identify import hedge
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.problem import Problem
+from pyrobound.programme.reduction import potential_outcomes, reduce
+from pyrobound.programme.strata import cell_by_cell
 from pyrobound.query import Apply, Expression, Mean, Query, Var, evaluate, variables
 from pyrobound.query.expressions import conjuncts
 from pyrobound.solution import Interval, Unsuitable
@@ -51,6 +53,9 @@ def restate(problem: Problem) -> Restated:
     moved = problem.graph.descendants(*problem.treatments) | problem.data.incomplete
     events, notes = conjuncts(mean.given), []
     early = [each for each in events if not any(part.settings or part.name in moved for part in variables(each))]
+    late = _on_compliers(problem, mean.expression, [each for each in events if not any(each is at for at in early)])
+    if early and late is None and _are_controls(problem, {each.name for event in early for each in variables(event)}):
+        return Restated(problem)
     if early:
         whole, problem = problem, _among(problem, functools.reduce(operator.and_, early))
         notes += [
@@ -85,6 +90,14 @@ def _as_factor(problem: Problem) -> Restated | None:
     except Unsuitable:
         return None
     return Restated(weighted, written=functools.partial(_written, data, 0 * chosen, chosen / share))
+
+
+def _are_controls(problem: Problem, names: set[str]) -> bool:
+    """Whether the programme's strata hold these fixed. A condition on them is then a weight, and all rows teach the fits."""
+    outcomes = potential_outcomes(problem.graph, [problem.encoded.expression])  # type: ignore[attr-defined]
+    found = reduce(problem, problem.graph, outcomes)
+    controls = found.instruments.controls
+    return bool(found.treatment and found.instruments.moving) and names <= set(controls) and not cell_by_cell(problem.data, controls)
 
 
 def _all(events: Sequence[Expression]) -> Expression | None:

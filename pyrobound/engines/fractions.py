@@ -58,9 +58,9 @@ class Secants:
 
     def bound(self, get: Callable[[Solution], Interval]) -> float:
         """What the trials prove, when each of them is read in this way."""
-        least = get(self.bottoms).lower
+        (least, most), zero = get(self.bottoms), ZERO * self.size
         return min(
-            guess if height <= ZERO * self.size else guess + height / least if least > ZERO else math.inf
+            guess + (height / most if height < -zero else 0 if height <= zero else height / least if least > ZERO else math.inf)
             for (guess, _), height in zip(self.steps, self.heights(get), strict=True)
         )
 
@@ -95,9 +95,11 @@ def _seek(
     for _ in range(MOST_SECANTS if tops.stopped == "converged" else FEW_SECANTS):
         found.steps.append((guess, (yield from bound(sign * guess))))
         heights, left = found.heights(attrgetter("answer")), found.bound(attrgetter("answer")) - guess
-        if math.isinf(heights[-1]) or heights[-1] <= ZERO * size:
+        # Duals from other rows need not be convex in t, so a secant can pass the root. The next then comes back.
+        passed = heights[-1] < -ROUGHLY * size and len(heights) > 1 and min(heights[:-1]) > 0
+        if math.isinf(heights[-1]) or (heights[-1] <= ZERO * size and not passed):
             break
-        if not found.sharp and min(left, sign * limit - guess) <= ROUGHLY * size / most:
+        if not (found.sharp or passed) and min(left, sign * limit - guess) <= ROUGHLY * size / most:
             break
         slope = (heights[-2] - heights[-1]) / (guess - found.steps[-2][0]) if len(heights) > 1 else 1.5 * most
         if slope <= ZERO * most:

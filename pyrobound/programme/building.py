@@ -29,6 +29,8 @@ ROOT_ROWS_PER_KNOT, FEWEST_KNOTS, MOST_KNOTS = 2.5, 3, 25
 BINS_PER_KNOT = 2
 # No more types than the first are listed, and no more pairs of a cell and a type than the second.
 MOST_TYPES, MOST_PAIRS = 2**14, 2**24
+# Where rows allow many different intervals, this many are told apart for each knot.
+CELLS_PER_KNOT = 4
 # A further level of the treatment joins the types while that leaves them this few.
 FEW_TYPES = 1024
 # A function of the controls that the query reads splits the fitted strata into at most this many parts.
@@ -112,25 +114,28 @@ def choose_types(problem: Problem, reduction: Reduction, strata: Strata, units: 
     levels = [len(data.columns[name].levels) for name in reduction.responses if not strata.fitted]
     count = max([count if groups else MOST_KNOTS, *(each for each in levels if each <= MOST_KNOTS)])
 
-    def tried(outcomes: Sequence[Var], count: int, most: int) -> tuple[Types, Cells] | None:
+    def tried(outcomes: Sequence[Var], count: int, joint: bool) -> tuple[Types, Cells] | None:
         found = grids(outcomes, count)
-        if math.prod(len(found[each.name]) for each in outcomes) > most:
+        if math.prod(len(found[each.name]) for each in outcomes) > (FEW_TYPES if joint else MOST_TYPES):
             return None
         types = Types.of(sorted(outcomes, key=reduction.order), found, units)
         cells = Cells.of(types, [units.span(each) for each in types.outcomes], len(data))
         if cells.ends.shape[2] * len(types) > MOST_PAIRS:
             return None
-        # Like cells can share a row of the programme, but a few to each knot must stay apart.
-        width = cells.allowed(types).sum(1)
-        columns = groups * min(width.sum(), 4 * count * width.mean() + width.max())
-        return (types, cells) if columns <= MOST_COLUMNS * (1 + 3 * types.exact) or count == 2 else None
+        width, room = cells.allowed(types).sum(1), MOST_COLUMNS * (1 + 3 * types.exact) / max(groups, 1e-9)
+        if width.sum() <= room:
+            return types, cells
+        # Like cells can share a row of the programme, if a few to each knot stay apart and the duals have few terms.
+        merged = not joint and len(width) > CELLS_PER_KNOT * count * len(outcomes)
+        merged &= CELLS_PER_KNOT * count * width.mean() <= room
+        return (replace(types, joint=False), cells) if merged or (count == 2 and not joint) else None
 
-    while (found := tried(outcomes, count, MOST_TYPES)) is None:
+    while (found := tried(outcomes, count, False)) is None:
         if count == 2:
             raise Unsuitable("its programme would have too many response types")
         count = max(count * 3 // 4, 2)
     for further in further_outcomes(problem, reduction):
-        if (more := tried([*outcomes, *further], count, FEW_TYPES)) is None:
+        if (more := tried([*outcomes, *further], count, True)) is None:
             break
         outcomes, found = [*outcomes, *further], more
     return found
@@ -154,10 +159,3 @@ def build(problem: Problem, reduction: Reduction, units: Units, query: Terms, li
 
 def no_population(data: Data, entries: Entries) -> Population:
     return Population(sparse.csr_array((0, len(entries.type))), np.zeros((0, len(data))))
-
-
-def rows_in_use(master: Master, unit: Ints) -> Ints:
-    """A row of the data for each of these units."""
-    rows = np.zeros(len(master.unit_kind), int)
-    rows[master.piece_unit] = master.entries.cells.row
-    return rows[unit]

@@ -8,6 +8,7 @@ level. Tan's model limits the ratio between the treated and the untreated, since
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -54,19 +55,19 @@ def treatment_levels(data: Data, reduction: Reduction) -> Ints:
 
 def constraints(data: Data, reduction: Reduction, types: Types, fold: Fold, rows: Ints, had: Ints) -> Iterator[Constraint]:
     """`rows` holds one of each kind, and `had` their levels of the treatment."""
-    stratum, level, comparable, each = fold.stratum[rows], fold.level[rows], fold.comparable[rows], np.arange(len(types))
-    for lower, higher in _neighbours(stratum, level, comparable):
-        yield Constraint(lower, higher, each, equal=True)
+    stratum, level, comparable = fold.stratum[rows], fold.level[rows], fold.comparable[rows]
+    labels = types.labels(range(len(types.outcomes)))
+    for (lower, higher), label in itertools.product(_neighbours(stratum, level, comparable), labels):
+        yield Constraint(lower, higher, label, equal=True)
     for name, sign in reduction.no_defiers:
         if (order := chain_order(data, reduction, fold.level, name)) is not None:
             others, place = order[:, level]
             for lower, higher in _neighbours(distinct([stratum, others], len(rows))[1], sign * place, comparable):
-                for chain in np.unique(others[lower]):
-                    inside = others == chain
-                    yield from (Constraint(lower & inside, higher & inside, each, had > cut) for cut in range(had.max()))
+                for chain, cut, label in itertools.product(np.unique(others[lower]), range(had.max()), labels):
+                    yield Constraint(lower & (others == chain), higher & (others == chain), label, had > cut)
     if reduction.gamma is not None:
-        label = types.alike_in(at for at, outcome in enumerate(types.outcomes) if reduction.treatment in dict(outcome.settings))
-        for at in np.unique(level):
+        under = (place for place, each in enumerate(types.outcomes) if reduction.treatment in dict(each.settings))
+        for at, label in itertools.product(np.unique(level), types.labels(under)):
             treated, untreated = (fold.limited[rows] & (level == at) & (had == arm) for arm in (1, 0))
             yield Constraint(treated, untreated, label, factor=reduction.gamma)
             yield Constraint(untreated, treated, label, factor=reduction.gamma)

@@ -25,10 +25,11 @@ import numpy as np
 from scipy import sparse
 
 from pyrobound.data import Data, Floats, Ints, distinct
-from pyrobound.fitting.partition import partition
+from pyrobound.fitting.partition import indicators, partition
 from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.programme.constraints import constraints, treatment_levels
 from pyrobound.programme.reduction import Reduction
+from pyrobound.programme.smoothing import shrink
 from pyrobound.programme.strata import Fold
 from pyrobound.programme.types import Cells, Types
 from pyrobound.simplex import Simplex
@@ -43,6 +44,8 @@ LEAST_MASS = 1e-4
 TOLERANCE = 1e-7
 # The cap on the dual of a row on the population, in spreads of the payoff. It is far above what any needs.
 POPULATION_PENALTY = 20.0
+# A robust dual allows for each cell's share being off by this many of its standard errors.
+ROBUSTNESS = 0.25
 
 
 @dataclass(frozen=True, eq=False)
@@ -123,24 +126,26 @@ class Master:
         self, data: Data, reduction: Reduction, types: Types, entries: Entries, population: Population, fold: Fold
     ) -> None:
         self.entries, self.population, self.fold, self._types = entries, population, fold, len(types)
+        self.exact = types.exact
         had, cells = treatment_levels(data, reduction), entries.cells
         rows, self.kind = distinct([fold.stratum, fold.level, had, fold.comparable, fold.limited], len(data))
-        self.stratum, self._kind_mass = fold.stratum[rows], np.bincount(self.kind, fold.trained)
-        found = list(constraints(data, reduction, types, fold, rows, had[rows]))
-        self._coefficients = [each.coefficients(self.stratum, self._kind_mass) for each in found]
-        self._constraints = [each for each, at in zip(found, self._coefficients, strict=True) if at.any()]
-        self._coefficients = [each for each in self._coefficients if each.any()]
+        self.stratum, self.level = fold.stratum[rows], fold.level[rows]
         # A case is a kind and a profile. It has one score.
         first, self._case = distinct([self.kind[cells.row], entries.profile], len(cells.row))
         self._case_kind, self._case_profile = self.kind[cells.row[first]], entries.profile[first]
-        mass = np.bincount(self._case, fold.trained[cells.row] * cells.share)
-        unit, case = self._units(mass)
-        self.piece_unit, self.unit_kind, self.merged = unit[self._case], self._case_kind[case], len(case) < len(unit)
-        self._entry, self._starts = spread(entries.starts, self._case_profile[case])
-        self._unit = np.arange(len(case)).repeat(np.diff(self._starts))
-        self._mass = np.bincount(unit, mass) * len(case)
+        family = distinct([each[rows] for each in (fold.block, fold.level, fold.comparable, fold.limited)], len(rows))[1]
+        profile, mass = self._units(family, had[rows], np.bincount(self._case, fold.trained[cells.row] * cells.share), reduction)
+        if fold.centres is not None:
+            mass = self._shrunk(mass, family[self.unit_kind], data.size / 2)
+        self._entry, self._starts = spread(entries.starts, profile)
+        self._unit, self._mass = np.arange(len(mass)).repeat(np.diff(self._starts)), mass * len(mass)
         if fold.trained is not fold.scored:
             self._mass = np.maximum(self._mass, LEAST_MASS)
+        self._kind_mass = np.bincount(self.unit_kind, self._mass) / len(mass)
+        found = constraints(data, reduction, types, fold, rows, had[rows])
+        pairs = [(each, at) for each in found if (at := each.coefficients(self.stratum, self._kind_mass)).any()]
+        self._constraints, self._coefficients = [each for each, _ in pairs], [each for _, each in pairs]
+        self._group, self._trained_rows = fold.group[rows][self.unit_kind], data.rows / 2
         self._solvers: dict[object, tuple[Simplex, list[Ints]]] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -150,16 +155,37 @@ class Master:
     def free(self) -> bool:
         return not (self._constraints or len(self.population.observed))
 
-    def _units(self, mass: Floats) -> tuple[Ints, Ints]:
-        """Each case's unit, and the case that stands for each unit."""
-        width, every = np.diff(self.entries.starts)[self._case_profile], np.arange(len(mass))
-        most = (MOST_COLUMNS if self._constraints else min(MOST_PRICED, MOST_UNITS * width.mean())) / width.mean()
-        if self.free or len(mass) <= most:
-            return every, every
-        points, weight = self.entries.points[self._case_profile], mass + 1e-9 / len(mass)
-        unit = partition(points, weight, most, start=distinct([self._case_kind, width == width.max()], len(mass))[1])
-        middle = np.arange(unit.max() + 1)
-        return unit, InverseCDF(unit, weight).draw(middle, (middle + 0.5) * (5**0.5 - 1) / 2 % 1)
+    def _units(self, family: Ints, had: Ints, mass: Floats, reduction: Reduction) -> tuple[Ints, Floats]:
+        """Each unit's profile and mass. The strata of a family have the same cells, and a unit is a kind and a cell."""
+        arm, kind = distinct([family, had], len(had))[1], self._case_kind
+        first, cell = distinct([arm[kind], self._case_profile], len(kind))
+        cell_arm, profile, weight = arm[kind[first]], self._case_profile[first], np.bincount(cell, mass) + 1e-9 / len(first)
+        width = np.diff(self.entries.starts)[profile]
+        room = MOST_COLUMNS * (1 + 3 * self.exact) if reduction.constrained else min(MOST_PRICED, MOST_UNITS * width.mean())
+        share = room / (width @ np.bincount(arm)[cell_arm])
+        self.merged = share < 1 and (reduction.constrained or bool(len(self.population.observed)))
+        if self.merged:
+            start = distinct([cell_arm, width == width.max()], len(width))[1]
+            label = partition(self.entries.points[profile], weight, share * len(first), start)
+            each = np.arange(label.max() + 1)
+            chosen = InverseCDF(label, weight).draw(each, (each + 0.5) * (5**0.5 - 1) / 2 % 1)
+            cell, cell_arm, profile = label[cell], cell_arm[chosen], profile[chosen]
+        self.unit_cell, starts = spread(np.searchsorted(cell_arm, np.arange(arm.max() + 2)), arm)
+        self.unit_kind = np.arange(len(arm)).repeat(np.diff(starts))
+        unit = starts[kind] + cell - self.unit_cell[starts[kind]]
+        self.piece_unit = unit[self._case]
+        return profile[self.unit_cell], np.bincount(unit, mass, len(self.unit_cell))
+
+    def _shrunk(self, mass: Floats, family: Ints, rows: float) -> Floats:
+        assert self.fold.centres is not None
+        found = np.zeros(len(mass))
+        for inside in (np.flatnonzero(family == each) for each in np.unique(family)):
+            strata, stratum = np.unique(self.stratum[self.unit_kind[inside]], return_inverse=True)
+            cell = np.unique(self.unit_cell[inside], return_inverse=True)[1]
+            table = np.zeros((len(strata), cell.max() + 1))
+            table[stratum, cell] = mass[inside] * rows + 1e-12
+            found[inside] = shrink(table, self.fold.centres[strata])[stratum, cell] / rows
+        return found
 
     @cached_property
     def _rows(self) -> tuple[sparse.csc_array, Ints]:
@@ -180,22 +206,32 @@ class Master:
         units = sparse.csc_array((np.ones(len(self._unit)), self._unit, np.arange(len(self._unit) + 1)))
         return sparse.vstack([units, self._rows[0], self.population.typed[:, self._entry]], format="csc")
 
-    def _start(self) -> Simplex:
-        """The rows, with a column that breaks each, and one that is its slack or breaks it the other way."""
+    def _start(self, robust: bool) -> Simplex:
+        """The rows, with a column that breaks each, and one that is its slack or breaks it the other way.
+
+        Further columns let each unit's mass move within its group, by its sampling error if the solve is `robust`.
+        """
         solver, units, rows = Simplex(), len(self._mass), self._matrix.shape[0]
-        wanted = -self.population.observed @ self.fold.trained * units
-        solver.add_rows(np.concatenate([self._mass, np.zeros(len(self._rows[1])), wanted]))
+        wanted, groups = -self.population.observed @ self.fold.trained * units, int(self._group.max()) + 1
+        solver.add_rows(np.concatenate([self._mass, np.zeros(len(self._rows[1])), wanted, np.zeros(groups)]))
         slacks = sparse.eye_array(rows, rows - units, k=-units)
         solver.add_columns(np.zeros(2 * (rows - units)), sparse.hstack([-slacks, slacks], format="csc"))
+        moves = sparse.vstack([sparse.eye_array(rows, units), indicators(self._group).T])
+        one = units / self._trained_rows
+        noise = robust * ROBUSTNESS * np.sqrt(one * (self._mass + one))
+        solver.add_columns(np.zeros(2 * units), sparse.hstack([moves, -moves], format="csc"), np.tile(noise, 2))
         return solver
 
-    def solve(self, payoff: Floats, penalty: float, name: object) -> Generator[None, None, Optimum]:
-        """`payoff` is by entry, with a spread of about one. A solve starts from the last that had this `name`."""
+    def solve(self, payoff: Floats, penalty: float, name: str, robust: bool) -> Generator[None, None, Optimum]:
+        """`payoff` is by entry, with a spread of about one. A solve starts from the last that had this `name`.
+
+        A `robust` dual does best on the worst table within noise of this one. It is for scoring other rows.
+        """
         gain, units = payoff[self._entry], len(self._mass)
         best = _best(gain, self._starts, 1)
         if self.free:
             return self._optimum(gain, best, self._mass, np.zeros(0), np.zeros((2, 0)), np.zeros((2, 0)))
-        solver, added = self._solvers.pop(name, None) or (self._start(), [])
+        solver, added = self._solvers.pop((name, robust), None) or (self._start(robust), [])
         constraint, populations = self._rows[1] // ((self.stratum.max() + 1) * self._types), len(self.population.observed)
         prices = np.append(np.full(len(constraint), penalty), np.full(populations, POPULATION_PENALTY))
         equal = np.append(np.array([each.equal for each in self._constraints], bool)[constraint], np.zeros(populations))
@@ -206,16 +242,17 @@ class Master:
                 solver.add_columns(gain[wanted], self._matrix[:, wanted])
                 added.append(wanted)
             columns = np.concatenate(added)
-            solver.set_gains(np.append(-prices, gain[columns]))
+            solver.set_gains(np.concatenate([-prices.ravel(), np.zeros(2 * units), gain[columns]]))
             masses, duals = solver.solve()
+            duals = duals[: self._matrix.shape[0]]
             reduced = gain - self._matrix.T @ duals
             reduced[columns] = 0
             wanted = _best(reduced, self._starts, NEW_COLUMNS) if reduced.max() > TOLERANCE else columns[:0]
             if not len(wanted := wanted[reduced[wanted] > TOLERANCE]):
                 break
-        self._solvers[name] = solver, added
+        self._solvers[name, robust] = solver, added
         duals, slacks = np.where(equal, duals[units:], np.maximum(duals[units:], 0)), masses[: prices.size].reshape(2, -1)
-        return self._optimum(gain, columns, masses[prices.size :], duals, slacks, prices)
+        return self._optimum(gain, columns, masses[prices.size + 2 * units :], duals, slacks, prices)
 
     def _optimum(self, gain: Floats, columns: Ints, masses: Floats, duals: Floats, slacks: Floats, prices: Floats) -> Optimum:
         order = np.argsort(columns)
@@ -233,9 +270,15 @@ class Master:
             for side in (each.left, each.right):
                 total, size = (np.bincount(self.stratum, side * at)[self.stratum] for at in (paid, self._kind_mass))
                 dilution += side * total / np.maximum(size, 1e-300)
+        # The constraints hold in each stratum whatever its size, so only the shares within it count.
+        dilution -= (np.bincount(self.stratum, self._kind_mass * dilution) / np.bincount(self.stratum, self._kind_mass))[self.stratum]
         slacks = slacks * (prices > 0) / len(self._mass)
         value, paid = float(masses @ gain[columns]), float((slacks * prices).sum())
         return Optimum(unit, types, masses, value, charges, duals[count:], dilution, float(slacks.sum()), paid)
+
+    def rows_of(self, unit: Ints) -> Ints:
+        """A row of the data that has each unit's payoffs."""
+        return self.entries.row[self._entry[self._starts[unit]]]
 
     @cached_property
     def _case_entries(self) -> tuple[Ints, Ints, Ints]:
@@ -248,7 +291,7 @@ class Master:
         net = (payoff - optimum.multipliers @ self.population.typed)[entry]
         if optimum.charges.size:
             net -= optimum.charges[kind, self.entries.type[entry]]
-        return self.entries.by_row(np.maximum.reduceat(net, starts)[self._case])
+        return self.entries.by_row(np.maximum.reduceat(net, starts)[self._case]) + optimum.dilution[self.kind]
 
 
 def _best(values: Floats, starts: Ints, count: int) -> Ints:

@@ -23,7 +23,7 @@ from pyrobound.uncertainty.groups import error_within
 # The cap on a dual, in spreads of the payoff. It is far above what any needs, so the data are matched if they can be.
 PENALTY = 20.0
 # A dual that is found on half of the rows has a lower cap, which keeps its noise on the other half small.
-HALF_PENALTY = 2.0
+HALF_PENALTY = 1.0
 # Where constraints tie, one split of the rows is noisy. A programme with at most this many entries gets more.
 SMALL_PROGRAMME, SPLITS = 2000, 6
 # With fitted propensities, error in the fit alone can break the constraints by about this much.
@@ -51,7 +51,7 @@ class Scored:
         means = (np.bincount(fold.group, weight * self.typed) / np.bincount(fold.group, weight))[fold.group]
         varies = (np.bincount(fold.group, np.abs(self.typed - means)) > 1e-12)[fold.group]
         within = error_within(data, fold.group, weight * varies, weight * (self.typed - means))
-        return within + Error.of_mean(data, means + self.optimum.dilution[self.master.kind] + self.observed)
+        return within + Error.of_mean(data, means + self.observed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,27 +68,25 @@ class Objective:
         observed = self.observed - optimum.multipliers @ master.population.observed
         return Scored(master, optimum, master.scores(self.typed, optimum), observed)
 
-    def on(self, fold: Fold) -> Generator[None, None, Scored]:
-        master, penalty = self.programme.master(fold), PENALTY if fold is self.programme.strata.whole else HALF_PENALTY
-        return self.score(master, (yield from master.solve(self.typed, penalty if self.typed.any() else 1.0, self.name)))
+    def on(self, fold: Fold, robust: bool = True) -> Generator[None, None, Scored]:
+        master, whole = self.programme.master(fold), fold is self.programme.strata.whole
+        penalty = (PENALTY if whole else HALF_PENALTY) if self.typed.any() else 1.0
+        return self.score(master, (yield from master.solve(self.typed, penalty, self.name, robust and not whole)))
 
     def solve(self) -> Generator[None, None, Maximum]:
-        strata, held_out = self.programme.strata, []
-        whole = (yield from self.on(strata.whole)) if strata.whole else None
-        for fold in strata.folds if self.programme.cross_fitted else ():
+        primal, held_out = [], []
+        for master in self.programme.primal:
+            primal.append((yield from self.on(master.fold, robust=False)))
+        for fold in self.programme.strata.folds if self.programme.cross_fitted else ():
             held_out.append((yield from self.on(fold)))
-        return Maximum(self, whole, held_out)
+        return Maximum(self, primal, held_out)
 
 
 @dataclass(frozen=True, eq=False)
 class Maximum:
     objective: Objective
-    whole: Scored | None
+    primal: Sequence[Scored]
     held_out: Sequence[Scored]
-
-    @property
-    def primal(self) -> Sequence[Scored]:
-        return [self.whole] if self.whole else self.held_out
 
     @property
     def attained(self) -> float:
@@ -102,13 +100,13 @@ class Maximum:
     @property
     def bound(self) -> float:
         """A dual that is scored on its own rows has fitted their noise, so the held-out bound stands if it is wider."""
-        own = [self.whole.bound + self.whole.optimum.paid] if self.whole else []
+        own = [each.bound + each.optimum.paid for each in self.primal if self.objective.programme.strata.whole]
         return max([*own, *([_mean_bound(self.held_out)] if self.held_out else [])])
 
     def rechecked(self) -> float:
         """The bound, worked out afresh from the duals and the rows."""
-        whole, *held_out = (at and self.objective.score(at.master, at.optimum) for at in (self.whole, *self.held_out))
-        return Maximum(self.objective, whole, list(filter(None, held_out))).bound
+        again = ([self.objective.score(at.master, at.optimum) for at in each] for each in (self.primal, self.held_out))
+        return Maximum(self.objective, *again).bound
 
     @cached_property
     def duals(self) -> Sequence[Scored]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Generator, Mapping
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -20,7 +20,7 @@ from pyrobound.fitting.overlap import overlap_note
 from pyrobound.fitting.regressions import MeanAndResidual
 from pyrobound.graphs.identify import hedge
 from pyrobound.problem import Problem
-from pyrobound.programme.building import Programme, build, rows_in_use
+from pyrobound.programme.building import Programme, build
 from pyrobound.programme.constraints import chain_order
 from pyrobound.programme.downstream import Downstream
 from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, Terms
@@ -129,7 +129,7 @@ class Solved:
         ends = list(found)
         for side, (end, maximum) in enumerate(self.maxima.items()):
             for master, optimum in ((each.master, each.optimum) for each in maximum.primal):
-                paid = self.payoff(rows_in_use(master, optimum.unit), optimum.type, finite=False)[side]
+                paid = self.payoff(master.rows_of(optimum.unit), optimum.type, finite=False)[side]
                 if not (SIGNS[end] * paid < math.inf).all():
                     ends[side] = SIGNS[end] * math.inf
         return Interval(*ends)
@@ -137,10 +137,11 @@ class Solved:
     def recheck(self) -> Interval:
         return self._unbounded(self._interval([each.rechecked() for each in self.maxima.values()]))
 
-    def witness(self, end: End, whole: bool = True) -> CausalModel:
+    def witness(self, end: End, whole: bool = True, mixed: Sequence[float] = (0.0, 0.0)) -> CausalModel:
         """With `whole`, it also has the variables that the query cannot see."""
-        problem = self.problem
-        dealer, latents, mechanisms = head(problem, self.programme, self.maxima[end].primal)
+        problem, side = self.problem, ENDS.index(end)
+        solved = [*self.maxima[end].primal, *self.maxima[ENDS[1 - side]].primal]
+        dealer, latents, mechanisms = head(problem, self.programme, solved, mixed[side])
         more, later = self.downstream.mechanisms(dealer, end) if self.downstream else ([], [])
         for kernel in self._bystanders if whole else ():
             latent, mechanism = kernel_mechanism(problem, kernel)
@@ -191,8 +192,12 @@ class Solved:
         broken = self.broken * (self.broken > ROUNDED)
         inner = self._inner(faithful=not reduction.outcomes or (exact and not fitted and not broken))
         bounds = self._interval([each.bound for each in self.maxima.values()])
-        limits = problem.span(problem.expression)
-        answer = self._unbounded(Interval(*np.clip(bounds, *limits)).hull(inner))
+        bounds, mixed = Interval(*np.clip(bounds, *problem.span(problem.expression))), [0.0, 0.0]
+        if not (strata.whole or downstream) and inner.lower < inner.upper:
+            # Noise in a table can take its solution past the held-out bound. A mix with the other end's is as valid.
+            reached = np.clip(bounds.hull(), *inner)
+            inner, mixed = Interval(*reached.tolist()), (np.abs(reached - inner) / np.ptp(inner)).tolist()
+        answer = self._unbounded(bounds.hull(inner))
         gaps = bool(downstream and (downstream.lacking or downstream.unknown.any()))
         identified = self._identified()
         allowed = saturated(problem, reduction, plan.context(problem.treatment).values() if plan else ())
@@ -212,7 +217,7 @@ class Solved:
             outer=widest(problem).hull(answer) if fitted else answer,
             status=status,
             stopped="converged",
-            witness=self.witness,
+            witness=functools.partial(self.witness, mixed=mixed),
             identified=identified,
             sampling=Around(answer, self._errors),
             recheck=functools.partial(widest, problem) if fitted else self.recheck,

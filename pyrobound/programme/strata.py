@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from pyrobound.data import Data, Floats, Ints, Values, distinct
 from pyrobound.fitting.overlap import lacks_overlap
-from pyrobound.fitting.partition import bins, partition, renumber
+from pyrobound.fitting.partition import bins, indicators, partition, renumber
 from pyrobound.fitting.regressions import fit_law
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import FOLDS, CrossFitting
@@ -58,6 +58,8 @@ class Fold:
     plain: Floats  # the scored rows' own weights
     comparable: NDArray[np.bool_]  # whether the row's level can be set beside the others
     limited: NDArray[np.bool_]  # whether its two levels of the treatment can
+    block: Ints  # the strata of a block differ only in what the regressions predict
+    centres: Floats | None = None  # those predictions, by stratum
 
 
 @dataclass(frozen=True, eq=False)
@@ -125,7 +127,7 @@ def _groups(data: Data, reduction: Reduction, stratum: Ints, level: Ints) -> Int
 
 def _table(data: Data, reduction: Reduction, level: Ints) -> Fold:
     stratum, everyone = data.cells(reduction.instruments.controls)[1], np.ones(len(data), bool)
-    return Fold(stratum, level, _groups(data, reduction, stratum, level), *[data.weight] * 3, everyone, everyone)
+    return Fold(stratum, level, _groups(data, reduction, stratum, level), *[data.weight] * 3, everyone, everyone, stratum)
 
 
 def _parts(data: Data) -> Floats:
@@ -245,11 +247,13 @@ class _Fits:
         offered = renumber(stratum * self.count + level)
         comparable = ~lacking[own] & filled(offered)
         limited = ~unlimited[own] & (np.bincount(offered, ~filled(group)) == 0)[offered]
+        own_shares = _shared_out(trained, offered, scored)
         parts = (
-            _shared_out(self._balanced(each * weight, each, stratum, group, comparable), group, scored)
-            for each in (trained, scored)
+            _shared_out(self._balanced(each * weight, each, stratum, group, comparable), group, shares)
+            for each, shares in ((trained, own_shares), (scored, scored))
         )
-        return Fold(stratum, level, group, *parts, scored / scored.sum(), comparable, limited)
+        centres = (indicators(stratum).T @ (data.weight[:, None] * outlook)) / np.bincount(stratum, data.weight)[:, None]
+        return Fold(stratum, level, group, *parts, scored / scored.sum(), comparable, limited, start, centres)
 
     def _balanced(self, weight: Floats, plain: Floats, stratum: Ints, group: Ints, moved: NDArray[np.bool_]) -> Floats:
         """The weights, moved until each group's mean of the regressions at its level is its whole stratum's.

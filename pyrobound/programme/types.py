@@ -120,6 +120,7 @@ class Types:
     outcomes: tuple[Var, ...]
     grids: Mapping[str, Grid]
     levels: Ints  # by outcome and type
+    joint: bool = True  # whether constraints speak of the outcomes' joint distribution, or of each one's alone
 
     @classmethod
     def of(cls, outcomes: Sequence[Var], grids: Mapping[str, Grid], units: Units) -> Types:
@@ -149,9 +150,10 @@ class Types:
     def exact(self) -> bool:
         return all(each.exact for each in self.grids.values())
 
-    def alike_in(self, outcomes: Iterable[int]) -> Ints:
-        """A label that two types share if they agree on the outcomes at these places."""
-        return distinct(list(self.levels[list(outcomes)]), len(self))[1]
+    def labels(self, outcomes: Iterable[int]) -> list[Ints]:
+        """The ways in which constraints on the outcomes at these places count types together."""
+        levels = list(self.levels[list(outcomes)])
+        return [distinct(levels, len(self))[1]] if self.joint else levels
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,13 +91,12 @@ class Coupling:
         master, optimum, cells = solved.master, solved.optimum, solved.master.entries.cells
         self.fold, self.optimum, self.types, self.levels = master.fold, optimum, types, levels
         self.piece_row, self.piece_unit, weight = cells.row, master.piece_unit, master.fold.trained[cells.row] * cells.share
-        kind_level = np.zeros(len(master.stratum), int)
-        kind_level[master.kind] = master.fold.level
-        stratum, level = (each[master.unit_kind[optimum.unit]] for each in (master.stratum, kind_level))
+        stratum, level = (each[master.unit_kind[optimum.unit]] for each in (master.stratum, master.level))
         self.count = count = int(levels.max()) + 1
         keys = [stratum, stratum * count + level, (stratum * count + level) * types + optimum.type]
         self.in_stratum, self.at_level, self.of_type = (Conditional(key, optimum.mass) for key in keys)
         self.of_unit, self.pieces = Conditional(optimum.unit, optimum.mass), Conditional(master.piece_unit, weight)
+        self.unit_cell, self.pooled = master.unit_cell, Conditional(master.unit_cell[master.piece_unit], weight)
         self.of_row = Conditional(cells.row, cells.share)
 
     def __call__(self, context: Ints, located: Ints, chances: Floats) -> tuple[Ints, Ints, NDArray[np.bool_]]:
@@ -110,14 +109,20 @@ class Coupling:
         column, matched = self.of_type.draw(place * self.types + optimum.type[drawn], for_unit)
         other, present = self.at_level.draw(place, for_unit)
         column = np.where(matched, column, np.where(present, other, drawn))
-        return optimum.type[drawn], self.piece_row[self.pieces.draw(optimum.unit[column], for_row)[0]], matched
+        piece, own = self.pieces.draw(optimum.unit[column], for_row)
+        piece = np.where(own, piece, self.pooled.draw(self.unit_cell[optimum.unit[column]], for_row)[0])
+        return optimum.type[drawn], self.piece_row[piece], matched
 
 
 class Dealer(Part):
-    """The hypernetwork. Its site has four numbers: for the type, the observed cells, the rows in them, and the fold."""
+    """The hypernetwork. Its site has a number for the type, the observed cells, the rows in them, and the solution.
 
-    def __init__(self, problem: Problem, programme: Programme, solved: Sequence[Scored]) -> None:
+    `solved` holds a solution for each fold, and then those of the other end, which a share `mixed` of the units follow.
+    """
+
+    def __init__(self, problem: Problem, programme: Programme, solved: Sequence[Scored], mixed: float) -> None:
         super().__init__()
+        self.mixed = mixed
         data, reduction = programme.data, programme.reduction
         self.data, self.programme, self.filled, moving = data, programme, data.filled.values, reduction.instruments.moving
         self.site, self.draw = unused_name("shared", data.columns), Draw(unused_name("context", data.columns), data.weight)
@@ -155,12 +160,14 @@ class Dealer(Part):
         *chances, for_fold = values[self.site].detach().double().numpy().reshape(-1, 4).T
         context = self.draw(values).ravel() if self.given else self.draw.sampler.draw(np.zeros(len(for_fold), int), chances[1])
         located = self.controls(flatten(values, self.controls.names, shape), context)
-        fold = (for_fold < self.data.first_half[context]) * (len(self.couplings) - 1)
+        # A row follows the solution of the fold that was trained on it.
+        folds, (for_end, for_fold) = len(self.couplings) // 2, np.divmod(for_fold * 2**12, 1)
+        fold = (for_fold < self.data.first_half[context]) * (folds - 1) + folds * (for_end + 0.5 < 2**12 * self.mixed)
         size = len(self.couplings[0].levels), len(fold)
         deal = Deal(shape, context, fold, np.zeros(len(fold), int), np.zeros(size, int), np.zeros(size, bool))
         for place, coupling in enumerate(self.couplings):
-            at = np.flatnonzero(fold == place)
-            deal.type[at], deal.rows[:, at], deal.matched[:, at] = coupling(context[at], located[at], np.array(chances)[:, at])
+            if len(at := np.flatnonzero(fold == place)):
+                deal.type[at], deal.rows[:, at], deal.matched[:, at] = coupling(context[at], located[at], np.array(chances)[:, at])
         self._anchor(deal)
         return deal
 
@@ -218,9 +225,9 @@ class Response(Part):
         return torch.as_tensor(self.respond(self.name, deal, given)).reshape(deal.shape)
 
 
-def head(problem: Problem, programme: Programme, solved: Sequence[Scored]) -> tuple[Dealer, list[Latent], list[Mechanism]]:
+def head(problem: Problem, programme: Programme, solved: Sequence[Scored], mixed: float) -> tuple[Dealer, list[Latent], list[Mechanism]]:
     """The latent sites and the mechanisms of the variables that the programme speaks for."""
-    dealer = Dealer(problem, programme, solved)
+    dealer = Dealer(problem, programme, solved, mixed)
     latents = [uniform(dealer.site, 4), *([uniform(dealer.draw.reads[0], 1)] if dealer.given else [])]
     mechanisms = [Mechanism(name, dealer.draw, Lookup(dealer.filled[name])) for name in dealer.given]
     return dealer, latents, mechanisms + [Mechanism(name, dealer, Response(dealer, name)) for name in dealer.order]
