@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, field, replace
 from numbers import Real
 from typing import Any, Self
@@ -39,6 +39,10 @@ class Assumption(ABC):
 
     def renamed(self, column_of: Callable[[str], str]) -> Self:
         return self
+
+    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
+        """Whether doing without it could widen a query that has these causes, sets these, and reruns these equations."""
+        return False
 
 
 @dataclass(frozen=True)
@@ -85,7 +89,15 @@ class Range(About):
 
 
 @dataclass(frozen=True)
-class Linear(About):
+class OfEquation(About):
+    """A claim about one variable's equation."""
+
+    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
+        return self.variable in moved
+
+
+@dataclass(frozen=True)
+class Linear(OfEquation):
     """The variable is linear in its observed parents, alike for every unit, plus a residual.
 
     With one instrument, both ends are then the two-stage least squares value.
@@ -102,7 +114,7 @@ class Linear(About):
 
 
 @dataclass(frozen=True)
-class Additive(About):
+class Additive(OfEquation):
     """The variable is one function of its observed parents, alike for every unit, plus a residual.
 
     >>> print(Additive("wage"))
@@ -125,6 +137,9 @@ class Sloped(About):
     @property
     @abstractmethod
     def slopes(self) -> Ends: ...
+
+    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
+        return self.variable in relevant and bool(treatments)
 
     def renamed(self, column_of: Callable[[str], str]) -> Self:
         return replace(super().renamed(column_of), parent=column_of(self.parent))
@@ -194,6 +209,9 @@ class Sensitivity(About):
     def __post_init__(self) -> None:
         _require(self, self.gamma, 1, 1e12, "a finite gamma of 1 or more")
 
+    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
+        return self.variable in relevant and bool(moved)
+
     def restrict(self, restrictions: Restrictions) -> Restrictions:
         gamma = float(min(self.gamma, restrictions.gammas.get(self.variable, math.inf)))
         return replace(restrictions, gammas={**restrictions.gammas, self.variable: gamma})
@@ -206,7 +224,7 @@ class Sensitivity(About):
 
 
 @dataclass(frozen=True)
-class Keep(About):
+class Keep(OfEquation):
     """The variable follows its mechanism in the Pyro model, and its hidden parents follow their laws there.
 
     `search` names the params and global sites that are searched, by default all of the variable's. Priors are ignored.
@@ -239,6 +257,9 @@ class Compared(Assumption):
 
     comparison: Comparison
     excesses: tuple[Query, ...]
+
+    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
+        return True
 
     def restrict(self, restrictions: Restrictions) -> Restrictions:
         return replace(restrictions, excesses=(*restrictions.excesses, *self.excesses))

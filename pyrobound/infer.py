@@ -17,7 +17,7 @@ from pyrobound.problem import Problem
 from pyrobound.query import Query
 from pyrobound.report.bounds import Refuted
 from pyrobound.report.solved import Solved
-from pyrobound.solution import Progress
+from pyrobound.solution import Progress, Solution
 
 # Work that ends sooner than this, in seconds, shows no progress bar.
 QUIET_SECONDS = 1.0
@@ -36,7 +36,7 @@ class Loop:
         if problem.refuted:
             raise Refuted(problem.refuted, functools.partial(_solve_clipped, problem, engine))
         with isolated(problem.device):
-            self.problem, self._search = problem, start(problem, engine)
+            self.problem, self._engine, self._search = problem, engine, start(problem, engine)
         self._history: list[Progress] = []
 
     @staticmethod
@@ -59,7 +59,9 @@ class Loop:
 
     def result(self) -> Solved:
         """The bounds. Before its last step, the adversarial engine gives the outer interval."""
-        return self._result("the result was taken before the last step")
+        found = self._result("the result was taken before the last step")
+        found._solution.require_used()
+        return found
 
     def run(self, time_limit: float | None = None, progress: bool | None = None) -> Solved:
         """Step until the end, the time limit or Ctrl-C, and give the result."""
@@ -85,9 +87,10 @@ class Loop:
     def _result(self, stopped: str) -> Solved:
         with isolated():
             solution = self._search.solution(stopped)
+        again = functools.partial(_solve, self._engine)
         if solution.refuted:
-            raise Refuted(solution.refuted, functools.partial(Solved.of, self.problem, solution))
-        return Solved.of(self.problem, solution, self._history)
+            raise Refuted(solution.refuted, functools.partial(Solved.of, self.problem, solution, again=again))
+        return Solved.of(self.problem, solution, self._history, again)
 
 
 class AdversarialBound(Loop):
@@ -116,11 +119,15 @@ class AdversarialBound(Loop):
             super().__init__(self.source(model, data, engine, **options).pose(query, assume), engine)
 
 
-def _solve_clipped(problem: Problem, engine: Engine) -> Solved:
-    with isolated():
+def _solve(engine: Engine, problem: Problem) -> Solution:
+    with isolated(problem.device):
         search = start(problem, engine)
         while not search.step().done:
             pass
-        solution = search.solution("converged")
+        return search.solution("converged")
+
+
+def _solve_clipped(problem: Problem, engine: Engine) -> Solved:
+    solution = _solve(engine, problem)
     note = "Values outside a declared range were moved to its nearer end."
-    return Solved.of(problem, replace(solution, notes=(*solution.notes, note)))
+    return Solved.of(problem, replace(solution, notes=(*solution.notes, note)), again=functools.partial(_solve, engine))

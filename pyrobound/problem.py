@@ -84,6 +84,12 @@ class Problem:
         kept = tuple(filter(wanted, self.assumptions))
         return self if len(kept) == len(self.assumptions) else replace(self, assumptions=kept)
 
+    def without(self, assumption: Assumption) -> Problem:
+        """The problem as if this had not been stated, so that a default range may come back."""
+        rest = self.assuming(lambda each: each is not assumption)
+        found = rest.restrictions
+        return replace(rest, rangeless=self.rangeless & {*found.linear, *found.additive, *found.kept}, programmes={})
+
     def on(self, data: Data, graph: Graph) -> Problem:
         """The problem on one table that was only observed."""
         return replace(self, data=data, samples=(Sample(data),), graph=graph)
@@ -165,6 +171,11 @@ class Problem:
     def relevant(self) -> frozenset[str]:
         """The query's variables and their causes."""
         return self.graph.ancestors(*self.encoded.named)
+
+    @cached_property
+    def moved(self) -> frozenset[str]:
+        """The variables whose equations the query runs at other inputs."""
+        return self.relevant & self.graph.descendants(*self.graph.children(*self.treatments))
 
     @property
     def spread(self) -> float:

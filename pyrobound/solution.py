@@ -8,8 +8,7 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
-from pyrobound.assumptions import Assumption
-from pyrobound.data import Data
+from pyrobound.data import Data, Floats
 from pyrobound.query import Query
 from pyrobound.uncertainty.joining import Moved
 from pyrobound.uncertainty.noise import Sampling
@@ -17,12 +16,17 @@ from pyrobound.uncertainty.noise import Sampling
 T = TypeVar("T")
 End = Literal["lower", "upper"]
 Status = Literal["sharp", "certified", "estimated", "searched", "unconverged", "unchecked"]
+Scores = Callable[[float | None], Floats]
 ENDS: tuple[End, End] = ("lower", "upper")
 SIGNS: dict[End, float] = {"lower": -1.0, "upper": 1.0}
 
 
 class Unsuitable(ValueError):
     """An engine cannot take this problem."""
+
+
+class Unused(ValueError):
+    """An assumption bears on the query, and no solver can use it."""
 
 
 class Contradiction(ValueError):
@@ -82,8 +86,10 @@ class Solution:
     rows: Mapping[End, Data] = field(default_factory=dict)
     restated: Query | None = None
     claimed: Mapping[End, float] = field(default_factory=dict)  # its values in them, if those are not `inner`
-    unused: tuple[Assumption, ...] = ()  # those of its problem's assumptions that the answer does without
+    unused: Mapping[str, str] = field(default_factory=dict)  # why it does without some assumptions, by their reprs
     exhaustive: bool = False  # with enough rows its ends would be sharp, so no other solver has anything to add
+    # By end and row, scores whose mean is that end: as they are, or if the outcome were this value, or with NaN any.
+    scores: Scores | None = None
 
     @property
     def proven(self) -> bool:
@@ -101,6 +107,10 @@ class Solution:
         note = f"A witness misses the data by {misfit:.2f} standard deviations, so each end was widened by as many."
         sampling = Moved(self.sampling, self.answer, answer)
         return replace(self, answer=answer, sampling=sampling, status="searched", notes=(*self.notes, note))
+
+    def require_used(self) -> None:
+        for name, reason in self.unused.items():
+            raise Unused(f"{name} cannot be used, because {reason}. Leave it out to get the bounds without it.")
 
     def proves(self) -> Interval:
         return self.recheck() if self.recheck else self.outer

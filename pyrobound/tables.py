@@ -23,6 +23,7 @@ from pyrobound.posing import Claim, Claims, Source, claims_in
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Mean, Query, Var
 from pyrobound.report.bounds import Bounds, Refuted
+from pyrobound.report.solved import Solved
 from pyrobound.report.table import BoundsTable, Sweep
 from pyrobound.solution import Contradiction
 from pyrobound.spreading import Runner, entry
@@ -66,12 +67,16 @@ class Session:
     def solve(self, posed: Sequence[Problem | Family]) -> list[Bounds | Refuted]:
         problems = [each.problems if isinstance(each, Family) else [each] for each in posed]
         outcomes = iter(self.runner.all(list(itertools.chain(*problems))))
-        return [
+        found = [
             _united(each, [next(outcomes) for _ in each.problems])
             if isinstance(each, Family)
             else entry(next(outcomes))
             for each in posed
         ]
+        for each in found:
+            if isinstance(each, Solved):
+                each._solution.require_used()
+        return found
 
     def entries(self, asked: Mapping[Any, tuple[Query, Claims]]) -> dict[Hashable, Bounds | Refuted]:
         """Every entry is checked before the first is worked on."""

@@ -57,6 +57,12 @@ class ClassBounds(Solved):
     def baselines(self, level: float = 0.95) -> Any:
         raise ValueError("The baselines adjust by one diagram. Ask one of this result's .diagrams for them.")
 
+    @functools.cached_property
+    def slack(self) -> tuple[str, ...]:
+        """Those that bind in no diagram."""
+        binding = {str(each) for at in self._fitting for each in at._problem.assumptions if str(each) not in at.slack}
+        return tuple(str(each) for each in self._problem.assumptions if str(each) not in binding)
+
     def verify(self) -> Verification:
         """Verify the bounds of every diagram."""
         found = {each.graph: each.verify() for each in self._fitting}
@@ -129,6 +135,7 @@ def unite(family: Family, solved: Sequence[Pair]) -> Pair:
         notes=(*_notes(family, solutions, ends), *family.notes, *gathered("notes", attaining)),
         rows={end: shown[end][1].rows[end] for end in ENDS if end in shown[end][1].rows},
         claimed={end: shown[end][1].claimed[end] for end in ENDS if end in shown[end][1].claimed},
+        unused={name: why for name, why in base.unused.items() if all(name in each.unused for each in solutions)},
     )
     if status == "unconverged":
         solution = solution.cut_short(solution.stopped)

@@ -113,6 +113,7 @@ def assemble(
         gathered("notes"),
         next(iter(filter(None, (part.refuted for part in parts))), ""),
         {end: each.solution.rows[each.end] for end, each in chosen.items() if each.end in each.solution.rows},
+        unused={name: why for part in parts for name, why in part.unused.items()},
     )
 
 
@@ -123,8 +124,11 @@ def _both(symbol: str, sides: Sequence[Side], get: Callable[[Solution], Interval
     return apply(symbol, *(get(side[1]) if isinstance(side, tuple) else Interval(side, side) for side in sides))
 
 
-def combine(problem: Problem, symbol: str, *sides: Side) -> Solution:
-    """Each side is a number, or a query and its answer. The result is sharp only if one of the two is a point."""
+def combine(problem: Problem, symbol: str, *sides: Side, replay: bool = True) -> Solution:
+    """Each side is a number, or a query and its answer. The result is sharp only if one of the two is a point.
+
+    Without `replay`, the witnesses' values are only guessed.
+    """
     parts = [side for side in sides if isinstance(side, tuple)]
     both = functools.partial(_both, symbol, sides)
     free = [part for part in parts if not is_point(part[1].answer)]
@@ -135,6 +139,8 @@ def combine(problem: Problem, symbol: str, *sides: Side) -> Solution:
         value = both(lambda each: Interval(*[getattr(each.inner, end)] * 2)).lower
         # A witness of a relaxed problem need not give the other side the value that the whole problem does.
         faithful = len(parts) == 1 or (len(free) < 2 and leader.status in ("sharp", "estimated"))
+        if not replay:
+            return Attained(float(np.clip(np.nan_to_num(value), *answer)), leader, end)
         if split or (faithful and math.isfinite(value)):
             return Attained(value, leader, end)
         return replayed(

@@ -9,7 +9,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pyrobound.assumptions import Sensitivity
 from pyrobound.data import Data, Floats
 from pyrobound.engines.fractions import never
 from pyrobound.estimated.adjustment import Adjustment
@@ -17,8 +16,7 @@ from pyrobound.estimated.chain import Chain
 from pyrobound.graphs.identify import hedge
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.problem import Problem
-from pyrobound.programme.reduction import potential_outcomes, reduce
-from pyrobound.programme.strata import cell_by_cell
+from pyrobound.programme.reduction import cell_by_cell, potential_outcomes, reduce
 from pyrobound.query import Apply, Expression, Mean, Query, Var, evaluate, variables
 from pyrobound.query.expressions import conjuncts
 from pyrobound.solution import Interval, Unsuitable
@@ -54,15 +52,13 @@ def restate(problem: Problem) -> Restated:
     events, notes = conjuncts(mean.given), []
     early = [each for each in events if not any(part.settings or part.name in moved for part in variables(each))]
     late = _on_compliers(problem, mean.expression, [each for each in events if not any(each is at for at in early)])
-    if early and late is None and _are_controls(problem, {each.name for event in early for each in variables(event)}):
+    names = {each.name for event in early for each in variables(event)}
+    # A limit on the odds holds given the treatment's parents, and not among rows that are picked by anything more.
+    picked = all(names <= problem.graph.parents(name) for name in restrictions.gammas)
+    if early and (not picked or (late is None and _are_controls(problem, names))):
         return Restated(problem)
     if early:
-        whole, problem = problem, _among(problem, functools.reduce(operator.and_, early))
-        notes += [
-            f"{each!r} was not used, because the condition names more than that treatment's parents."
-            for each in whole.assumptions
-            if each not in problem.assumptions
-        ]
+        problem = _among(problem, functools.reduce(operator.and_, early))
         events = [each for each in events if not any(each is other for other in early)]
         notes.append("The witnesses describe only the units that meet the condition on covariates.")
     if treated := _on_treated(problem, mean.expression, events):
@@ -113,9 +109,7 @@ def _among(problem: Problem, event: Expression) -> Problem:
     causes = graph.ancestors(*names)
     tied = causes.union(*(children for children in graph.causes.values() if children & causes))
     graph = graph.with_causes({**graph.causes, unused_name("condition", graph.nodes): tied})
-    # The limit on the odds holds given the treatment's parents, and not given anything more.
-    view = problem.assuming(lambda each: not isinstance(each, Sensitivity) or names <= graph.parents(each.variable))
-    return view.on(data.once(repr(event), lambda: data.where(rows)), graph.project())
+    return problem.on(data.once(repr(event), lambda: data.where(rows)), graph.project())
 
 
 def _level(event: Expression) -> tuple[Var, float] | None:

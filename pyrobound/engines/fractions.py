@@ -80,6 +80,10 @@ class Secants:
         rooted = self.heights(attrgetter("answer"))[-1] <= ZERO * self.size and len(self.steps) > 2
         if rooted and self.sharp:
             return Attained(getattr(answer, self.end), self.steps[-2][1], self.end)
+        (guess, last), least = self.steps[-1], self.bottoms.answer.lower
+        if last.status == "searched" and abs(height := self.heights(attrgetter("inner"))[-1]) < ROUGHLY * least * self.size / self.slope:
+            # This witness all but has the ratio that was tried, and a replay of fitted models is slow.
+            return Attained(float(np.clip(SIGNS[self.end] * (guess + height / self.slope), *answer)), last, self.end)
         choices = [(each, self.end) for _, each in self.steps[: len(self.steps) - rooted][::-1]]
         return replayed(problem, answer, [*choices, (self.bottoms, "upper")])
 
@@ -123,15 +127,15 @@ def ratio(
     if bottoms.answer.upper <= 0:
         return (yield from ratio(problem, bound, -top, -bottom, joint))
     tops = yield from bound(top)
-    apart, limits = combine(problem, "/", (Mean(top), tops), (Mean(bottom), bottoms)), payoffs(problem)
-    answer, outer = (intersect([each, limits]).hull(apart.inner) for each in (apart.answer, apart.outer))
-    recheck, sampling = functools.partial(_within, apart.proves, limits), Within(apart.sampling, limits.hull(answer))
-    apart = replace(apart, answer=answer, outer=outer, recheck=recheck, sampling=sampling)
-    if bottoms.answer.lower < -ZERO * bottoms.answer.upper or math.isinf(bottoms.answer.upper):
-        return apart
     # Where the solver has left most of a mean's bounds unattained, it would do the same at every trial.
     loose = tops.stopped != "converged" and 2 * np.ptp(tops.inner) < np.ptp(tops.answer)
-    if is_point(bottoms.answer) or apart.refuted or loose or not joint:
+    signed = bottoms.answer.lower < -ZERO * bottoms.answer.upper or math.isinf(bottoms.answer.upper)
+    joint = joint and not (loose or signed or is_point(bottoms.answer) or tops.refuted or bottoms.refuted)
+    apart, limits = combine(problem, "/", (Mean(top), tops), (Mean(bottom), bottoms), replay=not joint), payoffs(problem)
+    answer, outer = (intersect([each, limits]).hull(*[apart.inner] * (not joint)) for each in (apart.answer, apart.outer))
+    recheck, sampling = functools.partial(_within, apart.proves, limits), Within(apart.sampling, limits.hull(answer))
+    apart = replace(apart, answer=answer, outer=outer, recheck=recheck, sampling=sampling)
+    if not joint:
         return apart
     sought, trial = [], functools.partial(_trial, bound, top, bottom)
     for end, limit in zip(ENDS, answer, strict=True):

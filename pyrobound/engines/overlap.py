@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from pyrobound.assumptions import About, Assumption, Mismeasured, Range, Selected
+from pyrobound.assumptions import Assumption
 from pyrobound.compiler.calibration import Calibrated
+from pyrobound.data import Data
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, EVERYTHING, SIGNS, End, Interval, Solution, Status, witness_from
 from pyrobound.uncertainty.joining import Tightest, Widest
@@ -31,13 +32,12 @@ class Found:
 
     def ignored(self, problem: Problem) -> list[Assumption]:
         """The assumptions that bear on the query, and that the view does without."""
-        return [
-            each
-            for each in problem.assumptions
-            if (each not in self.view.assumptions or each in self.solution.unused)
-            if not isinstance(each, Range | Mismeasured | Selected)
-            if not isinstance(each, About) or each.variable in problem.relevant
-        ]
+        dropped = (each for each in problem.assumptions if each not in self.view.assumptions or repr(each) in self.solution.unused)
+        return [each for each in dropped if each.bears_on(problem.relevant, problem.treatments, problem.moved)]
+
+    def rows(self, problem: Problem, end: End) -> Data | None:
+        """Those that a witness reproduces, if they are not the problem's."""
+        return self.solution.rows.get(end) or (self.view.data if self.view.samples != problem.samples else None)
 
     def partial(self, problem: Problem) -> bool:
         return bool(self.ignored(problem)) or self.view.graph != problem.graph or self.view.samples != problem.samples
@@ -122,9 +122,8 @@ def overlap(problem: Problem, found: Sequence[Found]) -> Solution:
         relied_on=tuple(dict.fromkeys([*lower.relied_on, *upper.relied_on])),
         ranges_used=tuple(dict.fromkeys([*lower.ranges_used, *upper.ranges_used])),
         notes=tuple(dict.fromkeys([*notes, *_left_out(problem, used)])),
-        rows={
-            end: chosen[source[end]].view.data for end in ENDS if chosen[source[end]].view.samples != problem.samples
-        },
+        rows={end: rows for end in ENDS if (rows := chosen[source[end]].rows(problem, source[end]))},
+        scores=None,
     )
 
 

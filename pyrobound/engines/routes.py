@@ -22,19 +22,22 @@ from pyrobound.assumptions import (
 )
 from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.overlap import Found, overlap
+from pyrobound.engines.records import contaminated, damaged, filled_outcomes
 from pyrobound.estimated import chain, coupling, kept, sensitivity
 from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.exact import coarse
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.reduction import Reduction
 from pyrobound.exact.search import ExactSearch
-from pyrobound.nuisance.means import ROWS_PER_CELL, SMALL_TABLE
+from pyrobound.nuisance.means import ROWS_PER_CELL, SMALL_TABLE, fills_table
 from pyrobound.problem import Problem
 from pyrobound.programme import solving as programme
 from pyrobound.programme.building import NOISY_GROUP
 from pyrobound.rowwise import search as rowwise
 from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitable, Work
 from pyrobound.views import single_studies
+
+NO_SOLVER = "no solver takes it together with this query and these data"
 
 Start = Callable[[Problem], Staged | Work | Solution]
 
@@ -61,25 +64,31 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
     """With `exact`, the polynomial solver is among them."""
     restrictions, studies = problem.restrictions, functools.cache(lambda: list(single_studies(problem)))
     discrete = problem.data.discrete(problem.relevant)
+    first = [problem] if damaged(problem) else []
     if restrictions.additive and not restrictions.linear:
         # Where covariates block every back door, each row's own function of its parents is one more regression.
         yield from (Route(using(each, Additive), _adjusted) for each in studies())
     if restrictions.linear or restrictions.additive:
+        yield from (Route(using(each, Linear, Additive, Sloped), _with_equations) for each in first)
         yield from (Route(using(each, Linear, Additive, Sloped), rowwise.solve) for each in studies())
     if restrictions.kept:
         yield from (Route(using(each, Keep), kept.solve) for each in studies())
-    if restrictions.gammas:
-        yield from (Route(using(each, Sensitivity), sensitivity.solve) for each in studies())
-        yield from (Route(using(each, Sloped, Compared, Sensitivity), programme.solve) for each in studies())
+    for view in (first or studies()) if restrictions.gammas else ():
+        yield Route(using(view, Sensitivity), _by_quantiles)
+        yield Route(using(view, Sloped, Compared, Sensitivity), _programme)
     if exact and discrete:
         yield Route(exact_view(problem), functools.partial(_exact, filled=True))
     for study in studies():
         yield Route(using(study, Sloped), rowwise.solve)
         yield Route(using(study), chain.solve)
         yield Route(using(study), coupling.solve)
+    yield from (Route(using(each), _adjusted) for each in first)
+    for study in studies():
         yield Route(using(study, Sloped, Linear, Sensitivity), programme.solve_downstream)
         yield Route(using(study, Sloped, Sensitivity), programme.solve_downstream)
+        yield Route(using(study, Sloped, Compared), _pooled)
         yield Route(using(study, Sloped, Compared), programme.solve)
+    yield from (Route(using(each, Sloped, Compared), _programme) for each in first if each not in studies())
     if exact:
         # Less to work with can still prove more, where the solver cannot finish the whole.
         for view in (
@@ -117,8 +126,40 @@ def well_filled(reduction: Reduction) -> bool:
 
 
 def _adjusted(problem: Problem) -> Work:
-    Adjustment(problem)
-    return chain.solve(problem)
+    def solve(whole: Problem) -> Work:
+        fitted = functools.partial(chain.Chain(whole).witness, {})
+        return Adjustment(whole).solve(fitted) if damaged(problem) or not Adjustment(whole) else chain.solve(whole)
+
+    if problem.data.discrete(problem.relevant) and damaged(problem) and fills_table(problem.data, list(problem.relevant)):
+        raise Unsuitable("")
+    return _any_records(functools.partial(filled_outcomes, solve), problem)
+
+
+def _by_quantiles(problem: Problem) -> Work:
+    return _any_records(functools.partial(filled_outcomes, sensitivity.solve), problem)
+
+
+def _programme(problem: Problem) -> Work:
+    return _any_records(programme.solve, problem)
+
+
+def _pooled(problem: Problem) -> Work:
+    return programme.solve(problem, pooled=True)
+
+
+def _with_equations(problem: Problem) -> Work:
+    def solve(whole: Problem) -> Work:
+        yield "fitting the equations"
+        found = rowwise.solve(whole)
+        if found.scores is None:
+            raise Unsuitable(next(iter(found.unused.values()), ""))
+        return found
+
+    return contaminated(solve, problem, outcomes=True)
+
+
+def _any_records(solve: Callable[[Problem], Work], problem: Problem) -> Work:
+    return contaminated(solve, problem) if damaged(problem) else solve(problem)
 
 
 def _coarse(problem: Problem) -> Iterator[Route]:
@@ -160,7 +201,7 @@ class Routed(Staged):
             try:
                 found = Found(view, (yield from self._take(route)))
             except Unsuitable as reason:
-                self._reasons |= {repr(each): str(reason) for each in view.assumptions if str(reason)}
+                self._reasons = {repr(each): str(reason) for each in view.assumptions if str(reason)} | self._reasons
                 continue
             taken.add(key)
             self._found.append(found)
@@ -210,9 +251,8 @@ class Routed(Staged):
         solution = overlap(problem, found)
         if not self.done:
             return solution.cut_short(stopped)
-        unused = set.intersection(*({*map(repr, each.ignored(problem))} for each in found))
-        reasons = [
-            f"{name} was not used, because {self._reasons[name]}." for name in sorted(unused & set(self._reasons))
-        ]
-        failures = [note for each in found for note in each.solution.notes if " was not used, because " in note]
-        return replace(solution, notes=tuple(dict.fromkeys([*solution.notes, *failures, *reasons])))
+        reasons = self._reasons | {name: why for each in found[::-1] for name, why in each.solution.unused.items()}
+        ignored = [each for each in problem.assumptions if all(each in at.ignored(problem) for at in found)]
+        # Nothing could narrow a point, unless it was to come from a mechanism of the user's own.
+        needed = (each for each in ignored if not is_point(solution.answer) or isinstance(each, Keep))
+        return replace(solution, unused={repr(each): reasons.get(repr(each), NO_SOLVER) for each in needed})

@@ -25,9 +25,9 @@ from pyrobound.graphs.adjustment import back_door_set
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var, evaluate, variables
 from pyrobound.query.expressions import as_observed, factors, monomials, product
-from pyrobound.query.spans import span
+from pyrobound.query.spans import span, times
 from pyrobound.rowwise.search import widest
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work, grade
 from pyrobound.uncertainty.errors import Error
 from pyrobound.uncertainty.noise import Around
 
@@ -146,6 +146,21 @@ class Adjustment:
             found.append(sum((each.allowances[side] for _, each in self.parts), shared + Error.of_mean(data, rows)))
         return found
 
+    def _scores(self, open_ends: Floats, value: float | None) -> Floats:
+        problem, data = self.problem, self.problem.data
+
+        def limits(each: Var) -> tuple[Any, Any]:
+            if value is None or each.name not in self._affected:
+                return (data.values[each.name],) * 2
+            return (value, value) if self.outcomes == (each.name,) and not np.isnan(value) else problem.range(each.name)
+
+        found = open_ends + np.array([np.broadcast_to(end, len(data)) for end in span(self.observed, limits)])
+        for summand, adjusted in self.parts:
+            lever = sum(summand.weights[at] * (arm.had * arm.factor + arm.odds) for at, (arm, _) in adjusted.fits.items())
+            low, high = span(summand.function, limits)
+            found += adjusted.scores + np.array(times((lever, lever), (low - adjusted.outcome, high - adjusted.outcome)))
+        return found
+
     def _witness(self, fitted: Callable[[], CausalModel], end: End) -> CausalModel:
         model, (chosen, _) = fitted(), self._worst(end)
         mechanisms = {each.variable: each for each in model.order}
@@ -174,13 +189,14 @@ class Adjustment:
             answer,
             inner,
             widest(problem).hull(answer),
-            "searched" if gaps else "estimated",
+            grade(fitted=True, identified=not gaps, attained=True),
             "converged",
             Calibrated(functools.partial(self._witness, fitted), problem.encoded, inner, problem.seed),
             True,
             Around(ends.tolist(), functools.partial(self._errors, open_ends)),
             functools.partial(widest, problem),
             relied_on=tuple(filter(None, (smoothness(data, at, self.propensity.covariates) for at in self.outcomes))),
+            scores=functools.partial(self._scores, open_ends),
         )
         if not gaps:
             return solution

@@ -29,7 +29,7 @@ from pyrobound.query import Var, evaluate, variables
 from pyrobound.query.expressions import as_observed, bent, factors, monomials, product
 from pyrobound.query.worlds import Copy, Worlds
 from pyrobound.rowwise.search import widest
-from pyrobound.solution import End, Interval, Solution, Status, Unsuitable, Work
+from pyrobound.solution import End, Interval, Solution, Unsuitable, Work, grade
 from pyrobound.uncertainty.errors import Error
 from pyrobound.uncertainty.noise import Around
 
@@ -68,7 +68,7 @@ class Chain:
         self._runs: dict[Term, tuple[Kernels, tuple[Run, Ints]]] = {}  # under the kernels that were last used
         self.order = causal_order(problem.graph, list(problem.data.columns))
         if not problem.plain or problem.data.incomplete & problem.relevant:
-            raise Unsuitable("the records are not whole")
+            raise Unsuitable("some rows are missing values, wrong or unrecorded")
         self.terms = [self._term(weight, part) for weight, part in monomials(problem.expression)]
 
     def _term(self, weight: float, part: Any) -> Term:
@@ -285,12 +285,11 @@ class Chain:
             witness = Calibrated(witness, problem.encoded, inner, problem.seed)
         answer, proven = answer.hull(inner), exact and not fitted
         outer = answer if proven else widest(problem).hull(answer)
-        status: Status = ("certified" if gaps else "sharp") if proven else "searched" if gaps else "estimated"
         solution = Solution(
             answer,
             inner,
             outer,
-            status,
+            grade(not proven, not gaps, not gaps),
             "converged",
             witness,
             True,

@@ -27,7 +27,7 @@ from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.problem import Problem
 from pyrobound.rowwise.search import widest
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work, grade
 from pyrobound.uncertainty.errors import Error
 from pyrobound.uncertainty.noise import Around
 
@@ -65,6 +65,22 @@ class Fitted:
     def _scores(self, dose: float, sign: float, cut: Floats) -> Floats:
         return self.adjusted.fits[dose][0].scores(self.adjusted.outcome, *self._tilted(dose, sign, cut))
 
+    def scores(self, value: float | None) -> Floats:
+        """See `Solution.scores`. A score is monotone in its outcome, so it is furthest at an end of the range."""
+        problem, outcome = self.problem, self.adjusted.outcome
+        limits, found = problem.range(problem.outcome), np.full((2, len(outcome)), problem.effect.constant)
+        for (side, end), (dose, weight) in itertools.product(enumerate(ENDS), self.adjusted.weights.items()):
+            sign, arm = SIGNS[end] * np.sign(weight), self.adjusted.fits[dose][0]
+            cut, new = self._cut(dose, sign), outcome if value is None else limits[int(sign > 0)] if np.isnan(value) else value
+            with np.errstate(invalid="ignore"):
+                gain = (1 + arm.odds) * (new - outcome) + arm.odds * (self._added(sign, new, cut) - self._added(sign, outcome, cut))
+            gain = np.where(arm.had, np.where(np.isnan(gain), sign * np.inf, gain), 0)
+            found[side] += weight * (self._scores(dose, sign, cut) + self._open(dose, sign, limits) + gain)
+        return found
+
+    def _added(self, sign: float, value: Floats | float, cut: Floats) -> Floats:
+        return (1 - 1 / self.gamma) * (cut - value + sign * (1 + self.gamma) * np.maximum(sign * (value - cut), 0))
+
     def errors(self) -> list[Error]:
         found = list(self.adjusted.allowances)
         for (side, end), (dose, weight) in itertools.product(enumerate(ENDS), self.adjusted.weights.items()):
@@ -96,11 +112,8 @@ class Fitted:
 
     def _tilted(self, dose: float, sign: float, cut: Floats) -> tuple[Floats, Floats]:
         """The outcome whose mean is the bound on the side of `sign`, and its regression."""
-        gamma, law, outcome, (arm, mean) = self.gamma, self.kernel.law, self.adjusted.outcome, self.adjusted.fits[dose]
-
-        def added(value: Floats, cut: Floats) -> Floats:
-            return (1 - 1 / gamma) * (cut - value + sign * (1 + gamma) * np.maximum(sign * (value - cut), 0))
-
+        law, outcome, (arm, mean) = self.kernel.law, self.adjusted.outcome, self.adjusted.fits[dose]
+        added = functools.partial(self._added, sign)
         terms = [np.ones(len(cut)), (cut - mean) / arm.data.columns[self.problem.outcome].spread]
         terms.append((mean - mean.mean()) / arm.data.columns[self.problem.outcome].spread)
         if isinstance(law, Levels):
@@ -175,7 +188,7 @@ def solve(problem: Problem) -> Work:
         raise Unsuitable("the query is not a mean or a difference of means under that treatment")
     data, treatment, outcome = problem.data, problem.treatment, problem.outcome
     if not problem.plain or problem.outcome in data.incomplete:
-        raise Unsuitable("the records are not whole")
+        raise Unsuitable("some rows are missing values, wrong or unrecorded")
     if problem.outcome not in problem.graph.descendants(treatment):
         raise Unsuitable("the treatment does not affect the outcome")
     parents = data.ordered(problem.graph.parents(treatment))
@@ -200,7 +213,7 @@ def solve(problem: Problem) -> Work:
         answer,
         inner,
         answer if proven else widest(problem).hull(answer),
-        "searched" if not proven else "sharp" if direct and not gaps else "certified",
+        grade(not proven, fitted.gamma == 1 and not gaps, direct and not gaps),
         "converged",
         witness if proven else Calibrated(witness, problem.encoded, inner, problem.seed),
         fitted.gamma == 1,
@@ -210,4 +223,5 @@ def solve(problem: Problem) -> Work:
         ranges_used=(outcome,) * gaps,
         notes=(overlap_note(data.weight @ lacking),) * gaps,
         exhaustive=direct,
+        scores=fitted.scores,
     )

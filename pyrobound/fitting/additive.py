@@ -48,6 +48,10 @@ class Curve:
     evaluate: Callable[[Values], Floats]
     contradiction: str = ""
 
+    @property
+    def residuals(self) -> Floats:
+        return self.function.residuals
+
     def moved_part(self, given: Values) -> Floats:
         """NaN where a moved parent is at a value that the data do not reach."""
         unseen = np.zeros(len(given[self.moved[0].name]), bool)

@@ -51,6 +51,11 @@ class Equation(Law):
     contradiction: str  # what the spare instruments reject, if anything
     sampling: SlopeErrors
 
+    @property
+    def residuals(self) -> Floats:
+        form = self.sampling.form
+        return self.sampling.outcome.spread * form.variables[:, 0] / np.sqrt(form.weight)
+
     def errors(self, values: Callable[[Equation], Floats]) -> list[Error]:
         """The errors that the slopes bring to some values, which are given for any slopes."""
         cuts = np.cumsum([len(slope) for _, slope in self.slopes])[:-1]

@@ -45,6 +45,7 @@ class StructuralFunction:
     bias: Floats  # its rows, with independent standard normal weights, sum to the coefficients' bias
     scores: Floats  # of each row along each of the axes in `moves`
     moves: Floats
+    residuals: Floats
     penalty: float  # on the first curve's bends, or zero
     doubt: float  # the root mean square of the bias in the explained parents' own curves
     weak: bool  # whether the instruments move the explained parents too little for these errors to hold
@@ -219,6 +220,7 @@ def _function(
         coefficients=spread * np.pad(fit.coefficients, (0, len(finer))),
         bias=spread * linalg.block_diag(fit.bias, np.diag(finer)),
         scores=spread * fit.scores,
+        residuals=spread * fit.residual / np.sqrt(data.weight),
         moves=np.pad(fit.moves, ((0, 0), (0, len(finer)))),
         penalty=float(fit.penalties[min(design.unfitted)]) if design.unfitted else 0.0,
         doubt=spread * float(np.sqrt(np.abs(np.sum(bias @ (curves.T @ curves) * bias)))),

@@ -24,9 +24,8 @@ from pyrobound.programme.building import Programme, choose_types, no_population,
 from pyrobound.programme.master import Entries, Population
 from pyrobound.programme.payoffs import Payoff
 from pyrobound.programme.plan import MOST_POINTS, Plan
-from pyrobound.programme.reduction import Reduction, reduce
+from pyrobound.programme.reduction import cell_by_cell, Reduction, reduce
 from pyrobound.programme.scores import Maximum
-from pyrobound.programme.strata import cell_by_cell
 from pyrobound.programme.types import Cells, Grid, Types, make_grid
 from pyrobound.query import Var
 from pyrobound.query.spans import Span

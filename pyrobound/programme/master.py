@@ -276,6 +276,12 @@ class Master:
         value, paid = float(masses @ gain[columns]), float((slacks * prices).sum())
         return Optimum(unit, types, masses, value, charges, duals[count:], dilution, float(slacks.sum()), paid)
 
+    def worst(self, payoff: Floats, optimum: Optimum) -> Floats:
+        """By row: the greatest score that its kind could have, with any type and any profile."""
+        best = np.full(self._types, -np.inf)
+        np.maximum.at(best, self.entries.type, payoff - optimum.multipliers @ self.population.typed)
+        return ((best - optimum.charges).max(1)[self.kind] if optimum.charges.size else best.max()) + optimum.dilution[self.kind]
+
     def rows_of(self, unit: Ints) -> Ints:
         """A row of the data that has each unit's payoffs."""
         return self.entries.row[self._entry[self._starts[unit]]]

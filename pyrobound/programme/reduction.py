@@ -11,13 +11,17 @@ from typing import Any
 
 import numpy as np
 
+from pyrobound.data import Data
 from pyrobound.graphs.instruments import Instruments, PotentialOutcomes
 from pyrobound.graphs.mixed import Graph
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var, evaluate, variables
 from pyrobound.query.expressions import substitute
 from pyrobound.query.worlds import Worlds
+from pyrobound.solution import Unsuitable
 
+# Discrete columns are used cell by cell while there are this few cells, or this many rows to a cell, up to a limit.
+FEW_CELLS, ROWS_PER_CELL, MOST_CELLS = 8, 50, 2000
 # A treatment rule that gives no more levels than this is written as a sum over them.
 MOST_RULE_LEVELS = 4
 # Past this gamma the solver's rows lose their digits. They are left out, which widens the bounds by next to nothing.
@@ -118,6 +122,26 @@ def reduce(problem: Problem, graph: Graph, outcomes: Sequence[Var], barred: Iter
     if gamma <= MOST_GAMMA and not (parents & data.incomplete or graph.descendants(*potential.treatments) & {*controls}):
         reduction = replace(reduction, instruments=Instruments(moving, controls), gamma=gamma)
     return replace(reduction, treatment=treatment, no_defiers=_no_defiers(problem, reduction, treatment))
+
+
+def cell_by_cell(data: Data, controls: Sequence[str]) -> bool:
+    """Whether the controls are few enough for each of their cells to be a stratum."""
+    strata = len(data.cells(controls)[0])
+    return strata == 1 or 2 * strata <= room_for(data, controls)
+
+
+def room_for(data: Data, names: Sequence[str]) -> float:
+    """How many cells of these columns the rows can fill."""
+    return min(max(FEW_CELLS if data.discrete(names) else 2, data.rows / ROWS_PER_CELL), MOST_CELLS)
+
+
+def without_controls(problem: Problem, reduction: Reduction) -> Reduction:
+    """The same types in one stratum. Raises `Unsuitable` unless that is valid, and the controls would need fits."""
+    moving, controls = reduction.instruments.moving, reduction.instruments.controls
+    valid = moving and reduction.gamma is None and problem.graph.separated(moving, controls)
+    if not valid or cell_by_cell(problem.data, controls):
+        raise Unsuitable("")
+    return replace(reduction, instruments=Instruments(moving))
 
 
 def _no_defiers(problem: Problem, reduction: Reduction, treatment: str) -> tuple[tuple[str, float], ...]:

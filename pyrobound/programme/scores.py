@@ -103,6 +103,16 @@ class Maximum:
         own = [each.bound + each.optimum.paid for each in self.primal if self.objective.programme.strata.whole]
         return max([*own, *([_mean_bound(self.held_out)] if self.held_out else [])])
 
+    def by_row(self, worst: bool) -> Floats:
+        """Each row's score, uncentred. With `worst`, the most that any row of its kind could have."""
+        found = []
+        for each in self.held_out or self.primal:
+            fold, typed = each.master.fold, each.master.worst(self.objective.typed, each.optimum) if worst else each.typed
+            tilt = 1 if fold.centres is None else fold.scored / fold.plain
+            means = (np.bincount(fold.group, fold.scored * each.typed) / np.bincount(fold.group, fold.scored))[fold.group]
+            found.append(means + tilt * (typed - means) + (each.observed.max() if worst else each.observed))
+        return np.max(found, axis=0) if worst else np.mean(found, axis=0)
+
     def rechecked(self) -> float:
         """The bound, worked out afresh from the duals and the rows."""
         again = ([self.objective.score(at.master, at.optimum) for at in each] for each in (self.primal, self.held_out))

@@ -13,6 +13,7 @@ import numpy as np
 from pyrobound.assumptions import Assumption, Compared, Linear, Range, Sensitivity, Sloped
 from pyrobound.compiler.fitted import fit_bystanders, kernel_mechanism
 from pyrobound.compiler.model import CausalModel, draw_units, measure
+from pyrobound.data import Floats
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import broken_independences
 from pyrobound.fitting.kernels import Kernel, smoothness
@@ -25,7 +26,7 @@ from pyrobound.programme.constraints import chain_order
 from pyrobound.programme.downstream import Downstream
 from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, Terms
 from pyrobound.programme.plan import make_plan
-from pyrobound.programme.reduction import by_level, potential_outcomes, reduce, saturated, with_stand_ins
+from pyrobound.programme.reduction import by_level, potential_outcomes, reduce, saturated, with_stand_ins, without_controls
 from pyrobound.programme.scores import FIT_SLACK, Maximum, Objective, contradicted
 from pyrobound.programme.types import bends
 from pyrobound.programme.witness import head
@@ -33,7 +34,7 @@ from pyrobound.query import variables
 from pyrobound.rowwise.search import row_units, widest
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work, grade, projection_note
 from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.noise import Around
+from pyrobound.uncertainty.noise import OUTWARD, Around
 
 T = TypeVar("T")
 
@@ -43,18 +44,23 @@ REPLAYED_UNITS, REPLAY_ERRORS = 2**14, 1.0
 ROUNDED = 1e-6
 
 
-def solve(problem: Problem) -> Work:
-    """Any mean, under shapes, comparisons and a limit on hidden confounding. It uses every instrument in the graph."""
+def solve(problem: Problem, pooled: bool = False) -> Work:
+    """Any mean, under shapes, comparisons and a limit on hidden confounding. It uses every instrument in the graph.
+
+    With `pooled` it does without the controls, if they need fits and the instruments are valid without them.
+    """
     _require_one_sample(problem)
     expressions = [by_level(problem, each) for each in (problem.expression, *problem.limits)]
     outcomes, units = potential_outcomes(problem.graph, expressions), row_units(problem)
     named = {name for each in expressions for at in variables(each, nested=True) for name in (at.name, *dict(at.settings))}
     reduction = reduce(problem, with_stand_ins(problem, problem.graph.ancestors(*named), outcomes), outcomes)
+    if pooled:
+        reduction = without_controls(problem, reduction)
     if not (reduction.constrained or problem.limits):
-        raise Unsuitable("it has no instrument, and no limit on hidden confounding that it can use")
+        raise Unsuitable("")
     yield "grouping the rows"
     query, *limits = (Terms.of(each, outcomes, units) for each in expressions)
-    form = repr((reduction.outcomes, [*query.parts], [bends(problem, at, expressions) for at in reduction.responses]))
+    form = repr((pooled, reduction.outcomes, [*query.parts], [bends(problem, at, expressions) for at in reduction.responses]))
     key = (problem.data, problem.graph, repr(problem.restrictions), form)
     if key not in problem.programmes:
         problem.programmes[key] = build(problem, reduction, units, query, limits, expressions)
@@ -69,7 +75,7 @@ def solve_downstream(problem: Problem) -> Work:
         raise Unsuitable("")
     plan = yield from make_plan(problem)
     if not (plan.downstream or plan.formula):
-        raise Unsuitable(" and ".join(plan.unused))
+        raise Unsuitable("")
     yield "tabulating the outcome"
     payoff = Downstream(problem, plan, row_units(problem))
     return (yield from _solve(problem, payoff.programme, payoff))
@@ -183,6 +189,14 @@ class Solved:
             return (one_way and order is not None) or assumption.parent in reduction.treatments
         return assumption.variable in reduction.graph.observed
 
+    def _reason(self, assumption: Assumption) -> str:
+        if isinstance(assumption, Linear) and self.downstream and self.downstream.plan.unused:
+            return self.downstream.plan.unused[0]
+        return "the query must set that variable alone, and its parents must be complete and come before any intervention"
+
+    def _scores(self, value: float | None) -> Floats:
+        return OUTWARD * self.scale * [each.by_row(worst=value is not None) for each in self.maxima.values()]
+
     def solution(self) -> Solution:
         problem, programme, downstream = self.problem, self.programme, self.downstream
         reduction, strata, plan = programme.reduction, programme.strata, downstream and downstream.plan
@@ -225,7 +239,8 @@ class Solved:
             ranges_used=tuple(dict.fromkeys([*free * (not identified), *problem.outcomes * gaps])),
             notes=tuple(notes),
             refuted=self._refutation() if refuted else next(filter(None, (at.contradiction for at in (plan.equations if plan else ()))), ""),
-            unused=tuple(each for each in problem.assumptions if not self._uses(each)),
+            unused={repr(each): self._reason(each) for each in problem.assumptions if not self._uses(each)},
+            scores=None if downstream else self._scores,
             exhaustive=allowed,
         )
         return self._checked(solution) if plan else solution

@@ -22,12 +22,10 @@ from pyrobound.fitting.regressions import fit_law
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import FOLDS, CrossFitting
 from pyrobound.nuisance.means import fit_mean
-from pyrobound.programme.reduction import Reduction
+from pyrobound.programme.reduction import FEW_CELLS, Reduction, cell_by_cell, room_for
 
-# Discrete columns are used cell by cell while there are this few cells, or this many rows to a cell.
-FEW_CELLS, ROWS_PER_CELL = 8, 50
-# Tables have at most the first number of groups. Past the second, fitted groups hardly move the bounds.
-MOST_GROUPS, MOST_COARSE_GROUPS = 2000, 80
+# Past this many, groups that merge rows hardly move the bounds.
+MOST_COARSE_GROUPS = 80
 # A group with fewer scored rows than this has no variance to speak of, and enters no constraint.
 FEWEST_ROWS = 5
 # Within fitted strata, more levels of an instrument than this cost more in noise than they gain.
@@ -76,17 +74,6 @@ class Strata:
         return _halves(self.whole, self.data.halved(rng))
 
 
-def cell_by_cell(data: Data, controls: Sequence[str]) -> bool:
-    """Whether the controls are few enough for each of their cells to be a stratum."""
-    strata = len(data.cells(controls)[0])
-    return strata == 1 or 2 * strata <= _room(data, controls)
-
-
-def _room(data: Data, names: Sequence[str]) -> float:
-    """How many cells of these columns the rows can fill."""
-    return min(max(FEW_CELLS if data.discrete(names) else 2, data.rows / ROWS_PER_CELL), MOST_GROUPS)
-
-
 def count_levels(data: Data, reduction: Reduction) -> int:
     """How many levels the instruments are merged into, or zero if they keep their own."""
     moving, controls = reduction.instruments.moving, reduction.instruments.controls
@@ -94,7 +81,7 @@ def count_levels(data: Data, reduction: Reduction) -> int:
     room, groups = LEVELS_WITH_CONTROLS, groups / FEW_CELLS
     if cell_by_cell(data, controls):
         strata = len(data.cells(controls)[0])
-        room, groups = max(_room(data, moving) / strata, 2), groups * FEW_CELLS / strata
+        room, groups = max(room_for(data, moving) / strata, 2), groups * FEW_CELLS / strata
     if len(data.cells(moving)[0]) <= room:
         return 0
     return max(2, round(min(room, groups, data.rows ** (1 / 3) / 3)))

@@ -47,6 +47,20 @@ class Bounds(ABC):
 
     @property
     @abstractmethod
+    def slack(self) -> tuple[str, ...]:
+        """The stated assumptions that do not bind: without any one of them, the ends are the same.
+
+        The problem is solved again for each, when this is first asked for.
+
+        >>> import pandas as pd, pyrobound as pb
+        >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
+        >>> effect = pb.ace("x", "y")
+        >>> pb.bound("x -> y; x <-> y", data, effect, assume=[effect >= 0, effect <= 0.9], counts="n").slack
+        ('E[y | do(x=1)] - E[y | do(x=0)] <= 0.9',)
+        """
+
+    @property
+    @abstractmethod
     def _margins(self) -> Margins: ...
 
     @property

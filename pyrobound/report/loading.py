@@ -61,6 +61,7 @@ class Loaded(Bounds):
         raise ValueError("This needs the data, and a saved result holds none. Run bound again.")
 
     posterior = to_arviz = verify = baselines = plot_witness = plot_progress = _needs_data
+    slack = property(_needs_data)
 
 
 def load(path: str | os.PathLike[str]) -> Bounds | BoundsTable:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Integral
@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pyrobound.assumptions import Assumption
 from pyrobound.compiler.model import CausalModel
 from pyrobound.compiler.tabulated import Population, tabulate, worlds_of
 from pyrobound.data import Data
@@ -31,6 +32,8 @@ if TYPE_CHECKING:
 
 # A posterior's draws are held in memory, and a table's each take a solve.
 MOST_DRAWS = 1_000_000
+# An assumption is slack if the ends move less than this without it: in spreads, or if fitted in rough standard errors.
+SAME, SAME_ERRORS = 1e-6, 0.25
 # The units of a witness that a plot shows.
 PLOTTED_UNITS = 20_000
 
@@ -40,9 +43,10 @@ class Solved(Bounds):
     _problem: Problem
     _solution: Solution
     _history: tuple[Progress, ...]
+    _again: Callable[[Problem], Solution] | None  # solves another problem in the same way
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution, history: Sequence[Progress] = ()) -> Solved:
+    def of(cls, problem: Problem, solution: Solution, history: Sequence[Progress] = (), again: Callable[[Problem], Solution] | None = None) -> Solved:
         return cls(
             str(problem.query),
             *solution.answer,
@@ -59,7 +63,20 @@ class Solved(Bounds):
             problem,
             solution,
             tuple(history),
+            again,
         )
+
+    @cached_property
+    def slack(self) -> tuple[str, ...]:
+        problem, answer, again = self._problem, self._solution.answer, self._again
+        assert again
+        unit = max(problem.data.columns[name].spread for name in problem.outcomes)
+        tolerance = unit * (SAME if self.proven else SAME_ERRORS / problem.data.size**0.5)
+
+        def binds(assumption: Assumption) -> bool:
+            return not np.allclose(again(problem.without(assumption)).answer, answer, rtol=SAME, atol=tolerance)
+
+        return tuple(str(each) for each in problem.assumptions if not binds(each))
 
     @property
     def _sampling(self) -> Sampling:

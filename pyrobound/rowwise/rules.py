@@ -10,8 +10,7 @@ import numpy as np
 
 from pyrobound.assumptions import ANY, Ends
 from pyrobound.data import Floats
-from pyrobound.fitting.additive import Curve
-from pyrobound.fitting.linear import Equation
+from pyrobound.rowwise.equations import Shared
 from pyrobound.problem import Problem
 from pyrobound.query.spans import Span, plus, times
 from pyrobound.resolving import ROUNDING
@@ -24,19 +23,20 @@ class Rule:
     """With no equation and no limit on a slope, any change in that parent can take the variable anywhere."""
 
     slopes: Mapping[str, Ends]  # for each parent
-    equation: Equation | Curve | None
+    equation: Shared | None
     limits: Ends
     levels: Floats  # the values that it must keep to, if there are such
+    shaped: bool = True  # whether the limits on slopes cut what the equation gives
 
     @classmethod
-    def of(cls, problem: Problem, name: str, equation: Equation | Curve | None, finite: bool) -> Rule:
+    def of(cls, problem: Problem, name: str, equation: Shared | None, finite: bool, shaped: bool = True) -> Rule:
         column, restrictions = problem.data.columns[name], problem.restrictions
         slopes = {
             parent: restrictions.slopes.get((name, parent), ANY) for parent in sorted(problem.graph.parents(name))
         }
         free = name in problem.rangeless or (name in restrictions.ranges and not column.labelled)
         limits = problem.finite_range(name) if finite else problem.range(name)
-        return cls(slopes, equation, limits, column.points[: 0 if free else None])
+        return cls(slopes, equation, limits, column.points[: 0 if free else None], shaped)
 
     def step(self, start: Spans, end: Spans, gaps: Spans) -> Span:
         """The change in the variable, when its parents go from `start` to `end`, by `gaps`."""
@@ -46,6 +46,8 @@ class Rule:
             change = self._moved_part(end) - self._moved_part(start)
         loose = (np.equal(low, high) for low, high in (*start.values(), *end.values()) if low is not high)
         known = functools.reduce(np.logical_and, loose, ~np.isnan(change))
+        if self.shaped and any(each != ANY for each in self.slopes.values()):
+            change = np.clip(change, *self._by_slopes(gaps))
         if known.all():
             return change, change
         low, high = self._by_slopes(gaps)

@@ -3,52 +3,61 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from pyrobound.data import Data, Floats
-from pyrobound.fitting.additive import Curve, fit_curve
-from pyrobound.fitting.linear import Equation, NotIdentified, fit_equation
+from pyrobound.fitting.additive import Curve
+from pyrobound.fitting.linear import Equation
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var
 from pyrobound.query.worlds import Worlds
+from pyrobound.rowwise.equations import Corner, Equations, Shared, fit_equations
 from pyrobound.rowwise.rules import Rule
 from pyrobound.rowwise.units import Units
 from pyrobound.rowwise.witness import build_witness
-from pyrobound.solution import ENDS, SIGNS, Interval, Solution, Status
+from pyrobound.solution import ENDS, SIGNS, Interval, Solution, grade
 from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.noise import Around
-
-Equations = Mapping[str, Equation | Curve]
+from pyrobound.uncertainty.joining import Widest
+from pyrobound.uncertainty.margins import Margins
+from pyrobound.uncertainty.noise import OUTWARD, Around, Sampling
 
 # Ends this close, relative to their size, are the same.
 CLOSE = 1e-9
 # Rows whose bounds take no more values than this are as good as a table.
 FEW_VALUES = 20
+# While an intervention takes no more rows than this beyond a fitted curve, those do not make an end infinite.
+FEW_BEYOND = 0.1
+# A shape is refuted if it moves a fitted equation's answer out of its confidence interval at this level.
+REFUTING_LEVEL = 0.999
 
 
 def solve(problem: Problem) -> Solution:
     """Uses ranges, limits on slopes, equations, and what is said of the records. It uses none of the independences."""
-    equations, notes = _fit_equations(problem)
-    ends, attained, chosen = [], [], {}
+    choices, unused = fit_equations(problem)
+    ends, attained, chosen, relied_on = [], [], {}, []
     for end in ENDS:
         goal = SIGNS[end] * problem.expression
-        data = _worst_records(problem, equations, goal)
-        ends.append(SIGNS[end] * _most(_units(problem, data, equations), goal) + 0.0)
-        chosen[end] = _units(problem, data, equations, finite=True).pushed(goal)
+        data = _worst_records(problem, choices[0], goal)
+        values = [_most(_units(problem, data, each), goal) for each in choices]
+        best = int(np.argmax(np.where(list(map(_endless, choices)), -np.inf, values)))
+        chosen[end] = _units(problem, data, choices[best], finite=True).pushed(goal)
         attained.append(SIGNS[end] * _most(chosen[end], goal) + 0.0)
-    inner = Interval(*attained).hull()
+        most = math.inf if max(values) > values[best] + CLOSE * problem.spread else values[best]
+        beyond = data.weight @ np.broadcast_to(np.isinf(_units(problem, data, choices[best]).span(goal)[1]), len(data)) if math.isinf(most) else 0
+        if 0 < beyond <= FEW_BEYOND and any(isinstance(each, Curve) for each in choices[best].values()):
+            most = _most(_units(problem, data, choices[best], finite=True), goal)
+            relied_on.append(BEYOND)
+        ends.append(SIGNS[end] * most + 0.0)
+    equations, inner = choices[0], Interval(*attained).hull()
     answer = Interval(*ends).hull(inner)
     slack = CLOSE * max(*map(abs, inner), *(problem.data.columns[name].spread for name in problem.outcomes))
-    point, closed = answer.upper - answer.lower <= slack, inner.holds(answer, slack)
-    saturated = _saturated(problem)
-    status: Status = "sharp" if point or (closed and saturated) else "certified"
-    if equations:
-        status = "estimated" if point else "searched"
+    point, closed, saturated = answer.upper - answer.lower <= slack, inner.holds(answer, slack), _saturated(problem)
+    notes = [each.weakness for at in equations.values() if isinstance(each := getattr(at, "rest", at), Equation) and each.weakness]
     if not (point or equations or saturated):
         notes.append(
             "Each row was bounded by itself, as if one hidden cause acted on everything, and the witnesses are such "
@@ -56,25 +65,81 @@ def solve(problem: Problem) -> Solution:
         )
     recheck = functools.partial(widest, problem)
     moved = problem.graph.descendants(*problem.treatments) - problem.treatments
+    relied_on += [
+        f"the function of {name} is no rougher where its instruments cannot resolve it than where they can"
+        for name, equation in equations.items()
+        if isinstance(equation, Curve) and len(equation.function.bias)
+    ]
+    sampling, refuted = _sampling(problem, choices, answer, finite=BEYOND in relied_on)
     return Solution(
-        answer,
-        answer if closed else inner,
-        recheck().hull(answer) if equations else answer,
-        status,
-        "converged",
-        functools.partial(build_witness, problem, chosen),
-        point and not (problem.restrictions.slopes and not equations),
-        Around(answer, functools.partial(_errors, problem, equations)),
-        recheck,
-        relied_on=tuple(
-            f"the function of {name} is no rougher where its instruments cannot resolve it than where they can"
-            for name, equation in equations.items()
-            if isinstance(equation, Curve) and len(equation.function.bias)
-        ),
+        answer=answer,
+        inner=answer if closed else inner,
+        outer=recheck().hull(answer) if equations else answer,
+        status=grade(bool(equations), point, point or (closed and saturated)),
+        stopped="converged",
+        witness=functools.partial(build_witness, problem, chosen),
+        identified=point and not (problem.restrictions.slopes and not equations),
+        sampling=sampling,
+        recheck=recheck,
+        relied_on=tuple(dict.fromkeys(relied_on)),
         ranges_used=() if point else problem.data.ordered((moved | problem.data.incomplete) & {*problem.outcomes}),
         notes=tuple(notes),
-        refuted=next(filter(None, (equation.contradiction for equation in equations.values())), ""),
+        refuted=next(filter(None, (equation.contradiction for equation in equations.values())), refuted),
+        unused=unused,
+        scores=functools.partial(_scores, problem, choices) if equations else None,
     )
+
+
+BEYOND = "where the intervention goes beyond the data, the outcome stays within three times its observed range"
+
+
+def _endless(equations: Equations) -> bool:
+    return any(isinstance(each, Corner) and each.endless for each in equations.values())
+
+
+def _sampling(problem: Problem, choices: Sequence[Equations], answer: Interval, finite: bool) -> tuple[Sampling, str]:
+    """The draws of the equations as they were fitted, before any shape limited them; and a shape that they refute."""
+    if not choices[0]:
+        return widest_sampling(problem, answer), ""
+    found, goals = [], [SIGNS[end] * problem.expression for end in ENDS]
+    for each in (each for each in choices if not _endless(each)):
+        units = _units(problem, problem.data, each, finite, shaped=False)
+        ends = np.where(np.isinf(answer), answer, [-_most(units, goals[0]), _most(units, goals[1])])
+        found.append(Around(ends.tolist(), functools.partial(_errors, problem, each, finite)))
+    sampling, free = found[0] if len(found) == 1 else Widest(found), Interval.hull(*(Interval(*each.ends) for each in found))
+    if not free.holds(answer, CLOSE * problem.spread) and not any(map(_endless, choices)):
+        low, high = Margins.of(free, sampling, problem.seed).interval(REFUTING_LEVEL, "set")
+        if high < answer.lower or answer.upper < low:
+            claims = " and ".join(repr(each) for each in problem.assumptions if getattr(each, "variable", "") in choices[0])
+            return sampling, f"{claims}: the equation that fits gives {free}, which the shape rules out. Drop one"
+    return sampling, ""
+
+
+def _scores(problem: Problem, choices: Sequence[Equations], value: float | None) -> Floats:
+    """Each row's part in the ends, and what its residual adds through the equations. See `Solution.scores`."""
+    data, found = problem.data, []
+    for end, equations in itertools.product(ENDS, (each for each in choices if not _endless(each))):
+        goal, units = SIGNS[end] * problem.expression, _units(problem, data, equations, finite=True, shaped=False)
+        own, gain = np.broadcast_to(units.span(goal)[1], len(data)), np.zeros(len(data))
+        for name, equation in equations.items():
+            values, column, residuals = data.values[name], data.columns[name], equation.residuals
+            known = value is not None and not math.isnan(value) and problem.outcomes == (name,)
+            ends = (value, value) if known else problem.restrictions.ranges.get(name, (column.low, column.high))
+            tried = [values] if value is None else [np.full(len(data), at) for at in ends]
+            changed = (_units(problem, replace(data, values={**data.values, name: at}), equations, True, False) for at in tried)
+            gain += np.max([np.broadcast_to(each.span(goal)[1], len(data)) for each in changed], axis=0) - own
+            if residuals is None:
+                continue
+            if np.abs(residuals).max() <= CLOSE * column.spread:
+                return OUTWARD * np.full((2, len(data)), math.inf)
+            error = equation.errors(functools.partial(_most_under, units, goal, name))[0]
+            pulls = sum((each.top for each in error.ratios), error).scores.get(data.units, np.zeros(data.units.length))
+            lever = np.divide(pulls[data.origin], data.weight * residuals, out=np.zeros(len(data)), where=residuals != 0)
+            # A row that lacks a parent can have any fitted value.
+            fits = values - residuals
+            gain += np.max([lever * (at - fit) for at in tried for fit in ([fits] if value is None else [fits.min(), fits.max()])], axis=0)
+        found.append(own + gain)
+    return OUTWARD * np.reshape(found, (2, -1, len(data))).max(1)
 
 
 def widest(problem: Problem) -> Interval:
@@ -94,27 +159,27 @@ def row_units(problem: Problem) -> Units:
     return _units(problem, problem.data, {})
 
 
-def _errors(problem: Problem, equations: Equations) -> list[Error]:
+def _errors(problem: Problem, equations: Equations, finite: bool = False) -> list[Error]:
     found = []
     for end in ENDS:
         goal = SIGNS[end] * problem.expression
-        units = _units(problem, _worst_records(problem, equations, goal), equations)
+        units = _units(problem, _worst_records(problem, equations, goal), equations, finite, shaped=False)
         error = Error()
         if math.isfinite(_most(units, goal)):
-            error = _error_of_rows(problem, equations, goal)
+            error = _error_of_rows(problem, equations, goal, finite)
             for name, equation in equations.items():
                 error += equation.errors(functools.partial(_most_under, units, goal, name))[0]
         found.append(error * SIGNS[end])
     return found
 
 
-def _most_under(units: Units, goal: Expression, name: str, equation: Equation | Curve) -> Floats:
+def _most_under(units: Units, goal: Expression, name: str, equation: Shared) -> Floats:
     return np.array([_most(units.with_equation(name, equation), goal)])
 
 
-def _error_of_rows(problem: Problem, equations: Equations, goal: Expression) -> Error:
+def _error_of_rows(problem: Problem, equations: Equations, goal: Expression, finite: bool) -> Error:
     data, selected = problem.data, problem.restrictions.selected
-    values = np.broadcast_to(_units(problem, data, equations).span(goal)[1], len(data))
+    values = np.broadcast_to(_units(problem, data, equations, finite, shaped=False).span(goal)[1], len(data))
     if problem.relevant.intersection(problem.restrictions.error_rates):
         # The errors are a fixed share, so a row that gains from one displaces the row that gains least.
         gain, wrong = _wrong_records(problem, equations, goal)
@@ -125,36 +190,16 @@ def _error_of_rows(problem: Problem, equations: Equations, goal: Expression) -> 
     return replace(Error.of_mean(data, values), unseen=unseen) * (selected.shares[0] if selected else 1.0)
 
 
-def _units(problem: Problem, data: Data, equations: Equations, finite: bool = False) -> Units:
+def _units(problem: Problem, data: Data, equations: Equations, finite: bool = False, shaped: bool = True) -> Units:
     worlds = Worlds(problem.graph, problem.expression)
     for copy in worlds.copies:
         worlds.of(Var(copy.variable))
-    rules = {name: Rule.of(problem, name, equations.get(name), finite) for name in problem.graph.observed}
+    rules = {name: Rule.of(problem, name, equations.get(name), finite, shaped) for name in problem.graph.observed}
     return Units(worlds, data, rules, {})
 
 
 def _most(units: Units, goal: Expression) -> float:
     return float(np.sum(units.data.weight * units.span(goal)[1]))
-
-
-def _fit_equations(problem: Problem) -> tuple[Equations, list[str]]:
-    graph, data, restrictions, notes = problem.graph, problem.data, problem.restrictions, []
-    found: dict[str, Any] = {}
-    moved, curve = graph.descendants(*problem.treatments), functools.partial(fit_curve, settings=problem.fitting)
-    for name in data.ordered((restrictions.linear | restrictions.additive) & problem.relevant):
-        kind, fit = ("Linear", fit_equation) if name in restrictions.linear else ("Additive", curve)
-        if not graph.parents(name) & moved:
-            continue
-        try:
-            if not problem.plain:
-                raise NotIdentified("the records are not whole")
-            found[name] = data.once(
-                (kind, graph, name, moved, problem.fitting), functools.partial(fit, graph, data, name, moved)
-            )
-        except NotIdentified as reason:
-            notes.append(f"{kind}({name!r}) was not used, because {reason}.")
-    notes += [each.weakness for each in found.values() if isinstance(each, Equation) and each.weakness]
-    return found, notes
 
 
 def _worst_records(problem: Problem, equations: Equations, goal: Expression) -> Data:

@@ -8,8 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from pyrobound.data import Data, Floats
-from pyrobound.fitting.additive import Curve
-from pyrobound.fitting.linear import Equation
+from pyrobound.rowwise.equations import Shared
 from pyrobound.query import Expression, Var
 from pyrobound.query.spans import EVERYTHING, Span, meet, minus, plus, span
 from pyrobound.query.worlds import Copy, Worlds
@@ -47,7 +46,7 @@ class Units:
         """The copies that limit a variable's others: its natural one, and then those that are pinned."""
         return list(dict.fromkeys([self.worlds.of(Var(name)), *(pin for pin in self.pins if pin.variable == name)]))
 
-    def with_equation(self, name: str, equation: Equation | Curve) -> Units:
+    def with_equation(self, name: str, equation: Shared) -> Units:
         return Units(
             self.worlds, self.data, {**self.rules, name: replace(self.rules[name], equation=equation)}, self.pins
         )
