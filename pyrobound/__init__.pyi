@@ -12,7 +12,7 @@ from .report.bounds import Bounds, Refuted
 from .report.drawing import draw
 from .report.loading import load
 from .report.table import BoundsTable
-from .solution import Interval
+from .solution import Interval, Unused
 from .tables import ladder, sweep
 
 __all__ = [
@@ -30,6 +30,7 @@ __all__ = [
     "P",
     "Range",
     "Refuted",
+    "Unused",
     "Selected",
     "Sensitivity",
     "Study",

@@ -55,12 +55,17 @@ CASES = {
 }
 
 
+UNIDENTIFIED = {("a constant instrument", "Linear"), ("the instrument twice", "Linear")}
 SLOW = {("1,000 labels", "Sensitivity"), ("1,000 labels", "adjusted")}
 
 
 @pytest.mark.parametrize(("case", "way"), [pair for pair in itertools.product(CASES, WAYS) if pair not in SLOW])
 def test_the_confidence_interval_holds_the_truth(case, way):
     graph, assume = WAYS[way]
+    if (case, way) in UNIDENTIFIED:
+        with pytest.raises(pb.Unused, match="instruments do not move"):
+            pb.bound(graph, CASES[case](), ACE, assume=assume)
+        return
     result = pb.bound(graph, CASES[case](), ACE, assume=assume)
     lower, upper = result.confidence(0.999)
     assert lower <= result.lower <= result.upper <= upper

@@ -2,7 +2,7 @@ import pytest
 from truth import INSTRUMENT, ends, manski, trial
 
 import pyrobound as pb
-from pyrobound.adversarial.game import Game
+from pyrobound.simplex import Simplex
 
 DATA, ACE = trial(), pb.ace("x", "y")
 WIDEST = manski(DATA.x, DATA.y, DATA.y.min(), DATA.y.max())
@@ -24,11 +24,11 @@ def test_the_time_limit_keeps_a_valid_answer():
 
 
 def test_ctrl_c_within_a_step_keeps_a_valid_answer(monkeypatch):
-    def interrupt(game):
+    def interrupt(solver):
         monkeypatch.undo()
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(Game, "step", interrupt)
+    monkeypatch.setattr(Simplex, "solve", interrupt)
     result = pb.bound(INSTRUMENT, DATA, ACE)
     assert (ends(result), result.stopped, result.status) == (pytest.approx(WIDEST), "interrupted", "unconverged")
     assert len(result.witness("lower").sample(3)) == 3

@@ -143,7 +143,7 @@ def _written(data: Data, seen: Floats, chosen: Floats, answer: Interval) -> list
 
 
 def _on_compliers(problem: Problem, expression: Expression, events: Sequence[Expression]) -> Query | None:
-    """Imbens and Angrist's ratio. It is needed only where the instrument has continuous controls."""
+    """Imbens and Angrist's ratio. Tables need none, and are then tested for defiers too."""
     graph, contrast, found = problem.graph, problem.asking(expression).contrast, [*map(_level, events)]
     if contrast is None or contrast.weights[0] != -contrast.weights[1] or len(found) != 2 or None in found:
         return None
@@ -164,7 +164,7 @@ def _on_compliers(problem: Problem, expression: Expression, events: Sequence[Exp
     if defiers or aside & {treatment, outcome}:
         return None
     identified = not problem.data.incomplete and hedge(graph, instrument, [treatment, outcome]) is None
-    if not identified or problem.data.discrete(problem.relevant - {outcome}):
+    if not identified or problem.data.discrete(problem.relevant):
         return None
     top, bottom = (
         Var(name).do({instrument: first}) - Var(name).do({instrument: second}) for name in (outcome, treatment)

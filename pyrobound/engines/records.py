@@ -36,8 +36,13 @@ MOST_DAMAGED = 0.5
 def damaged(problem: Problem) -> bool:
     restrictions = problem.restrictions
     one_sample = len(problem.samples) == 1 and not problem.samples[0].randomized
-    doubts = problem.data.incomplete.union(restrictions.error_rates) & set(problem.graph.observed)
+    doubts = problem.data.incomplete.union(restrictions.error_rates) & _causes(problem)
     return one_sample and bool(doubts or restrictions.selected)
+
+
+def _causes(problem: Problem) -> frozenset[str]:
+    """Of what the query and the comparisons name."""
+    return problem.relevant.union(*(problem.graph.ancestors(*each.named) for each in problem.restrictions.excesses))
 
 
 def filled_outcomes(solve: Solver, problem: Problem) -> Work:
@@ -89,9 +94,10 @@ def contaminated(solve: Solver, problem: Problem, outcomes: bool = False) -> Wor
     flag = restrictions.selected.variable if restrictions.selected else None
     if flag in problem.encoded.named:
         raise Unsuitable("")
-    view = hide(problem, frozenset(filter(None, [flag])))
+    aside = data.incomplete.union(restrictions.error_rates).intersection(problem.graph.observed) - _causes(problem)
+    view = hide(problem, aside.union(filter(None, [flag])))
     view = view.assuming(lambda each: not isinstance(each, Selected | Mismeasured))
-    responses = set(problem.outcomes) & problem.graph.descendants(*problem.graph.children(*problem.treatments))
+    responses = set(problem.moved.intersection(problem.outcomes))
     gaps = data.ordered(data.incomplete.intersection(view.graph.observed) - (set() if outcomes else responses))
     lost = np.isnan([np.zeros(len(data)), *(data.values[name] for name in gaps)]).any(0)
     rates = {name: rate for name, rate in restrictions.error_rates.items() if name in view.graph.observed}

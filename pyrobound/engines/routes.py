@@ -21,7 +21,7 @@ from pyrobound.assumptions import (
     Sloped,
 )
 from pyrobound.engines.arithmetic import is_point
-from pyrobound.engines.overlap import Found, overlap
+from pyrobound.engines.overlap import Found, intersect, overlap
 from pyrobound.engines.records import contaminated, damaged, filled_outcomes
 from pyrobound.estimated import chain, coupling, kept, sensitivity
 from pyrobound.estimated.adjustment import Adjustment
@@ -32,7 +32,7 @@ from pyrobound.exact.search import ExactSearch
 from pyrobound.nuisance.means import ROWS_PER_CELL, SMALL_TABLE, fills_table
 from pyrobound.problem import Problem
 from pyrobound.programme import solving as programme
-from pyrobound.programme.building import NOISY_GROUP
+from pyrobound.programme.strata import NOISY_GROUP
 from pyrobound.rowwise import search as rowwise
 from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitable, Work
 from pyrobound.views import single_studies
@@ -88,7 +88,7 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         yield Route(using(study, Sloped, Sensitivity), programme.solve_downstream)
         yield Route(using(study, Sloped, Compared), _pooled)
         yield Route(using(study, Sloped, Compared), programme.solve)
-    yield from (Route(using(each, Sloped, Compared), _programme) for each in first if each not in studies())
+    yield from (Route(using(each, Sloped, Compared), _programme) for each in first if not problem.plain)
     if exact:
         # Less to work with can still prove more, where the solver cannot finish the whole.
         for view in (
@@ -185,7 +185,7 @@ class Routed(Staged):
 
     @property
     def so_far(self) -> Interval:
-        return self._found[0].solution.outer if self._found else EVERYTHING
+        return intersect([EVERYTHING, *(each.solution.outer for each in self._found)]).hull()
 
     @property
     def attained(self) -> Interval | None:

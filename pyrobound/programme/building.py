@@ -16,15 +16,17 @@ from pyrobound.fitting.partition import bins
 from pyrobound.problem import Problem
 from pyrobound.programme.master import MOST_COLUMNS, Entries, Master, Population
 from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, Terms
-from pyrobound.programme.reduction import Reduction, further_outcomes
-from pyrobound.programme.strata import Fold, Strata, stratify
+from pyrobound.programme.reduction import Reduction, further_outcomes, in_order
+from pyrobound.programme.strata import NOISY_GROUP, Fold, Strata, stratify
 from pyrobound.programme.types import Cells, Grid, Types, make_grid
 from pyrobound.query import Var, variables
 from pyrobound.rowwise.units import Units
 from pyrobound.solution import Unsuitable
 
 # A group of n rows supports about the root of n over this many knots before noise outweighs what they add.
-ROOT_ROWS_PER_KNOT, FEWEST_KNOTS, MOST_KNOTS = 2.5, 3, 25
+ROOT_ROWS_PER_KNOT, FEWEST_KNOTS, MOST_KNOTS = 4.0, 7, 25
+# The knots of all the levels of the instruments together. The time of a solve grows with about the cube of this.
+MOST_MATCHED = 100
 # A bin errs by its width, where a knot errs by the square of that. So there are this many times more of them.
 BINS_PER_KNOT = 2
 # No more types than the first are listed, and no more pairs of a cell and a type than the second.
@@ -35,8 +37,6 @@ CELLS_PER_KNOT = 4
 FEW_TYPES = 1024
 # A function of the controls that the query reads splits the fitted strata into at most this many parts.
 MOST_SPLITS = 3
-# With many groups of fewer rows than this, the tightest constraints are mostly the noisiest ones.
-NOISY_GROUP = 30
 
 Grids = Callable[[Sequence[Var], int], dict[str, Grid]]
 
@@ -113,12 +113,13 @@ def choose_types(problem: Problem, reduction: Reduction, strata: Strata, units: 
     count = int(np.clip(math.sqrt(data.size / max(groups, 1) / 2) / ROOT_ROWS_PER_KNOT, FEWEST_KNOTS, MOST_KNOTS))
     levels = [len(data.columns[name].levels) for name in reduction.responses if not strata.fitted]
     count = max([count if groups else MOST_KNOTS, *(each for each in levels if each <= MOST_KNOTS)])
+    count = max(min(count, MOST_MATCHED // (int(strata.folds[0].level.max()) + 1)), 2)
 
     def tried(outcomes: Sequence[Var], count: int, joint: bool) -> tuple[Types, Cells] | None:
         found = grids(outcomes, count)
         if math.prod(len(found[each.name]) for each in outcomes) > (FEW_TYPES if joint else MOST_TYPES):
             return None
-        types = Types.of(sorted(outcomes, key=reduction.order), found, units)
+        types = Types.of(in_order(reduction.graph, data, outcomes), found, units)
         cells = Cells.of(types, [units.span(each) for each in types.outcomes], len(data))
         if cells.ends.shape[2] * len(types) > MOST_PAIRS:
             return None

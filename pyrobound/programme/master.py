@@ -41,11 +41,12 @@ MOST_PRICED, MOST_UNITS, NEW_COLUMNS = 2_000_000, 500, 4
 # Rows that only the other half has get this share of a usual row's mass, so that the dual prices them too.
 LEAST_MASS = 1e-4
 # Payoffs are scaled to a spread of one, so this is far below any difference that matters.
-TOLERANCE = 1e-7
+TOLERANCE, DIGITS = 1e-7, 10
 # The cap on the dual of a row on the population, in spreads of the payoff. It is far above what any needs.
 POPULATION_PENALTY = 20.0
-# A robust dual allows for each cell's share being off by this many of its standard errors.
-ROBUSTNESS = 0.25
+# A robust dual allows for each cell's share being off by this many of its standard errors, and by more the more
+# levels an instrument has, since the luckiest of them would otherwise set the bound.
+ROBUSTNESS, PER_LOG_LEVEL = 0.25, 0.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -140,7 +141,7 @@ class Master:
         self._entry, self._starts = spread(entries.starts, profile)
         self._unit, self._mass = np.arange(len(mass)).repeat(np.diff(self._starts)), mass * len(mass)
         if fold.trained is not fold.scored:
-            self._mass = np.maximum(self._mass, LEAST_MASS)
+            self._mass = np.maximum(self._mass.round(DIGITS - 3), LEAST_MASS)
         self._kind_mass = np.bincount(self.unit_kind, self._mass) / len(mass)
         found = constraints(data, reduction, types, fold, rows, had[rows])
         pairs = [(each, at) for each in found if (at := each.coefficients(self.stratum, self._kind_mass)).any()]
@@ -218,7 +219,8 @@ class Master:
         solver.add_columns(np.zeros(2 * (rows - units)), sparse.hstack([-slacks, slacks], format="csc"))
         moves = sparse.vstack([sparse.eye_array(rows, units), indicators(self._group).T])
         one = units / self._trained_rows
-        noise = robust * ROBUSTNESS * np.sqrt(one * (self._mass + one))
+        errors = ROBUSTNESS + PER_LOG_LEVEL * np.log(max(len(np.unique(self.level)) / 2, 1))
+        noise = robust * errors * np.sqrt(one * (self._mass + one))
         solver.add_columns(np.zeros(2 * units), sparse.hstack([moves, -moves], format="csc"), np.tile(noise, 2))
         return solver
 
@@ -227,10 +229,11 @@ class Master:
 
         A `robust` dual does best on the worst table within noise of this one. It is for scoring other rows.
         """
-        gain, units = payoff[self._entry], len(self._mass)
+        # Duals are seldom unique. Rounding keeps a change of units from tipping the solver's choice among them.
+        gain, units = payoff[self._entry].round(DIGITS), len(self._mass)
         best = _best(gain, self._starts, 1)
         if self.free:
-            return self._optimum(gain, best, self._mass, np.zeros(0), np.zeros((2, 0)), np.zeros((2, 0)))
+            return self._optimum(payoff[self._entry], best, self._mass, np.zeros(0), np.zeros((2, 0)), np.zeros((2, 0)))
         solver, added = self._solvers.pop((name, robust), None) or (self._start(robust), [])
         constraint, populations = self._rows[1] // ((self.stratum.max() + 1) * self._types), len(self.population.observed)
         prices = np.append(np.full(len(constraint), penalty), np.full(populations, POPULATION_PENALTY))
@@ -252,7 +255,7 @@ class Master:
                 break
         self._solvers[name, robust] = solver, added
         duals, slacks = np.where(equal, duals[units:], np.maximum(duals[units:], 0)), masses[: prices.size].reshape(2, -1)
-        return self._optimum(gain, columns, masses[prices.size + 2 * units :], duals, slacks, prices)
+        return self._optimum(payoff[self._entry], columns, masses[prices.size + 2 * units :], duals, slacks, prices)
 
     def _optimum(self, gain: Floats, columns: Ints, masses: Floats, duals: Floats, slacks: Floats, prices: Floats) -> Optimum:
         order = np.argsort(columns)

@@ -48,10 +48,6 @@ class Reduction:
     def responses(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(each.name for each in self.outcomes))
 
-    def order(self, outcome: Var) -> tuple[int, str]:
-        """Causes first, and then in an order that no spelling of the query changes."""
-        return len(self.graph.ancestors(outcome.name)), repr(outcome)
-
     @property
     def constrained(self) -> bool:
         return bool(self.instruments.moving) or self.gamma is not None
@@ -109,8 +105,7 @@ def reduce(problem: Problem, graph: Graph, outcomes: Sequence[Var], barred: Iter
     if data.incomplete.intersection(found.controls):
         found = Instruments()
     confounded = potential.treatments - set(found.moving)
-    reduction = Reduction(graph, tuple(outcomes), found)
-    reduction = replace(reduction, outcomes=tuple(sorted(outcomes, key=reduction.order)))
+    reduction = Reduction(graph, in_order(graph, data, outcomes), found)
     if len(confounded) != 1 or confounded & data.incomplete:
         return replace(reduction, treatment=min(confounded) if len(confounded) == 1 else None)
     (treatment,) = confounded
@@ -154,6 +149,22 @@ def _no_defiers(problem: Problem, reduction: Reduction, treatment: str) -> tuple
         if treatment not in aside and uptake.independent([name], {*moving, *controls} - {name}):
             found += [(name, 1.0)] * (least >= 0) + [(name, -1.0)] * (most <= 0)
     return tuple(found)
+
+
+def in_order(graph: Graph, data: Data, outcomes: Sequence[Var]) -> tuple[Var, ...]:
+    """Causes first, and then in an order that no name, label, unit or spelling changes."""
+    names = list(data.columns)
+
+    def place(name: str, level: Any) -> tuple[int, float]:
+        column = data.columns[name]
+        known = not isinstance(level, Expression)
+        return names.index(name), (column.rank[column.index(level)] if column.discrete else level) if known else np.inf
+
+    def key(outcome: Var) -> tuple[Any, ...]:
+        settings = sorted(place(*each) for each in outcome.settings)
+        return len(graph.ancestors(outcome.name)), names.index(outcome.name), settings, repr(outcome)
+
+    return tuple(sorted(outcomes, key=key))
 
 
 def further_outcomes(problem: Problem, reduction: Reduction) -> list[list[Var]]:

@@ -74,11 +74,13 @@ class Objective:
         return self.score(master, (yield from master.solve(self.typed, penalty, self.name, robust and not whole)))
 
     def solve(self) -> Generator[None, None, Maximum]:
-        primal, held_out = [], []
-        for master in self.programme.primal:
+        programme, primal, held_out = self.programme, [], []
+        for master in programme.primal:
             primal.append((yield from self.on(master.fold, robust=False)))
-        for fold in self.programme.strata.folds if self.programme.cross_fitted else ():
-            held_out.append((yield from self.on(fold)))
+        for place, fold in enumerate(programme.strata.folds if programme.cross_fitted else ()):
+            # A table that was shrunk has little noise left, unless a constraint turns on its small cells.
+            steady = programme.strata.fitted and programme.reduction.gamma is None and not primal[place].optimum.broken
+            held_out.append(primal[place] if steady else (yield from self.on(fold)))
         return Maximum(self, primal, held_out)
 
 

@@ -201,7 +201,8 @@ class Solved:
         problem, programme, downstream = self.problem, self.programme, self.downstream
         reduction, strata, plan = programme.reduction, programme.strata, downstream and downstream.plan
         fitted = strata.fitted or bool(downstream and downstream.fitted)
-        exact = not (strata.merged or any(each.merged for each in programme.primal))
+        exact = not any(each.merged or not (each.fold.comparable & each.fold.limited).all() for each in programme.primal)
+        exact &= not strata.merged
         exact &= programme.types.exact or not (reduction.constrained or any(at.edges for at in programme.types.grids.values()) or (plan and (plan.formula or not plan.affine)))
         broken = self.broken * (self.broken > ROUNDED)
         inner = self._inner(faithful=not reduction.outcomes or (exact and not fitted and not broken))

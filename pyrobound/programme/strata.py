@@ -28,10 +28,12 @@ from pyrobound.programme.reduction import FEW_CELLS, Reduction, cell_by_cell, ro
 MOST_COARSE_GROUPS = 80
 # A group with fewer scored rows than this has no variance to speak of, and enters no constraint.
 FEWEST_ROWS = 5
+# With many groups of fewer rows than this, the tightest constraints are mostly the noisiest ones.
+NOISY_GROUP = 30
 # Within fitted strata, more levels of an instrument than this cost more in noise than they gain.
 LEVELS_WITH_CONTROLS = 4
 # The squared bias of coarse strata and the noise of their duals balance at about the cube root of the rows over this.
-CUBE_ROOT_PER_STRATUM = 2.0
+CUBE_ROOT_PER_STRATUM = 3.0
 # A row whose probability of some group is below this share of that group's own cannot be weighted to it.
 LEAST_OVERLAP = 0.05
 # With this many rows, the fits on halves that chose the strata give the weights too, unless more folds were asked for.
@@ -82,16 +84,22 @@ def count_levels(data: Data, reduction: Reduction) -> int:
     if cell_by_cell(data, controls):
         strata = len(data.cells(controls)[0])
         room, groups = max(room_for(data, moving) / strata, 2), groups * FEW_CELLS / strata
-    if len(data.cells(moving)[0]) <= room:
+    rows = np.bincount(data.cells(moving)[1], data.weight) * data.rows
+    # Neighbouring values of a number are alike, so its rare ones are better merged than left out.
+    if len(rows) <= room and (len(rows) <= FEW_CELLS or rows.min() >= NOISY_GROUP or not _one_number(data, moving)):
         return 0
     return max(2, round(min(room, groups, data.rows ** (1 / 3) / 3)))
+
+
+def _one_number(data: Data, names: Sequence[str]) -> bool:
+    return len(names) == 1 and data.columns[names[0]].ordered
 
 
 def stratify(data: Data, reduction: Reduction, settings: CrossFitting, splits: Sequence[Floats]) -> Strata:
     """No fitted stratum mixes rows that differ in one of `splits`."""
     moving, controls = reduction.instruments.moving, reduction.instruments.controls
     count, table = count_levels(data, reduction), cell_by_cell(data, controls)
-    learnt = bool(count) and not (len(moving) == 1 and data.columns[moving[0]].ordered)
+    learnt = bool(count) and not _one_number(data, moving)
     if learnt:
         signals = _Signals(data, reduction, moving, replace(settings, halves=True))
         levels = [partition(signals.under(fold, {}), data.weight, count) for fold in range(2)]
@@ -112,9 +120,20 @@ def _groups(data: Data, reduction: Reduction, stratum: Ints, level: Ints) -> Int
     return distinct([stratum, level, *had], len(data))[1]
 
 
+def _usable(data: Data, offered: Ints, group: Ints, weights: Floats, fewest: float) -> tuple[NDArray[np.bool_], ...]:
+    """By row: whether its level has so many rows under each of the weights, and whether all its level's groups do."""
+
+    def filled(label: Ints) -> NDArray[np.bool_]:
+        return (np.min([np.bincount(label, each) for each in weights], axis=0) * data.rows >= fewest * (1 - 1e-9))[label]
+
+    return filled(offered), (np.bincount(offered, ~filled(group)) == 0)[offered]
+
+
 def _table(data: Data, reduction: Reduction, level: Ints) -> Fold:
-    stratum, everyone = data.cells(reduction.instruments.controls)[1], np.ones(len(data), bool)
-    return Fold(stratum, level, _groups(data, reduction, stratum, level), *[data.weight] * 3, everyone, everyone, stratum)
+    stratum = data.cells(reduction.instruments.controls)[1]
+    group, offered = _groups(data, reduction, stratum, level), distinct([stratum, level], len(data))[1]
+    usable = _usable(data, offered, group, data.weight[None], 2 * FEWEST_ROWS * (group.max() > 1))
+    return Fold(stratum, level, group, *[data.weight] * 3, *usable, stratum)
 
 
 def _parts(data: Data) -> Floats:
@@ -128,8 +147,12 @@ def _shared_out(weight: Floats, group: Ints, like: Floats) -> Floats:
 
 
 def _halves(whole: Fold, data: Data) -> tuple[Fold, ...]:
+    """A group that one half lacks would be scored by its own dual, so it enters no constraint."""
     first, second = (_shared_out(each, whole.group, data.weight) for each in _parts(data))
-    return replace(whole, trained=second, scored=first, plain=first), replace(whole, trained=first, scored=second, plain=second)
+    offered = distinct([whole.stratum, whole.level], len(data))[1]
+    comparable, limited = _usable(data, offered, whole.group, data.halves, 1e-6)
+    both = replace(whole, comparable=whole.comparable & comparable, limited=whole.limited & limited)
+    return replace(both, trained=second, scored=first, plain=first), replace(both, trained=first, scored=second, plain=second)
 
 
 class _Signals:
@@ -228,12 +251,8 @@ class _Fits:
         group, own = _groups(data, self.reduction, stratum, level), (np.arange(len(data)), level)
         scored, trained = _parts(data)[[fold, 1 - fold]]
 
-        def filled(label: Ints) -> NDArray[np.bool_]:
-            return (np.minimum(*(np.bincount(label, each) for each in (scored, trained))) * data.rows >= FEWEST_ROWS)[label]
-
         offered = renumber(stratum * self.count + level)
-        comparable = ~lacking[own] & filled(offered)
-        limited = ~unlimited[own] & (np.bincount(offered, ~filled(group)) == 0)[offered]
+        comparable, limited = _usable(data, offered, group, data.halves, FEWEST_ROWS) & ~np.array([lacking[own], unlimited[own]])
         own_shares = _shared_out(trained, offered, scored)
         parts = (
             _shared_out(self._balanced(each * weight, each, stratum, group, comparable), group, shares)

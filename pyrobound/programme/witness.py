@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from pyrobound.compiler.fitted import Draw, Lookup, flatten, uniform
 from pyrobound.compiler.model import Latent, Mechanism, Part, Tensors, natural
-from pyrobound.data import Data, Floats, Ints, Values
+from pyrobound.data import Data, Floats, Ints, Values, distinct
 from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.graphs.factors import causal_order
 from pyrobound.graphs.mixed import unused_name
@@ -27,7 +27,7 @@ from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme
 from pyrobound.programme.constraints import chain_order
 from pyrobound.programme.scores import Scored
-from pyrobound.query.expressions import evaluate_under
+from pyrobound.query.expressions import evaluate_under, variables
 from pyrobound.rowwise.rules import Rule
 from pyrobound.rowwise.witness import Anchor, extend
 
@@ -66,8 +66,8 @@ class Locator:
         if not moved.any():
             return context
         row, values = context.copy(), {name: found[name][moved] for name in self.names}
-        features, again = np.unique(self.data.features(self.names, values), axis=0, return_inverse=True)
-        row[moved] = self._tree.query(features)[1][again]
+        first, again = distinct(list(values.values()), int(moved.sum()))
+        row[moved] = self._tree.query(self.data.features(self.names, {k: at[first] for k, at in values.items()}))[1][again]
         return row
 
 
@@ -180,10 +180,13 @@ class Dealer(Part):
                 for rows, matched in zip(deal.rows, deal.matched, strict=True)
             ]
 
+        read = {each.name for at in types.outcomes for _, level in at.settings for each in variables(level, nested=True)}
+        read |= {each for rule in self.rules.values() for each in rule.slopes}
+
         def run(held: Mapping[str, Any]) -> Values:
             world = {name: self.filled[name][deal.context] for name in self.given}
             world |= {name: np.broadcast_to(level, len(deal.type)) for name, level in held.items()}
-            for name in (each for each in self.order if each not in held):
+            for name in (each for each in self.order if each in read and each not in held):
                 world[name] = self.respond(name, deal, world)
             return world
 

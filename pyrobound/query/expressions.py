@@ -210,8 +210,12 @@ def evaluate(expression: Any, value_of: Callable[[Var], Any]) -> Any:
 def evaluate_under(expression: Any, run: Callable[[dict[str, Any]], Mapping[str, Any]]) -> Any:
     """The same in a model. `run` gives every variable's values for the same units, under any intervention."""
 
+    worlds: dict[str, Mapping[str, Any]] = {}
+
     def value_of(outcome: Var) -> Any:
-        return run({name: evaluate(level, value_of) for name, level in outcome.settings})[outcome.name]
+        if (key := outcome.shown_settings) not in worlds:
+            worlds[key] = run({name: evaluate(level, value_of) for name, level in outcome.settings})
+        return worlds[key][outcome.name]
 
     return evaluate(expression, value_of)
 

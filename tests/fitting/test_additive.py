@@ -62,7 +62,8 @@ def test_discrete_parents_get_a_term_for_every_cell():
 
 
 def test_a_stratum_in_which_the_instrument_does_nothing_is_not_filled_in_from_the_others():
-    assert ends(strata(lambda c, d: ~(c & d))) == (-math.inf, math.inf)
+    with pytest.raises(pb.Unused, match="in enough ways"):
+        strata(lambda c, d: ~(c & d))
 
 
 def test_a_confounded_parent_that_is_not_moved_is_controlled_for():

@@ -33,10 +33,9 @@ def test_cards_return_to_schooling_is_the_published_value():
     assert ends(result) == pytest.approx([0.132] * 2, abs=0.0006)
 
 
-def test_linearity_without_an_instrument_bounds_nothing():
-    result = pb.bound(f"{BOW}; c -> y", trial(), ACE, assume=LINEAR)
-    assert ends(result) == (-math.inf, math.inf)
-    assert "too few instruments" in result.summary()
+def test_linearity_without_an_instrument_is_refused():
+    with pytest.raises(pb.Unused, match="too few instruments"):
+        pb.bound(f"{BOW}; c -> y", trial(), ACE, assume=LINEAR)
 
 
 def test_a_confounded_control_may_act_in_any_smooth_way():

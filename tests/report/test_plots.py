@@ -41,7 +41,7 @@ def test_an_infinite_end_runs_to_the_edge():
 
 
 def test_the_progress_ends_at_the_answer():
-    result = pb.bound(INSTRUMENT, trial(), ACE)
+    result = pb.bound(INSTRUMENT, trial().assign(y=lambda frame: frame.y > 0), ACE)
     lower, upper = (line.get_ydata() for line in result.plot_progress().lines)
     assert (lower[-1], upper[-1]) == result.inner
     assert np.nanmin(np.diff(upper[:-1])) > -1e-6

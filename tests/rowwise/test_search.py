@@ -58,11 +58,9 @@ def test_an_additive_equation_does_not_depend_on_units():
 
 @pytest.mark.parametrize("weaken", [lambda z: z > 0, lambda z: np.roll(z, 1)], ids=["binary", "useless"])
 def test_an_instrument_that_cannot_trace_a_curve_gives_no_confident_answer(weaken):
-    result = pb.bound(
-        INSTRUMENT, doses().assign(z=lambda frame: weaken(frame.z)), pb.ace("x", "y", 1, 0), assume=pb.Additive("y")
-    )
-    assert ends(result) == (-math.inf, math.inf)
-    assert "Additive('y') was not used" in result.summary().replace("\n", " ")
+    data = doses().assign(z=lambda frame: weaken(frame.z))
+    with pytest.raises(pb.Unused, match=r"Additive.* cannot be used, because .*instruments"):
+        pb.bound(INSTRUMENT, data, pb.ace("x", "y", 1, 0), assume=pb.Additive("y"))
 
 
 @pytest.mark.parametrize("as_vector", [True, False])

@@ -11,8 +11,7 @@ from scipy.special import expit
 from truth import BOW, INSTRUMENT, balke_pearl, coin, ends, instrument_counts, manski, table, trial
 
 import pyrobound as pb
-from pyrobound.adversarial import ends as play
-from pyrobound.adversarial import verdict
+from pyrobound.estimated import chain
 
 ACE = pb.ace("x", "y", 1, 0)
 bound = functools.partial(pb.bound, engine="adversarial")
@@ -168,22 +167,13 @@ def test_a_valid_instrument_on_the_edge_of_its_inequalities_is_not_refuted(seed)
     assert result.lower < 0 < result.upper
 
 
-def test_a_search_that_does_not_settle_answers_with_the_outer_interval(monkeypatch):
-    monkeypatch.setattr(play, "MOST_STEPS", 1)
-    data = trial()
-    result = bound(INSTRUMENT, data, ACE)
-    assert (result.status, result.stopped) == ("unconverged", "the search did not settle")
-    assert ends(result) == result.outer
-    assert result.lower < 1 < result.upper
-
-
 @pytest.mark.parametrize("misfit", [0.2, 0.4])
 def test_a_witness_that_fails_its_audit_widens_the_answer_in_proportion(monkeypatch, misfit):
     rng = np.random.default_rng(0)
     x, (c, m, y) = rng.integers(2, size=500), rng.normal(size=(3, 500))
     data, graph = pd.DataFrame({"c": c, "x": x, "m": x + m, "y": x + m + y}), "{c x} -> m -> y"
     before = bound(graph, data, ACE)
-    monkeypatch.setattr(verdict, "distance", lambda *_: misfit)
+    monkeypatch.setattr(chain, "distance", lambda *_: misfit)
     after = bound(graph, data, ACE)
     assert after.status == "searched"
     assert np.subtract(ends(after), ends(before)) == pytest.approx(np.array([-1, 1]) * misfit * data.y.std(ddof=0))
