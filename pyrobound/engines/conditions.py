@@ -93,7 +93,11 @@ def _are_controls(problem: Problem, names: set[str]) -> bool:
     outcomes = potential_outcomes(problem.graph, [problem.encoded.expression])  # type: ignore[attr-defined]
     found = reduce(problem, problem.graph, outcomes)
     controls = found.instruments.controls
-    return bool(found.treatment and found.instruments.moving) and names <= set(controls) and not cell_by_cell(problem.data, controls)
+    return (
+        bool(found.treatment and found.instruments.moving)
+        and names <= set(controls)
+        and not cell_by_cell(problem.data, controls)
+    )
 
 
 def _all(events: Sequence[Expression]) -> Expression | None:

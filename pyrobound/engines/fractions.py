@@ -60,7 +60,16 @@ class Secants:
         """What the trials prove, when each of them is read in this way."""
         (least, most), zero = get(self.bottoms), ZERO * self.size
         return min(
-            guess + (height / most if height < -zero else 0 if height <= zero else height / least if least > ZERO else math.inf)
+            guess
+            + (
+                height / most
+                if height < -zero
+                else 0
+                if height <= zero
+                else height / least
+                if least > ZERO
+                else math.inf
+            )
             for (guess, _), height in zip(self.steps, self.heights(get), strict=True)
         )
 
@@ -81,7 +90,10 @@ class Secants:
         if rooted and self.sharp:
             return Attained(getattr(answer, self.end), self.steps[-2][1], self.end)
         (guess, last), least = self.steps[-1], self.bottoms.answer.lower
-        if last.status == "searched" and abs(height := self.heights(attrgetter("inner"))[-1]) < ROUGHLY * least * self.size / self.slope:
+        if (
+            last.status == "searched"
+            and abs(height := self.heights(attrgetter("inner"))[-1]) < ROUGHLY * least * self.size / self.slope
+        ):
             # This witness all but has the ratio that was tried, and a replay of fitted models is slow.
             return Attained(float(np.clip(SIGNS[self.end] * (guess + height / self.slope), *answer)), last, self.end)
         choices = [(each, self.end) for _, each in self.steps[: len(self.steps) - rooted][::-1]]
@@ -131,8 +143,13 @@ def ratio(
     loose = tops.stopped != "converged" and 2 * np.ptp(tops.inner) < np.ptp(tops.answer)
     signed = bottoms.answer.lower < -ZERO * bottoms.answer.upper or math.isinf(bottoms.answer.upper)
     joint = joint and not (loose or signed or is_point(bottoms.answer) or tops.refuted or bottoms.refuted)
-    apart, limits = combine(problem, "/", (Mean(top), tops), (Mean(bottom), bottoms), replay=not joint), payoffs(problem)
-    answer, outer = (intersect([each, limits]).hull(*[apart.inner] * (not joint)) for each in (apart.answer, apart.outer))
+    apart, limits = (
+        combine(problem, "/", (Mean(top), tops), (Mean(bottom), bottoms), replay=not joint),
+        payoffs(problem),
+    )
+    answer, outer = (
+        intersect([each, limits]).hull(*[apart.inner] * (not joint)) for each in (apart.answer, apart.outer)
+    )
     recheck, sampling = functools.partial(_within, apart.proves, limits), Within(apart.sampling, limits.hull(answer))
     apart = replace(apart, answer=answer, outer=outer, recheck=recheck, sampling=sampling)
     if not joint:

@@ -32,7 +32,11 @@ class Found:
 
     def ignored(self, problem: Problem) -> list[Assumption]:
         """The assumptions that bear on the query, and that the view does without."""
-        dropped = (each for each in problem.assumptions if each not in self.view.assumptions or repr(each) in self.solution.unused)
+        dropped = (
+            each
+            for each in problem.assumptions
+            if each not in self.view.assumptions or repr(each) in self.solution.unused
+        )
         return [each for each in dropped if each.bears_on(problem.relevant, problem.treatments, problem.moved)]
 
     def rows(self, problem: Problem, end: End) -> Data | None:

@@ -19,7 +19,7 @@ from pyrobound.data import Data, Floats, quantiles
 from pyrobound.engines.overlap import STATUSES
 from pyrobound.problem import Problem
 from pyrobound.rowwise.search import row_units, widest
-from pyrobound.solution import ENDS, Interval, Scores, Solution, Unsuitable, Work, witness_from
+from pyrobound.solution import ENDS, Interval, Scores, Unsuitable, Work, witness_from
 from pyrobound.uncertainty.errors import Error
 from pyrobound.uncertainty.joining import Added, Moved, Sides
 from pyrobound.uncertainty.noise import OUTWARD
@@ -65,7 +65,10 @@ def filled_outcomes(solve: Solver, problem: Problem) -> Work:
         rows = data.once(("filled", name, limits, adds.tobytes(), side), functools.partial(filled, side))
         ends.append((yield from solve(problem.on(rows, problem.graph))))
     lower, upper = ends
-    answer, status = Interval(lower.answer.lower, upper.answer.upper).hull(), max(lower.status, upper.status, key=STATUSES.index)
+    answer, status = (
+        Interval(lower.answer.lower, upper.answer.upper).hull(),
+        max(lower.status, upper.status, key=STATUSES.index),
+    )
     inner, proven = Interval(lower.inner.lower, upper.inner.upper).hull(), status in ("sharp", "certified")
     note = f"{name} is missing in {data.weight @ missing:.1%} of the data, and may be anywhere in its range there."
     return replace(
@@ -114,10 +117,16 @@ def contaminated(solve: Solver, problem: Problem, outcomes: bool = False) -> Wor
     scores, ends = found.scores, OUTWARD[:, 0] * found.answer
     anything, own = OUTWARD * scores(math.nan), OUTWARD * scores(None)
     # A row may be alone at its covariates, and is then worth all that it allows by itself.
-    alone = OUTWARD * np.broadcast_to(np.array(np.broadcast_arrays(*row_units(problem).span(problem.expression))).reshape(2, -1), (2, len(data)))
-    unknown = np.maximum(anything.max(1), np.nan_to_num(OUTWARD[:, 0] * problem.span(problem.expression), posinf=-math.inf))
+    alone = OUTWARD * np.broadcast_to(
+        np.array(np.broadcast_arrays(*row_units(problem).span(problem.expression))).reshape(2, -1), (2, len(data))
+    )
+    unknown = np.maximum(
+        anything.max(1), np.nan_to_num(OUTWARD[:, 0] * problem.span(problem.expression), posinf=-math.inf)
+    )
     rows = np.zeros((2, len(data)))
-    rows[:, lost] = np.maximum(_worst(problem, scores, whole, lost, responses), np.where(np.isinf(alone), -math.inf, alone)[:, lost])
+    rows[:, lost] = np.maximum(
+        _worst(problem, scores, whole, lost, responses), np.where(np.isinf(alone), -math.inf, alone)[:, lost]
+    )
     rows[:, lost] -= np.nan_to_num(ends, posinf=0)[:, None]
     with np.errstate(invalid="ignore"):
         cost = recorded * rows @ data.weight + (np.nan_to_num(unknown - ends) * (1 - recorded) if recorded < 1 else 0)
@@ -125,7 +134,9 @@ def contaminated(solve: Solver, problem: Problem, outcomes: bool = False) -> Wor
             # Taking a row away can cost as much as turning its outcome from one extreme to the other.
             moved = (anything.sum(0).max() + unknown - own.min(1))[:, None] + 0 * own
             cost += [_top(each, whole.weight, rate) for each in (anything - own if name in responses else moved)]
-    answer = Interval(*(OUTWARD[:, 0] * (ends + np.maximum(np.nan_to_num(cost, nan=math.inf, posinf=math.inf), 0))).tolist())
+    answer = Interval(
+        *(OUTWARD[:, 0] * (ends + np.maximum(np.nan_to_num(cost, nan=math.inf, posinf=math.inf), 0))).tolist()
+    )
     limits = problem.span(problem.expression).hull(found.answer)
     errors = [Error.of_mean(data, sign * recorded * each) for sign, each in zip(OUTWARD[:, 0], rows, strict=True)]
     note = (
@@ -154,7 +165,10 @@ def _worst(problem: Problem, scores: Scores, whole: Data, lost: Floats, response
     seen = np.unique(outcome[~np.isnan(outcome)])
     knots = seen if len(seen) <= MOST_TRIED else quantiles(seen, np.ones(len(seen)), np.linspace(0, 1, MOST_TRIED))
     tried = OUTWARD * np.array([scores(each) for each in [*knots.tolist(), math.nan]])
-    below, above = (np.where(np.isnan(outcome), -1, np.searchsorted(knots, outcome, side) - back) for side, back in (("right", 1), ("left", 0)))
+    below, above = (
+        np.where(np.isnan(outcome), -1, np.searchsorted(knots, outcome, side) - back)
+        for side, back in (("right", 1), ("left", 0))
+    )
 
     def furthest(alike: Floats) -> Floats:
         table = tried[..., alike].max(2)

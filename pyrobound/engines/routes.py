@@ -130,7 +130,11 @@ def _adjusted(problem: Problem) -> Work:
         fitted = functools.partial(chain.Chain(whole).witness, {})
         return Adjustment(whole).solve(fitted) if damaged(problem) or not Adjustment(whole) else chain.solve(whole)
 
-    if problem.data.discrete(problem.relevant) and damaged(problem) and fills_table(problem.data, list(problem.relevant)):
+    if (
+        problem.data.discrete(problem.relevant)
+        and damaged(problem)
+        and fills_table(problem.data, list(problem.relevant))
+    ):
         raise Unsuitable("")
     return _any_records(functools.partial(filled_outcomes, solve), problem)
 

@@ -156,9 +156,13 @@ class Adjustment:
 
         found = open_ends + np.array([np.broadcast_to(end, len(data)) for end in span(self.observed, limits)])
         for summand, adjusted in self.parts:
-            lever = sum(summand.weights[at] * (arm.had * arm.factor + arm.odds) for at, (arm, _) in adjusted.fits.items())
+            lever = sum(
+                summand.weights[at] * (arm.had * arm.factor + arm.odds) for at, (arm, _) in adjusted.fits.items()
+            )
             low, high = span(summand.function, limits)
-            found += adjusted.scores + np.array(times((lever, lever), (low - adjusted.outcome, high - adjusted.outcome)))
+            found += adjusted.scores + np.array(
+                times((lever, lever), (low - adjusted.outcome, high - adjusted.outcome))
+            )
         return found
 
     def _witness(self, fitted: Callable[[], CausalModel], end: End) -> CausalModel:

@@ -18,8 +18,8 @@ from pyrobound.compiler.fitted import flatten
 from pyrobound.compiler.model import Part, Tensors
 from pyrobound.data import Data, Floats, Ints, Values, distinct, stream
 from pyrobound.fitting.laws import Law
-from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.fitting.partition import bins, partition
+from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.model.mechanism import KeptMechanism
 from pyrobound.problem import Problem
 

@@ -71,9 +71,14 @@ class Fitted:
         limits, found = problem.range(problem.outcome), np.full((2, len(outcome)), problem.effect.constant)
         for (side, end), (dose, weight) in itertools.product(enumerate(ENDS), self.adjusted.weights.items()):
             sign, arm = SIGNS[end] * np.sign(weight), self.adjusted.fits[dose][0]
-            cut, new = self._cut(dose, sign), outcome if value is None else limits[int(sign > 0)] if np.isnan(value) else value
+            cut, new = (
+                self._cut(dose, sign),
+                outcome if value is None else limits[int(sign > 0)] if np.isnan(value) else value,
+            )
             with np.errstate(invalid="ignore"):
-                gain = (1 + arm.odds) * (new - outcome) + arm.odds * (self._added(sign, new, cut) - self._added(sign, outcome, cut))
+                gain = (1 + arm.odds) * (new - outcome) + arm.odds * (
+                    self._added(sign, new, cut) - self._added(sign, outcome, cut)
+                )
             gain = np.where(arm.had, np.where(np.isnan(gain), sign * np.inf, gain), 0)
             found[side] += weight * (self._scores(dose, sign, cut) + self._open(dose, sign, limits) + gain)
         return found

@@ -12,8 +12,8 @@ from scipy.special import softmax
 from pyrobound.data import Data, Floats, Ints, Values
 from pyrobound.fitting.critic import unexplained
 from pyrobound.fitting.laws import Learned, Table
-from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.fitting.partition import bins, renumber
+from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.means import ConditionalMean, fills_table, fit_mean
 

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from pyrobound.data import Data, Floats, Ints
+from pyrobound.data import Data, Floats
 from pyrobound.fitting.partition import bins
 from pyrobound.problem import Problem
 from pyrobound.programme.master import MOST_COLUMNS, Entries, Master, Population
@@ -99,14 +99,23 @@ def expression_grids(problem: Problem, units: Units, expressions: Sequence[Any])
         found, data = {}, problem.data
         for name in dict.fromkeys(each.name for each in outcomes):
             spans, seen = [units.span(each) for each in outcomes if each.name == name], ~np.isnan(data.values[name])
-            make = functools.partial(make_grid, problem, name, spans, expressions=expressions, sample=(data.values[name][seen], data.weight[seen]))
+            make = functools.partial(
+                make_grid,
+                problem,
+                name,
+                spans,
+                expressions=expressions,
+                sample=(data.values[name][seen], data.weight[seen]),
+            )
             found[name] = make(count * BINS_PER_KNOT) if (grid := make(count)).edges else grid
         return found
 
     return grids
 
 
-def choose_types(problem: Problem, reduction: Reduction, strata: Strata, units: Units, grids: Grids) -> tuple[Types, Cells]:
+def choose_types(
+    problem: Problem, reduction: Reduction, strata: Strata, units: Units, grids: Grids
+) -> tuple[Types, Cells]:
     """The finest grids that the solver has room for, with as many levels of the treatment as there is room for then."""
     data, outcomes = strata.data, list(reduction.outcomes)
     groups = int(strata.folds[0].group.max()) + 1 if reduction.constrained else 0
@@ -142,7 +151,14 @@ def choose_types(problem: Problem, reduction: Reduction, strata: Strata, units: 
     return found
 
 
-def build(problem: Problem, reduction: Reduction, units: Units, query: Terms, limits: Sequence[Terms], expressions: Sequence[Any]) -> Programme:
+def build(
+    problem: Problem,
+    reduction: Reduction,
+    units: Units,
+    query: Terms,
+    limits: Sequence[Terms],
+    expressions: Sequence[Any],
+) -> Programme:
     data, terms = problem.data, [query, *limits]
     strata = strata_for(problem, data, reduction, terms, units)
     types, cells = choose_types(problem, reduction, strata, units, expression_grids(problem, units, expressions))

@@ -53,7 +53,9 @@ def treatment_levels(data: Data, reduction: Reduction) -> Ints:
     return place if len(levels) <= MOST_CUTS else bins(values, data.weight, MOST_CUTS)
 
 
-def constraints(data: Data, reduction: Reduction, types: Types, fold: Fold, rows: Ints, had: Ints) -> Iterator[Constraint]:
+def constraints(
+    data: Data, reduction: Reduction, types: Types, fold: Fold, rows: Ints, had: Ints
+) -> Iterator[Constraint]:
     """`rows` holds one of each kind, and `had` their levels of the treatment."""
     stratum, level, comparable = fold.stratum[rows], fold.level[rows], fold.comparable[rows]
     labels = types.labels(range(len(types.outcomes)))

@@ -24,9 +24,9 @@ from pyrobound.programme.building import Programme, choose_types, no_population,
 from pyrobound.programme.master import Entries, Population
 from pyrobound.programme.payoffs import Payoff
 from pyrobound.programme.plan import MOST_POINTS, Plan
-from pyrobound.programme.reduction import cell_by_cell, Reduction, reduce
+from pyrobound.programme.reduction import Reduction, cell_by_cell, reduce
 from pyrobound.programme.scores import Maximum
-from pyrobound.programme.types import Cells, Grid, Types, make_grid
+from pyrobound.programme.types import Cells, Grid, make_grid
 from pyrobound.query import Var
 from pyrobound.query.spans import Span
 from pyrobound.rowwise.units import Units
@@ -47,8 +47,12 @@ class Downstream(Payoff):
         types, cells = choose_types(problem, reduction, strata, units, functools.partial(self._grids, reduction, units))
         self.types, self.shape = types, [len(types.grids[name]) for name in plan.confounded]
         places = {repr(each): level for each, level in zip(types.outcomes, types.levels, strict=True)}
-        self.point = np.array([self._number([places[repr(at)] for at in self._under(dose)], len(types)) for dose in problem.doses])
-        kind = distinct([strata.folds[0].level, cells.cell[np.searchsorted(cells.row, np.arange(len(data)))]], len(data))[1]
+        self.point = np.array(
+            [self._number([places[repr(at)] for at in self._under(dose)], len(types)) for dose in problem.doses]
+        )
+        kind = distinct(
+            [strata.folds[0].level, cells.cell[np.searchsorted(cells.row, np.arange(len(data)))]], len(data)
+        )[1]
         stand_in, self.thinned = self._stand_ins(kind)
         first, self.context = distinct([stand_in], len(data))
         self.rows = stand_in[first]
@@ -57,7 +61,12 @@ class Downstream(Payoff):
         profile = (self.known - self.known.mean(2, keepdims=True)).reshape(len(first), -1)
         self.features = [self.context.astype(float)]
         entries = Entries.of(cells, types, self.features)
-        alike = np.hstack([entries.points[:, :-1], profile[self.context[entries.profile_rows]] / (profile.std() * profile.shape[1] ** 0.5 or 1)])
+        alike = np.hstack(
+            [
+                entries.points[:, :-1],
+                profile[self.context[entries.profile_rows]] / (profile.std() * profile.shape[1] ** 0.5 or 1),
+            ]
+        )
         entries = replace(entries, points=alike)
         self.programme = Programme(data, reduction, strata, types, entries, self._experiments(entries))
 
@@ -96,7 +105,9 @@ class Downstream(Payoff):
                 mass = mass + np.gradient(seen) / np.gradient(seen).sum()
             spans = [units.span(each) for each in outcomes if each.name == column.name]
             sample = (seen, mass) if len(seen) else (np.array([column.low]), np.ones(1))
-            found[column.name] = make_grid(self.problem, column.name, spans, len(column.levels) if column in kept else count, [], sample)
+            found[column.name] = make_grid(
+                self.problem, column.name, spans, len(column.levels) if column in kept else count, [], sample
+            )
         return found
 
     def _stand_ins(self, kind: Ints) -> tuple[Ints, bool]:
@@ -147,9 +158,13 @@ class Downstream(Payoff):
             for axis, name in enumerate(self.plan.confounded, start=2):
                 slope = np.sign(np.mean(known.take(-1, axis) - known.take(0, axis)))
                 ends = self.types.grids[name].span(np.arange(known.shape[axis]), finite=False)[0]
-                known = known + np.expand_dims(np.where(np.isinf(ends) & bool(slope), ends * (slope or 1), 0), [*range(1, known.ndim - axis)])
+                known = known + np.expand_dims(
+                    np.where(np.isinf(ends) & bool(slope), ends * (slope or 1), 0), [*range(1, known.ndim - axis)]
+                )
         with np.errstate(invalid="ignore"):
-            ends = [known.reshape(self.known.shape) + np.where(self.unknown > 0, self.unknown * end, 0) for end in limits]
+            ends = [
+                known.reshape(self.known.shape) + np.where(self.unknown > 0, self.unknown * end, 0) for end in limits
+            ]
             weights = np.array(self.problem.effect.weights)[:, None]
             return np.sort(np.where(weights == 0, 0, weights * np.array(ends)), axis=0)
 

@@ -134,8 +134,12 @@ class Master:
         # A case is a kind and a profile. It has one score.
         first, self._case = distinct([self.kind[cells.row], entries.profile], len(cells.row))
         self._case_kind, self._case_profile = self.kind[cells.row[first]], entries.profile[first]
-        family = distinct([each[rows] for each in (fold.block, fold.level, fold.comparable, fold.limited)], len(rows))[1]
-        profile, mass = self._units(family, had[rows], np.bincount(self._case, fold.trained[cells.row] * cells.share), reduction)
+        family = distinct([each[rows] for each in (fold.block, fold.level, fold.comparable, fold.limited)], len(rows))[
+            1
+        ]
+        profile, mass = self._units(
+            family, had[rows], np.bincount(self._case, fold.trained[cells.row] * cells.share), reduction
+        )
         if fold.centres is not None:
             mass = self._shrunk(mass, family[self.unit_kind], data.size / 2)
         self._entry, self._starts = spread(entries.starts, profile)
@@ -160,9 +164,17 @@ class Master:
         """Each unit's profile and mass. The strata of a family have the same cells, and a unit is a kind and a cell."""
         arm, kind = distinct([family, had], len(had))[1], self._case_kind
         first, cell = distinct([arm[kind], self._case_profile], len(kind))
-        cell_arm, profile, weight = arm[kind[first]], self._case_profile[first], np.bincount(cell, mass) + 1e-9 / len(first)
+        cell_arm, profile, weight = (
+            arm[kind[first]],
+            self._case_profile[first],
+            np.bincount(cell, mass) + 1e-9 / len(first),
+        )
         width = np.diff(self.entries.starts)[profile]
-        room = MOST_COLUMNS * (1 + 3 * self.exact) if reduction.constrained else min(MOST_PRICED, MOST_UNITS * width.mean())
+        room = (
+            MOST_COLUMNS * (1 + 3 * self.exact)
+            if reduction.constrained
+            else min(MOST_PRICED, MOST_UNITS * width.mean())
+        )
         share = room / (width @ np.bincount(arm)[cell_arm])
         self.merged = share < 1 and (reduction.constrained or bool(len(self.population.observed)))
         if self.merged:
@@ -235,7 +247,10 @@ class Master:
         if self.free:
             return self._optimum(payoff[self._entry], best, self._mass, np.zeros(0), np.zeros((2, 0)), np.zeros((2, 0)))
         solver, added = self._solvers.pop((name, robust), None) or (self._start(robust), [])
-        constraint, populations = self._rows[1] // ((self.stratum.max() + 1) * self._types), len(self.population.observed)
+        constraint, populations = (
+            self._rows[1] // ((self.stratum.max() + 1) * self._types),
+            len(self.population.observed),
+        )
         prices = np.append(np.full(len(constraint), penalty), np.full(populations, POPULATION_PENALTY))
         equal = np.append(np.array([each.equal for each in self._constraints], bool)[constraint], np.zeros(populations))
         prices, wanted = np.array([prices, prices * equal]), np.arange(len(gain)) if self._constraints else best
@@ -254,10 +269,15 @@ class Master:
             if not len(wanted := wanted[reduced[wanted] > TOLERANCE]):
                 break
         self._solvers[name, robust] = solver, added
-        duals, slacks = np.where(equal, duals[units:], np.maximum(duals[units:], 0)), masses[: prices.size].reshape(2, -1)
+        duals, slacks = (
+            np.where(equal, duals[units:], np.maximum(duals[units:], 0)),
+            masses[: prices.size].reshape(2, -1),
+        )
         return self._optimum(payoff[self._entry], columns, masses[prices.size + 2 * units :], duals, slacks, prices)
 
-    def _optimum(self, gain: Floats, columns: Ints, masses: Floats, duals: Floats, slacks: Floats, prices: Floats) -> Optimum:
+    def _optimum(
+        self, gain: Floats, columns: Ints, masses: Floats, duals: Floats, slacks: Floats, prices: Floats
+    ) -> Optimum:
         order = np.argsort(columns)
         used = order[masses[order] > TOLERANCE / 100]
         columns, masses, count = columns[used], masses[used] / len(self._mass), len(self._rows[1])
@@ -269,12 +289,16 @@ class Master:
         for each, coefficients, dual in zip(self._constraints, self._coefficients, table, strict=True):
             inside = np.flatnonzero(coefficients)
             charges[inside] += coefficients[inside, None] * dual[self.stratum[inside]][:, each.label]
-            paid = np.bincount(kind, masses * coefficients[kind] * dual[self.stratum[kind], each.label[types]], len(dilution))
+            paid = np.bincount(
+                kind, masses * coefficients[kind] * dual[self.stratum[kind], each.label[types]], len(dilution)
+            )
             for side in (each.left, each.right):
                 total, size = (np.bincount(self.stratum, side * at)[self.stratum] for at in (paid, self._kind_mass))
                 dilution += side * total / np.maximum(size, 1e-300)
         # The constraints hold in each stratum whatever its size, so only the shares within it count.
-        dilution -= (np.bincount(self.stratum, self._kind_mass * dilution) / np.bincount(self.stratum, self._kind_mass))[self.stratum]
+        dilution -= (
+            np.bincount(self.stratum, self._kind_mass * dilution) / np.bincount(self.stratum, self._kind_mass)
+        )[self.stratum]
         slacks = slacks * (prices > 0) / len(self._mass)
         value, paid = float(masses @ gain[columns]), float((slacks * prices).sum())
         return Optimum(unit, types, masses, value, charges, duals[count:], dilution, float(slacks.sum()), paid)
@@ -283,7 +307,9 @@ class Master:
         """By row: the greatest score that its kind could have, with any type and any profile."""
         best = np.full(self._types, -np.inf)
         np.maximum.at(best, self.entries.type, payoff - optimum.multipliers @ self.population.typed)
-        return ((best - optimum.charges).max(1)[self.kind] if optimum.charges.size else best.max()) + optimum.dilution[self.kind]
+        return ((best - optimum.charges).max(1)[self.kind] if optimum.charges.size else best.max()) + optimum.dilution[
+            self.kind
+        ]
 
     def rows_of(self, unit: Ints) -> Ints:
         """A row of the data that has each unit's payoffs."""

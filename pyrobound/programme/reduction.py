@@ -114,7 +114,9 @@ def reduce(problem: Problem, graph: Graph, outcomes: Sequence[Var], barred: Iter
     moving *= bool(moving) and potential.independent(moving, parents - set(moving))
     controls = data.ordered(parents - set(moving))
     # The limit on the odds holds given the treatment's parents, and not given anything more or less.
-    if gamma <= MOST_GAMMA and not (parents & data.incomplete or graph.descendants(*potential.treatments) & {*controls}):
+    if gamma <= MOST_GAMMA and not (
+        parents & data.incomplete or graph.descendants(*potential.treatments) & {*controls}
+    ):
         reduction = replace(reduction, instruments=Instruments(moving, controls), gamma=gamma)
     return replace(reduction, treatment=treatment, no_defiers=_no_defiers(problem, reduction, treatment))
 

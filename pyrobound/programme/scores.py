@@ -109,9 +109,14 @@ class Maximum:
         """Each row's score, uncentred. With `worst`, the most that any row of its kind could have."""
         found = []
         for each in self.held_out or self.primal:
-            fold, typed = each.master.fold, each.master.worst(self.objective.typed, each.optimum) if worst else each.typed
+            fold, typed = (
+                each.master.fold,
+                each.master.worst(self.objective.typed, each.optimum) if worst else each.typed,
+            )
             tilt = 1 if fold.centres is None else fold.scored / fold.plain
-            means = (np.bincount(fold.group, fold.scored * each.typed) / np.bincount(fold.group, fold.scored))[fold.group]
+            means = (np.bincount(fold.group, fold.scored * each.typed) / np.bincount(fold.group, fold.scored))[
+                fold.group
+            ]
             found.append(means + tilt * (typed - means) + (each.observed.max() if worst else each.observed))
         return np.max(found, axis=0) if worst else np.mean(found, axis=0)
 
@@ -139,7 +144,9 @@ class Maximum:
         error = sum(each, Error()) * (1 / len(each))
         # Two halves score each other's noise, which can double the variance of what their duals do not share.
         unshared = (1 + 4 / len(each)) * np.mean([(one + error * -1).spread ** 2 for one in each])
-        error += Error(shift=max(_mean_bound(duals) - self.bound, 0), variance=float(unshared), unseen=_unseen(duals[0], programme))
+        error += Error(
+            shift=max(_mean_bound(duals) - self.bound, 0), variance=float(unshared), unseen=_unseen(duals[0], programme)
+        )
         if not programme.strata.fitted or randomised:
             return error
         removed = float(np.mean([_removed(dual) for dual in duals]))
@@ -208,5 +215,9 @@ def contradicted(programme: Programme, seed: int) -> Generator[None, None, bool]
     if not strata.whole:
         return False
     whole = yield from nothing.on(strata.whole)
-    freedom = len(whole.master.unit_kind) - strata.whole.group.max() - 1 if programme.reduction.constrained else len(whole.optimum.multipliers)
+    freedom = (
+        len(whole.master.unit_kind) - strata.whole.group.max() - 1
+        if programme.reduction.constrained
+        else len(whole.optimum.multipliers)
+    )
     return -whole.bound > math.sqrt(special.chdtri(max(freedom, 1), FALSE_ALARMS / 2) * variance(whole)) + 1e-9

@@ -27,7 +27,9 @@ def shrink(counts: Floats, centres: Floats) -> Floats:
     left = (counts - rows * pooled) / scale
     root, centred = np.sqrt(rows), centres - np.average(centres, 0, rows[:, 0])
     axes = centred @ linalg.svd(root * centred, full_matrices=False)[2][:DIRECTIONS].T
-    basis, sizes = linalg.qr(root * np.column_stack([np.ones(len(rows)), axes[:, 0], axes[:, 0] ** 2, axes[:, 1:]]), mode="economic")
+    basis, sizes = linalg.qr(
+        root * np.column_stack([np.ones(len(rows)), axes[:, 0], axes[:, 0] ** 2, axes[:, 1:]]), mode="economic"
+    )
     basis, kept = basis[:, 1:][:, np.abs(np.diag(sizes)[1:]) > 1e-6 * root.max()], np.zeros_like(left)
     parts = [(np.outer(each, each @ left), 1) for each in basis.T]
     for part, freedom in [*parts, (left - sum(each for each, _ in parts), max(len(rows) - 1 - len(parts), 0))]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Generator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
@@ -26,7 +26,14 @@ from pyrobound.programme.constraints import chain_order
 from pyrobound.programme.downstream import Downstream
 from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, Terms
 from pyrobound.programme.plan import make_plan
-from pyrobound.programme.reduction import by_level, potential_outcomes, reduce, saturated, with_stand_ins, without_controls
+from pyrobound.programme.reduction import (
+    by_level,
+    potential_outcomes,
+    reduce,
+    saturated,
+    with_stand_ins,
+    without_controls,
+)
 from pyrobound.programme.scores import FIT_SLACK, Maximum, Objective, contradicted
 from pyrobound.programme.types import bends
 from pyrobound.programme.witness import head
@@ -52,7 +59,9 @@ def solve(problem: Problem, pooled: bool = False) -> Work:
     _require_one_sample(problem)
     expressions = [by_level(problem, each) for each in (problem.expression, *problem.limits)]
     outcomes, units = potential_outcomes(problem.graph, expressions), row_units(problem)
-    named = {name for each in expressions for at in variables(each, nested=True) for name in (at.name, *dict(at.settings))}
+    named = {
+        name for each in expressions for at in variables(each, nested=True) for name in (at.name, *dict(at.settings))
+    }
     reduction = reduce(problem, with_stand_ins(problem, problem.graph.ancestors(*named), outcomes), outcomes)
     if pooled:
         reduction = without_controls(problem, reduction)
@@ -60,7 +69,9 @@ def solve(problem: Problem, pooled: bool = False) -> Work:
         raise Unsuitable("")
     yield "grouping the rows"
     query, *limits = (Terms.of(each, outcomes, units) for each in expressions)
-    form = repr((pooled, reduction.outcomes, [*query.parts], [bends(problem, at, expressions) for at in reduction.responses]))
+    form = repr(
+        (pooled, reduction.outcomes, [*query.parts], [bends(problem, at, expressions) for at in reduction.responses])
+    )
     key = (problem.data, problem.graph, repr(problem.restrictions), form)
     if key not in problem.programmes:
         problem.programmes[key] = build(problem, reduction, units, query, limits, expressions)
@@ -104,8 +115,12 @@ def _solve(problem: Problem, programme: Programme, payoff: Payoff) -> Work:
         maxima[end] = yield from _staged(f"searching for the {end} end", objective.solve())
     solved = Solved(problem, programme, payoff, maxima, scale)
     if "refuted" not in programme.found:
-        tested = solved.broken > (FIT_SLACK if programme.strata.fitted else ROUNDED) and not (solved.downstream and solved.downstream.plan.formula)
-        programme.found["refuted"] = tested and (yield from _staged("testing the constraints", contradicted(programme, problem.seed)))
+        tested = solved.broken > (FIT_SLACK if programme.strata.fitted else ROUNDED) and not (
+            solved.downstream and solved.downstream.plan.formula
+        )
+        programme.found["refuted"] = tested and (
+            yield from _staged("testing the constraints", contradicted(programme, problem.seed))
+        )
     yield "checking the witnesses"
     return solved.solution()
 
@@ -163,13 +178,23 @@ class Solved:
         """The value in each witness, through `poutine.do`, unless it is the programme's by construction."""
         values = list(self._interval([each.attained for each in self.maxima.values()]))
         for side, end in enumerate(ENDS * (not faithful)):
-            found, error = measure(self.witness(end, False), self.problem.encoded, self.problem.seed, REPLAYED_UNITS * (4 if self.downstream else 1))
-            values[side] = values[side] if abs(found - values[side]) <= REPLAY_ERRORS * error + 1e-9 * self.scale else found
+            found, error = measure(
+                self.witness(end, False),
+                self.problem.encoded,
+                self.problem.seed,
+                REPLAYED_UNITS * (4 if self.downstream else 1),
+            )
+            values[side] = (
+                values[side] if abs(found - values[side]) <= REPLAY_ERRORS * error + 1e-9 * self.scale else found
+            )
         return Interval(*values).hull()
 
     def _errors(self) -> list[Error]:
         problem, reduction = self.problem, self.programme.reduction
-        assigned = [*reduction.instruments.moving, *([reduction.treatment] if reduction.gamma and reduction.treatment else [])]
+        assigned = [
+            *reduction.instruments.moving,
+            *([reduction.treatment] if reduction.gamma and reduction.treatment else []),
+        ]
         randomised = problem.graph.separated(assigned, reduction.instruments.controls)
         found = [each.error(randomised) * (SIGNS[end] * self.scale) for end, each in self.maxima.items()]
         more = self.downstream.errors(dict(self.maxima), self.scale) if self.downstream else [Error()] * 2
@@ -192,7 +217,9 @@ class Solved:
     def _reason(self, assumption: Assumption) -> str:
         if isinstance(assumption, Linear) and self.downstream and self.downstream.plan.unused:
             return self.downstream.plan.unused[0]
-        return "the query must set that variable alone, and its parents must be complete and come before any intervention"
+        return (
+            "the query must set that variable alone, and its parents must be complete and come before any intervention"
+        )
 
     def _scores(self, value: float | None) -> Floats:
         return OUTWARD * self.scale * [each.by_row(worst=value is not None) for each in self.maxima.values()]
@@ -201,9 +228,15 @@ class Solved:
         problem, programme, downstream = self.problem, self.programme, self.downstream
         reduction, strata, plan = programme.reduction, programme.strata, downstream and downstream.plan
         fitted = strata.fitted or bool(downstream and downstream.fitted)
-        exact = not any(each.merged or not (each.fold.comparable & each.fold.limited).all() for each in programme.primal)
+        exact = not any(
+            each.merged or not (each.fold.comparable & each.fold.limited).all() for each in programme.primal
+        )
         exact &= not strata.merged
-        exact &= programme.types.exact or not (reduction.constrained or any(at.edges for at in programme.types.grids.values()) or (plan and (plan.formula or not plan.affine)))
+        exact &= programme.types.exact or not (
+            reduction.constrained
+            or any(at.edges for at in programme.types.grids.values())
+            or (plan and (plan.formula or not plan.affine))
+        )
         broken = self.broken * (self.broken > ROUNDED)
         inner = self._inner(faithful=not reduction.outcomes or (exact and not fitted and not broken))
         bounds = self._interval([each.bound for each in self.maxima.values()])
@@ -217,15 +250,20 @@ class Solved:
         identified = self._identified()
         allowed = saturated(problem, reduction, plan.context(problem.treatment).values() if plan else ())
         closed = inner.holds(answer, ROUNDED * self.scale)
-        status = grade(fitted, identified and not gaps, closed and (exact and allowed or identified and not gaps))
+        status = grade(fitted, identified and not gaps, closed and ((exact and allowed) or (identified and not gaps)))
         refuted = programme.found["refuted"]
         notes = [*(plan.notes if plan else ()), *self._notes(gaps)]
-        notes += [projection_note(broken / 2, refuted)] * bool(broken and not programme.cross_fitted or refuted)
+        notes += [projection_note(broken / 2, refuted)] * bool((broken and not programme.cross_fitted) or refuted)
         notes += [LOOSE] * (not allowed and not identified)
         controls = reduction.instruments.controls * strata.fitted
         assigned = reduction.instruments.moving or (reduction.treatment or "",)
-        relied_on = [smoothness(problem.data, assigned[0], controls), *(at.smoothness(programme.data) for at in (plan.kernels if plan else ()))]
-        free = reduction.responses * (reduction.gamma is None or bool(problem.data.incomplete) or not all(at.limited.all() for at in strata.folds))
+        relied_on = [
+            smoothness(problem.data, assigned[0], controls),
+            *(at.smoothness(programme.data) for at in (plan.kernels if plan else ())),
+        ]
+        free = reduction.responses * (
+            reduction.gamma is None or bool(problem.data.incomplete) or not all(at.limited.all() for at in strata.folds)
+        )
         solution = Solution(
             answer=answer,
             inner=answer if status == "sharp" else inner,
@@ -239,7 +277,9 @@ class Solved:
             relied_on=tuple(dict.fromkeys(filter(None, relied_on))),
             ranges_used=tuple(dict.fromkeys([*free * (not identified), *problem.outcomes * gaps])),
             notes=tuple(notes),
-            refuted=self._refutation() if refuted else next(filter(None, (at.contradiction for at in (plan.equations if plan else ()))), ""),
+            refuted=self._refutation()
+            if refuted
+            else next(filter(None, (at.contradiction for at in (plan.equations if plan else ()))), ""),
             unused={repr(each): self._reason(each) for each in problem.assumptions if not self._uses(each)},
             scores=None if downstream else self._scores,
             exhaustive=allowed,

@@ -18,7 +18,6 @@ from numpy.typing import NDArray
 from pyrobound.data import Data, Floats, Ints, Values, distinct
 from pyrobound.fitting.overlap import lacks_overlap
 from pyrobound.fitting.partition import bins, indicators, partition, renumber
-from pyrobound.fitting.regressions import fit_law
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import FOLDS, CrossFitting
 from pyrobound.nuisance.means import fit_mean
@@ -124,7 +123,9 @@ def _usable(data: Data, offered: Ints, group: Ints, weights: Floats, fewest: flo
     """By row: whether its level has so many rows under each of the weights, and whether all its level's groups do."""
 
     def filled(label: Ints) -> NDArray[np.bool_]:
-        return (np.min([np.bincount(label, each) for each in weights], axis=0) * data.rows >= fewest * (1 - 1e-9))[label]
+        return (np.min([np.bincount(label, each) for each in weights], axis=0) * data.rows >= fewest * (1 - 1e-9))[
+            label
+        ]
 
     return filled(offered), (np.bincount(offered, ~filled(group)) == 0)[offered]
 
@@ -152,19 +153,30 @@ def _halves(whole: Fold, data: Data) -> tuple[Fold, ...]:
     offered = distinct([whole.stratum, whole.level], len(data))[1]
     comparable, limited = _usable(data, offered, whole.group, data.halves, 1e-6)
     both = replace(whole, comparable=whole.comparable & comparable, limited=whole.limited & limited)
-    return replace(both, trained=second, scored=first, plain=first), replace(both, trained=first, scored=second, plain=second)
+    return replace(both, trained=second, scored=first, plain=first), replace(
+        both, trained=first, scored=second, plain=second
+    )
 
 
 class _Signals:
     """Regressions of the treatment and of each response, which strata and levels should tell apart."""
 
-    def __init__(self, data: Data, reduction: Reduction, inputs: Sequence[str], halves: CrossFitting, assigned: Sequence[str] = ()) -> None:
+    def __init__(
+        self,
+        data: Data,
+        reduction: Reduction,
+        inputs: Sequence[str],
+        halves: CrossFitting,
+        assigned: Sequence[str] = (),
+    ) -> None:
         self.data, name = data, reduction.treatment
         self.binary = name if name and len(data.columns[name].levels) == 2 and name not in data.incomplete else None
         self.uptake = fit_mean(data, self._target(name), inputs, halves, assigned) if name else None
         had = [self.binary] if self.binary else []
         responses = (each for each in reduction.responses if each != name)
-        self._means = [fit_mean(data, self._target(each), [*inputs, *had], halves, [*assigned, *had]) for each in responses]
+        self._means = [
+            fit_mean(data, self._target(each), [*inputs, *had], halves, [*assigned, *had]) for each in responses
+        ]
 
     def _target(self, name: str) -> Floats:
         """On about the scale of a probability. Labels with no order are told apart as the commonest and the rest."""
@@ -181,7 +193,10 @@ class _Signals:
         arms: list[tuple[Values, Floats | float]] = [({}, 1.0)]
         if self.binary:
             points = data.columns[self.binary].points[np.argsort(data.columns[self.binary].rank)]
-            arms = [({self.binary: np.full(rows, at)}, share) for at, share in zip(points, (1 - found[0], found[0]), strict=True)]
+            arms = [
+                ({self.binary: np.full(rows, at)}, share)
+                for at, share in zip(points, (1 - found[0], found[0]), strict=True)
+            ]
         for mean in self._means:
             centre = np.nanmean(mean.target)
             found += [share * (mean.stack(0)({**given, **arm}, rows, only) - centre) for arm, share in arms]
@@ -194,7 +209,10 @@ class _Fits:
     def __init__(self, data: Data, reduction: Reduction, level: Ints, settings: CrossFitting) -> None:
         self.data, self.reduction, self.level, self.count = data, reduction, level, int(level.max()) + 1
         self.name, controls = unused_name("level", data.columns), reduction.instruments.controls
-        self.coded, held = data.with_column(self.name, level.astype(float), "categorical"), [self.name] * (self.count > 1)
+        self.coded, held = (
+            data.with_column(self.name, level.astype(float), "categorical"),
+            [self.name] * (self.count > 1),
+        )
         self.halves = replace(settings, halves=True)
         ample = data.size >= AMPLE_ROWS and settings == replace(settings, folds=FOLDS, repeats=None)
         self.settings = self.halves if ample else settings
@@ -213,7 +231,9 @@ class _Fits:
         controls, rows, found = self.reduction.instruments.controls, len(self.data), []
         for at in range(self.count == 2, self.count):
             mean = fit_mean(self.coded, self.level == at, controls, settings, (), [self.name])
-            found.append(mean.held_out() if fold is None else mean.stack(0)(self.data.values, rows, slice(fold, fold + 1)))
+            found.append(
+                mean.held_out() if fold is None else mean.stack(0)(self.data.values, rows, slice(fold, fold + 1))
+            )
         shares = np.transpose([1 - found[0], *found] if self.count == 2 else found) + 1e-12
         return shares / shares.sum(1, keepdims=True)
 
@@ -225,7 +245,11 @@ class _Fits:
     def _lacking(self, had: NDArray[np.bool_], chance: Floats, audited: bool = True) -> NDArray[np.bool_]:
         data, ones = self.data, np.ones(len(self.data))
         rare = chance < LEAST_OVERLAP * (data.weight @ had)
-        return rare | lacks_overlap(data, self.reduction.instruments.controls, had, chance, ones, ones) if audited else rare
+        return (
+            rare | lacks_overlap(data, self.reduction.instruments.controls, had, chance, ones, ones)
+            if audited
+            else rare
+        )
 
     @functools.cached_property
     def _weighting(self) -> tuple[Floats, NDArray[np.bool_], NDArray[np.bool_]]:
@@ -252,13 +276,17 @@ class _Fits:
         scored, trained = _parts(data)[[fold, 1 - fold]]
 
         offered = renumber(stratum * self.count + level)
-        comparable, limited = _usable(data, offered, group, data.halves, FEWEST_ROWS) & ~np.array([lacking[own], unlimited[own]])
+        comparable, limited = _usable(data, offered, group, data.halves, FEWEST_ROWS) & ~np.array(
+            [lacking[own], unlimited[own]]
+        )
         own_shares = _shared_out(trained, offered, scored)
         parts = (
             _shared_out(self._balanced(each * weight, each, stratum, group, comparable), group, shares)
             for each, shares in ((trained, own_shares), (scored, scored))
         )
-        centres = (indicators(stratum).T @ (data.weight[:, None] * outlook)) / np.bincount(stratum, data.weight)[:, None]
+        centres = (indicators(stratum).T @ (data.weight[:, None] * outlook)) / np.bincount(stratum, data.weight)[
+            :, None
+        ]
         return Fold(stratum, level, group, *parts, scored / scored.sum(), comparable, limited, start, centres)
 
     def _balanced(self, weight: Floats, plain: Floats, stratum: Ints, group: Ints, moved: NDArray[np.bool_]) -> Floats:

@@ -59,7 +59,9 @@ class Grid:
         """By level and level: whether two values that differ by at most `most` can go from the first to the second."""
         points, order = self.points, np.arange(len(self))
         below, above = np.append(points[0], points[:-1]), np.append(points[1:], points[-1])
-        reaches = [self.edges] if self.edges else [(points, points)] if self.exact else [(below, points), (points, above)]
+        reaches = (
+            [self.edges] if self.edges else [(points, points)] if self.exact else [(below, points), (points, above)]
+        )
         near = np.any([low - high[:, None] <= most * (1 + ROUNDING) for low, high in reaches], axis=0)
         return (order <= order[:, None]) | (near & (most > 0))
 
@@ -86,7 +88,10 @@ def make_grid(
     shared = inner if few else inner[1:][np.diff(inner) == 0]
     tops = np.unique(np.clip([*points[1:], *thresholds, *shared, *np.nextafter(shared, -np.inf)], low, high))
     bottoms = np.append(low, np.nextafter(tops[:-1], np.inf))
-    mass, sums = (np.bincount(np.searchsorted(tops[:-1], sample[0]), each, len(tops)) for each in (sample[1], np.multiply(*sample)))
+    mass, sums = (
+        np.bincount(np.searchsorted(tops[:-1], sample[0]), each, len(tops))
+        for each in (sample[1], np.multiply(*sample))
+    )
     middles = np.where(mass > 0, sums / np.maximum(mass, 1e-300), tops).clip(bottoms, tops)
     return Grid(middles, exact=False, edges=(bottoms, tops), endless=endless)
 
@@ -94,7 +99,10 @@ def make_grid(
 def bends(problem: Problem, name: str, expressions: Sequence[Any]) -> tuple[list[float], bool]:
     """The knots that comparisons with numbers need, and whether rounding would change the expressions' means even so."""
     columns, found = problem.data.columns, list[float]()
-    rounded = {name, *(each for each in problem.graph.descendants(*problem.treatments) if len(columns[each].levels) != 2)}
+    rounded = {
+        name,
+        *(each for each in problem.graph.descendants(*problem.treatments) if len(columns[each].levels) != 2),
+    }
     rest = [substitute(each, lambda part: _threshold(part, name, found)) for each in expressions]
     return sorted(set(found)), any(name in bent(each, rounded) for each in rest)
 
@@ -168,13 +176,19 @@ class Cells:
     @classmethod
     def of(cls, types: Types, spans: Sequence[Span], rows: int) -> Cells:
         grids = [types.grids[each.name] for each in types.outcomes]
-        places = [grid.place(np.broadcast_to(span[end], rows)) for end in (0, 1) for grid, span in zip(grids, spans, strict=True)]
+        places = [
+            grid.place(np.broadcast_to(span[end], rows))
+            for end in (0, 1)
+            for grid, span in zip(grids, spans, strict=True)
+        ]
         below, up = np.divmod(np.reshape(places, (-1, rows)), 1)
         cuts = np.sort(np.vstack([np.zeros(rows), up[up.any(1)], np.ones(rows)]), axis=0)
         row, piece = np.nonzero(np.diff(cuts, axis=0).T > 0)
         ends = (below[:, row] + (cuts[piece, row] < up[:, row])).astype(int)
         first, cell = distinct(list(ends), len(row))
-        return cls(row, cuts[piece + 1, row] - cuts[piece, row], cell, ends[:, first].reshape(2, len(grids), len(first)))
+        return cls(
+            row, cuts[piece + 1, row] - cuts[piece, row], cell, ends[:, first].reshape(2, len(grids), len(first))
+        )
 
     def allowed(self, types: Types) -> NDArray[np.bool_]:
         """By cell and type."""

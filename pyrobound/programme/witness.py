@@ -67,7 +67,9 @@ class Locator:
             return context
         row, values = context.copy(), {name: found[name][moved] for name in self.names}
         first, again = distinct(list(values.values()), int(moved.sum()))
-        row[moved] = self._tree.query(self.data.features(self.names, {k: at[first] for k, at in values.items()}))[1][again]
+        row[moved] = self._tree.query(self.data.features(self.names, {k: at[first] for k, at in values.items()}))[1][
+            again
+        ]
         return row
 
 
@@ -90,7 +92,11 @@ class Coupling:
     def __init__(self, solved: Scored, types: int, levels: Ints) -> None:
         master, optimum, cells = solved.master, solved.optimum, solved.master.entries.cells
         self.fold, self.optimum, self.types, self.levels = master.fold, optimum, types, levels
-        self.piece_row, self.piece_unit, weight = cells.row, master.piece_unit, master.fold.trained[cells.row] * cells.share
+        self.piece_row, self.piece_unit, weight = (
+            cells.row,
+            master.piece_unit,
+            master.fold.trained[cells.row] * cells.share,
+        )
         stratum, level = (each[master.unit_kind[optimum.unit]] for each in (master.stratum, master.level))
         self.count = count = int(levels.max()) + 1
         keys = [stratum, stratum * count + level, (stratum * count + level) * types + optimum.type]
@@ -122,17 +128,29 @@ class Dealer(Part):
 
     def __init__(self, problem: Problem, programme: Programme, solved: Sequence[Scored], mixed: float) -> None:
         super().__init__()
-        self.mixed = mixed
+        self.mixed, self._last = mixed, list[tuple[Floats, Deal]]()
         data, reduction = programme.data, programme.reduction
-        self.data, self.programme, self.filled, moving = data, programme, data.filled.values, reduction.instruments.moving
-        self.site, self.draw = unused_name("shared", data.columns), Draw(unused_name("context", data.columns), data.weight)
-        self.given = data.ordered([*moving, *reduction.instruments.controls, *reduction.instruments.idle]) * bool(moving)
+        self.data, self.programme, self.filled, moving = (
+            data,
+            programme,
+            data.filled.values,
+            reduction.instruments.moving,
+        )
+        self.site, self.draw = (
+            unused_name("shared", data.columns),
+            Draw(unused_name("context", data.columns), data.weight),
+        )
+        self.given = data.ordered([*moving, *reduction.instruments.controls, *reduction.instruments.idle]) * bool(
+            moving
+        )
         self.controls = Locator(data, reduction.instruments.controls * bool(moving))
         self.reads, self.instruments = (self.site, *self.controls.names), Locator(data, moving)
         level = [each.master.fold.level for each in solved]
         count = max(each.max() for each in level) + 1
         levels = [np.argsort(-np.bincount(each, data.weight, count), kind="stable") for each in level]
-        self.couplings = [Coupling(*each, len(programme.types), order) for *each, order in zip(solved, levels, strict=True)]
+        self.couplings = [
+            Coupling(*each, len(programme.types), order) for *each, order in zip(solved, levels, strict=True)
+        ]
         self.place = np.array([np.argsort(order)[each] for order, each in zip(levels, level, strict=True)])
         self.chains = [
             (sign, order[:, levels[0]])
@@ -143,7 +161,9 @@ class Dealer(Part):
         self.order = [name for name in causal_order(graph, list(data.columns)) if name not in self.given]
         confounded = reduction.treatments - set(moving)
         first = confounded - graph.descendants(*graph.children(*confounded))
-        later = graph.descendants(*graph.children(*reduction.treatments)) - (graph.ancestors(*first) if moving else set())
+        later = graph.descendants(*graph.children(*reduction.treatments)) - (
+            graph.ancestors(*first) if moving else set()
+        )
         self.rules = {name: self._rule(problem, name) for name in self.order if name in later}
         self.order.sort(key=self.rules.__contains__)
 
@@ -158,8 +178,17 @@ class Dealer(Part):
     def forward(self, values: Tensors) -> Deal:
         shape = values[self.site].shape[:-1]
         *chances, for_fold = values[self.site].detach().double().numpy().reshape(-1, 4).T
-        context = self.draw(values).ravel() if self.given else self.draw.sampler.draw(np.zeros(len(for_fold), int), chances[1])
+        context = (
+            self.draw(values).ravel()
+            if self.given
+            else self.draw.sampler.draw(np.zeros(len(for_fold), int), chances[1])
+        )
         located = self.controls(flatten(values, self.controls.names, shape), context)
+        # The worlds of one query are run on the same units.
+        key = np.array([*chances, for_fold, context, located])
+        for known, deal in self._last:
+            if deal.shape == shape and np.array_equal(known, key):
+                return deal
         # A row follows the solution of the fold that was trained on it.
         folds, (for_end, for_fold) = len(self.couplings) // 2, np.divmod(for_fold * 2**12, 1)
         fold = (for_fold < self.data.first_half[context]) * (folds - 1) + folds * (for_end + 0.5 < 2**12 * self.mixed)
@@ -167,8 +196,11 @@ class Dealer(Part):
         deal = Deal(shape, context, fold, np.zeros(len(fold), int), np.zeros(size, int), np.zeros(size, bool))
         for place, coupling in enumerate(self.couplings):
             if len(at := np.flatnonzero(fold == place)):
-                deal.type[at], deal.rows[:, at], deal.matched[:, at] = coupling(context[at], located[at], np.array(chances)[:, at])
+                deal.type[at], deal.rows[:, at], deal.matched[:, at] = coupling(
+                    context[at], located[at], np.array(chances)[:, at]
+                )
         self._anchor(deal)
+        self._last = [(key, deal)]
         return deal
 
     def _anchor(self, deal: Deal) -> None:
@@ -180,7 +212,9 @@ class Dealer(Part):
                 for rows, matched in zip(deal.rows, deal.matched, strict=True)
             ]
 
-        read = {each.name for at in types.outcomes for _, level in at.settings for each in variables(level, nested=True)}
+        read = {
+            each.name for at in types.outcomes for _, level in at.settings for each in variables(level, nested=True)
+        }
         read |= {each for rule in self.rules.values() for each in rule.slopes}
 
         def run(held: Mapping[str, Any]) -> Values:
@@ -228,7 +262,9 @@ class Response(Part):
         return torch.as_tensor(self.respond(self.name, deal, given)).reshape(deal.shape)
 
 
-def head(problem: Problem, programme: Programme, solved: Sequence[Scored], mixed: float) -> tuple[Dealer, list[Latent], list[Mechanism]]:
+def head(
+    problem: Problem, programme: Programme, solved: Sequence[Scored], mixed: float
+) -> tuple[Dealer, list[Latent], list[Mechanism]]:
     """The latent sites and the mechanisms of the variables that the programme speaks for."""
     dealer = Dealer(problem, programme, solved, mixed)
     latents = [uniform(dealer.site, 4), *([uniform(dealer.draw.reads[0], 1)] if dealer.given else [])]

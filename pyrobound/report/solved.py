@@ -46,7 +46,13 @@ class Solved(Bounds):
     _again: Callable[[Problem], Solution] | None  # solves another problem in the same way
 
     @classmethod
-    def of(cls, problem: Problem, solution: Solution, history: Sequence[Progress] = (), again: Callable[[Problem], Solution] | None = None) -> Solved:
+    def of(
+        cls,
+        problem: Problem,
+        solution: Solution,
+        history: Sequence[Progress] = (),
+        again: Callable[[Problem], Solution] | None = None,
+    ) -> Solved:
         return cls(
             str(problem.query),
             *solution.answer,

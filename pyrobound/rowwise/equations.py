@@ -43,7 +43,10 @@ class Corner:
         return self.rest.residuals if self.rest else None
 
     def moved_part(self, given: Values) -> Floats:
-        return sum((slope * given[name] for name, slope in self.slopes.items()), self.rest.moved_part(given) if self.rest else np.zeros(1))
+        return sum(
+            (slope * given[name] for name, slope in self.slopes.items()),
+            self.rest.moved_part(given) if self.rest else np.zeros(1),
+        )
 
     def errors(self, values: Callable[[Corner], Floats]) -> list[Error]:
         return self.rest.errors(lambda rest: values(replace(self, rest=rest))) if self.rest else [Error()]
@@ -65,7 +68,11 @@ def fit_equations(problem: Problem) -> tuple[list[Equations], dict[str, str]]:
         try:
             if not problem.plain:
                 raise NotIdentified("some rows are missing values, wrong or unrecorded")
-            found[name] = [data.once((linear, graph, name, moved, problem.fitting), functools.partial(fit, graph, data, name, moved))]
+            found[name] = [
+                data.once(
+                    (linear, graph, name, moved, problem.fitting), functools.partial(fit, graph, data, name, moved)
+                )
+            ]
         except NotIdentified as reason:
             if linear and problem.plain and (corners := next(_corners(problem, name, moved), None)):
                 found[name] = corners
@@ -78,11 +85,16 @@ def _corners(problem: Problem, name: str, moved: frozenset[str]) -> Iterator[lis
     """For each set of limited slopes that leaves the others identified, with the smallest and the unmoved first."""
     graph, data, limits = problem.graph, problem.data, problem.restrictions.slopes
     limited = sorted(data.ordered(parent for child, parent in limits if child == name), key=moved.__contains__)
-    straight = not bent(problem.expression, graph.descendants(name)) and graph.descendants(name) & problem.relevant <= problem.restrictions.linear
+    straight = (
+        not bent(problem.expression, graph.descendants(name))
+        and graph.descendants(name) & problem.relevant <= problem.restrictions.linear
+    )
 
     def tried(parent: str) -> list[tuple[float, bool]]:
         unit = data.columns[name].spread / data.columns[parent].spread
-        ends = [(end, False) if math.isfinite(end) else (math.copysign(unit, end), True) for end in limits[name, parent]]
+        ends = [
+            (end, False) if math.isfinite(end) else (math.copysign(unit, end), True) for end in limits[name, parent]
+        ]
         if not straight and any(endless for _, endless in ends):
             raise NotIdentified
         return ends if straight else [(at, False) for at in np.linspace(ends[0][0], ends[1][0], TRIED_SLOPES).tolist()]
@@ -90,11 +102,17 @@ def _corners(problem: Problem, name: str, moved: frozenset[str]) -> Iterator[lis
     def corner(slopes: Mapping[str, tuple[float, bool]]) -> Corner:
         cut = graph.subgraph(graph.observed, without=[(parent, name) for parent in slopes])
         left = data.values[name] - sum(slope * data.values[parent] for parent, (slope, _) in slopes.items())
-        rest = fit_equation(cut, data.with_column(name, left, "continuous"), name, moved) if cut.parents(name) & moved else None
+        rest = (
+            fit_equation(cut, data.with_column(name, left, "continuous"), name, moved)
+            if cut.parents(name) & moved
+            else None
+        )
         kept = {parent: slope for parent, (slope, _) in slopes.items() if parent in moved}
         return Corner(kept, rest, any(endless for _, endless in slopes.values()))
 
     for size in range(1, (MOST_OPEN if straight else 1) + 1) if name not in data.incomplete else ():
         for parents in itertools.combinations(limited, size):
             with contextlib.suppress(NotIdentified):
-                yield [corner(dict(zip(parents, each, strict=True))) for each in itertools.product(*map(tried, parents))]
+                yield [
+                    corner(dict(zip(parents, each, strict=True))) for each in itertools.product(*map(tried, parents))
+                ]

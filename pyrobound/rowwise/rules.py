@@ -10,10 +10,10 @@ import numpy as np
 
 from pyrobound.assumptions import ANY, Ends
 from pyrobound.data import Floats
-from pyrobound.rowwise.equations import Shared
 from pyrobound.problem import Problem
 from pyrobound.query.spans import Span, plus, times
 from pyrobound.resolving import ROUNDING
+from pyrobound.rowwise.equations import Shared
 
 Spans = Mapping[str, Span]
 

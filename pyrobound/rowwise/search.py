@@ -48,7 +48,11 @@ def solve(problem: Problem) -> Solution:
         chosen[end] = _units(problem, data, choices[best], finite=True).pushed(goal)
         attained.append(SIGNS[end] * _most(chosen[end], goal) + 0.0)
         most = math.inf if max(values) > values[best] + CLOSE * problem.spread else values[best]
-        beyond = data.weight @ np.broadcast_to(np.isinf(_units(problem, data, choices[best]).span(goal)[1]), len(data)) if math.isinf(most) else 0
+        beyond = (
+            data.weight @ np.broadcast_to(np.isinf(_units(problem, data, choices[best]).span(goal)[1]), len(data))
+            if math.isinf(most)
+            else 0
+        )
         if 0 < beyond <= FEW_BEYOND and any(isinstance(each, Curve) for each in choices[best].values()):
             most = _most(_units(problem, data, choices[best], finite=True), goal)
             relied_on.append(BEYOND)
@@ -57,7 +61,11 @@ def solve(problem: Problem) -> Solution:
     answer = Interval(*ends).hull(inner)
     slack = CLOSE * max(*map(abs, inner), *(problem.data.columns[name].spread for name in problem.outcomes))
     point, closed, saturated = answer.upper - answer.lower <= slack, inner.holds(answer, slack), _saturated(problem)
-    notes = [each.weakness for at in equations.values() if isinstance(each := getattr(at, "rest", at), Equation) and each.weakness]
+    notes = [
+        each.weakness
+        for at in equations.values()
+        if isinstance(each := getattr(at, "rest", at), Equation) and each.weakness
+    ]
     if not (point or equations or saturated):
         notes.append(
             "Each row was bounded by itself, as if one hidden cause acted on everything, and the witnesses are such "
@@ -106,11 +114,16 @@ def _sampling(problem: Problem, choices: Sequence[Equations], answer: Interval, 
         units = _units(problem, problem.data, each, finite, shaped=False)
         ends = np.where(np.isinf(answer), answer, [-_most(units, goals[0]), _most(units, goals[1])])
         found.append(Around(ends.tolist(), functools.partial(_errors, problem, each, finite)))
-    sampling, free = found[0] if len(found) == 1 else Widest(found), Interval.hull(*(Interval(*each.ends) for each in found))
+    sampling, free = (
+        found[0] if len(found) == 1 else Widest(found),
+        Interval.hull(*(Interval(*each.ends) for each in found)),
+    )
     if not free.holds(answer, CLOSE * problem.spread) and not any(map(_endless, choices)):
         low, high = Margins.of(free, sampling, problem.seed).interval(REFUTING_LEVEL, "set")
         if high < answer.lower or answer.upper < low:
-            claims = " and ".join(repr(each) for each in problem.assumptions if getattr(each, "variable", "") in choices[0])
+            claims = " and ".join(
+                repr(each) for each in problem.assumptions if getattr(each, "variable", "") in choices[0]
+            )
             return sampling, f"{claims}: the equation that fits gives {free}, which the shape rules out. Drop one"
     return sampling, ""
 
@@ -126,7 +139,9 @@ def _scores(problem: Problem, choices: Sequence[Equations], value: float | None)
             known = value is not None and not math.isnan(value) and problem.outcomes == (name,)
             ends = (value, value) if known else problem.restrictions.ranges.get(name, (column.low, column.high))
             tried = [values] if value is None else [np.full(len(data), at) for at in ends]
-            changed = (_units(problem, replace(data, values={**data.values, name: at}), equations, True, False) for at in tried)
+            changed = (
+                _units(problem, replace(data, values={**data.values, name: at}), equations, True, False) for at in tried
+            )
             gain += np.max([np.broadcast_to(each.span(goal)[1], len(data)) for each in changed], axis=0) - own
             if residuals is None:
                 continue
@@ -134,10 +149,15 @@ def _scores(problem: Problem, choices: Sequence[Equations], value: float | None)
                 return OUTWARD * np.full((2, len(data)), math.inf)
             error = equation.errors(functools.partial(_most_under, units, goal, name))[0]
             pulls = sum((each.top for each in error.ratios), error).scores.get(data.units, np.zeros(data.units.length))
-            lever = np.divide(pulls[data.origin], data.weight * residuals, out=np.zeros(len(data)), where=residuals != 0)
+            lever = np.divide(
+                pulls[data.origin], data.weight * residuals, out=np.zeros(len(data)), where=residuals != 0
+            )
             # A row that lacks a parent can have any fitted value.
             fits = values - residuals
-            gain += np.max([lever * (at - fit) for at in tried for fit in ([fits] if value is None else [fits.min(), fits.max()])], axis=0)
+            gain += np.max(
+                [lever * (at - fit) for at in tried for fit in ([fits] if value is None else [fits.min(), fits.max()])],
+                axis=0,
+            )
         found.append(own + gain)
     return OUTWARD * np.reshape(found, (2, -1, len(data))).max(1)
 

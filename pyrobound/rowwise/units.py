@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from pyrobound.data import Data, Floats
-from pyrobound.rowwise.equations import Shared
 from pyrobound.query import Expression, Var
 from pyrobound.query.spans import EVERYTHING, Span, meet, minus, plus, span
 from pyrobound.query.worlds import Copy, Worlds
+from pyrobound.rowwise.equations import Shared
 from pyrobound.rowwise.rules import Rule
 
 # A variable with no more levels than this is tried at each of them, and any other at the ends of its span.
@@ -40,7 +40,13 @@ class Units:
     def change(self, end: Var, start: Var) -> Span:
         """One potential outcome less another of the same variable, by the limits on its slopes alone."""
         first, second = self.worlds.of(end), self.worlds.of(start)
-        return (0.0, 0.0) if first is second else self._step(first, second) if first.inputs and second.inputs else EVERYTHING
+        return (
+            (0.0, 0.0)
+            if first is second
+            else self._step(first, second)
+            if first.inputs and second.inputs
+            else EVERYTHING
+        )
 
     def anchors(self, name: str) -> list[Copy]:
         """The copies that limit a variable's others: its natural one, and then those that are pinned."""

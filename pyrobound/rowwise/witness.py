@@ -18,7 +18,6 @@ from pyrobound.rowwise.rules import Rule
 from pyrobound.rowwise.units import Units
 from pyrobound.solution import End
 
-
 Anchor = tuple[Values, Floats]  # a variable's parents, and its value there
 
 

@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from curves import DESIGNS
-from truth import INSTRUMENT, ends
+from truth import INSTRUMENT
 
 import pyrobound as pb
 
