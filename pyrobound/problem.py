@@ -173,6 +173,11 @@ class Problem:
         return self.graph.ancestors(*self.encoded.named)
 
     @cached_property
+    def involved(self) -> frozenset[str]:
+        """Those, with the variables of the comparisons and their causes."""
+        return self.relevant.union(*(self.graph.ancestors(*each.named) for each in self.restrictions.excesses))
+
+    @cached_property
     def moved(self) -> frozenset[str]:
         """The variables whose equations the query runs at other inputs."""
         return self.relevant & self.graph.descendants(*self.graph.children(*self.treatments))

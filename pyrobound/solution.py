@@ -8,6 +8,8 @@ from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, TypeVar
 
+import numpy as np
+
 from pyrobound.data import Data, Floats
 from pyrobound.query import Query
 from pyrobound.uncertainty.joining import Moved
@@ -139,6 +141,11 @@ def finish(stages: Generator[Any, None, T]) -> T:
             next(stages)
     except StopIteration as finished:
         return finished.value
+
+
+def missing_note(data: Data, name: str) -> str:
+    share = data.weight @ np.isnan(data.values[name])
+    return f"{name} is missing in {share:.1%} of the data, and may be anywhere in its range there."
 
 
 def projection_note(moved: float, refuted: bool, claims: Sequence[str] = ()) -> str:

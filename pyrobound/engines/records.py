@@ -9,8 +9,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -19,7 +19,7 @@ from pyrobound.data import Data, Floats, quantiles
 from pyrobound.engines.overlap import STATUSES
 from pyrobound.problem import Problem
 from pyrobound.rowwise.search import row_units, widest
-from pyrobound.solution import ENDS, Interval, Scores, Unsuitable, Work, witness_from
+from pyrobound.solution import ENDS, Interval, Scores, Unsuitable, Work, missing_note, witness_from
 from pyrobound.uncertainty.errors import Error
 from pyrobound.uncertainty.joining import Added, Moved, Sides
 from pyrobound.uncertainty.noise import OUTWARD
@@ -33,20 +33,17 @@ MOST_TRIED = 33
 MOST_DAMAGED = 0.5
 
 
+def _doubtful(problem: Problem) -> frozenset[str]:
+    return problem.data.incomplete.union(problem.restrictions.error_rates).intersection(problem.graph.observed)
+
+
 def damaged(problem: Problem) -> bool:
-    restrictions = problem.restrictions
     one_sample = len(problem.samples) == 1 and not problem.samples[0].randomized
-    doubts = problem.data.incomplete.union(restrictions.error_rates) & _causes(problem)
-    return one_sample and bool(doubts or restrictions.selected)
-
-
-def _causes(problem: Problem) -> frozenset[str]:
-    """Of what the query and the comparisons name."""
-    return problem.relevant.union(*(problem.graph.ancestors(*each.named) for each in problem.restrictions.excesses))
+    return one_sample and bool(_doubtful(problem) & problem.involved or problem.restrictions.selected)
 
 
 def filled_outcomes(solve: Solver, problem: Problem) -> Work:
-    """For a solver whose ends rise with each outcome that the query adds. A missing one then takes an end of its range."""
+    """For a solver whose ends rise with each outcome that the query adds, so that a missing one is at an extreme."""
     if problem.contrast is None or problem.outcome not in problem.data.incomplete or not problem.plain:
         return (yield from solve(problem))
     data, name, limits = problem.data, problem.outcome, problem.range(problem.outcome)
@@ -70,7 +67,6 @@ def filled_outcomes(solve: Solver, problem: Problem) -> Work:
         max(lower.status, upper.status, key=STATUSES.index),
     )
     inner, proven = Interval(lower.inner.lower, upper.inner.upper).hull(), status in ("sharp", "certified")
-    note = f"{name} is missing in {data.weight @ missing:.1%} of the data, and may be anywhere in its range there."
     return replace(
         upper,
         answer=answer.hull(inner),
@@ -82,7 +78,7 @@ def filled_outcomes(solve: Solver, problem: Problem) -> Work:
         sampling=Sides(lower.sampling, upper.sampling),
         recheck=None if proven else functools.partial(widest, problem),
         ranges_used=(name,),
-        notes=tuple(dict.fromkeys([*lower.notes, *upper.notes, note])),
+        notes=tuple(dict.fromkeys([*lower.notes, *upper.notes, missing_note(data, name)])),
         scores=lower.scores and upper.scores and functools.partial(_sides, lower.scores, upper.scores),
     )
 
@@ -93,93 +89,113 @@ def _sides(lower: Scores, upper: Scores, value: float | None) -> Floats:
 
 def contaminated(solve: Solver, problem: Problem, outcomes: bool = False) -> Work:
     """With `outcomes`, a row that lacks only an outcome counts as damaged too. Otherwise the solver takes it."""
-    data, restrictions = problem.data, problem.restrictions
-    flag = restrictions.selected.variable if restrictions.selected else None
-    if flag in problem.encoded.named:
-        raise Unsuitable("")
-    aside = data.incomplete.union(restrictions.error_rates).intersection(problem.graph.observed) - _causes(problem)
-    view = hide(problem, aside.union(filter(None, [flag])))
-    view = view.assuming(lambda each: not isinstance(each, Selected | Mismeasured))
-    responses = set(problem.moved.intersection(problem.outcomes))
-    gaps = data.ordered(data.incomplete.intersection(view.graph.observed) - (set() if outcomes else responses))
-    lost = np.isnan([np.zeros(len(data)), *(data.values[name] for name in gaps)]).any(0)
-    rates = {name: rate for name, rate in restrictions.error_rates.items() if name in view.graph.observed}
-    recorded = restrictions.selected.shares[0] if restrictions.selected else 1.0
-    share = 1 - recorded * (1 - float(data.weight @ lost))
-    if share + sum(rates.values()) > MOST_DAMAGED:
-        raise Unsuitable(f"{share + sum(rates.values()):.0%} of the rows are missing values, wrong or unrecorded")
-    whole = data.once(("complete", *gaps), lambda: data.where(~lost)) if gaps else data
-    found = yield from solve(view.on(whole, view.graph))
-    if not (share or rates):
+    damage = Damage.of(problem, outcomes)
+    if damage.share > MOST_DAMAGED:
+        raise Unsuitable(f"{damage.share:.0%} of the rows are missing values, wrong or unrecorded")
+    found = yield from solve(damage.complete)
+    if not damage.share:
         return found
     if found.scores is None:
         raise Unsuitable("some rows are missing values, wrong or unrecorded")
-    scores, ends = found.scores, OUTWARD[:, 0] * found.answer
-    anything, own = OUTWARD * scores(math.nan), OUTWARD * scores(None)
-    # A row may be alone at its covariates, and is then worth all that it allows by itself.
-    alone = OUTWARD * np.broadcast_to(
-        np.array(np.broadcast_arrays(*row_units(problem).span(problem.expression))).reshape(2, -1), (2, len(data))
-    )
-    unknown = np.maximum(
-        anything.max(1), np.nan_to_num(OUTWARD[:, 0] * problem.span(problem.expression), posinf=-math.inf)
-    )
-    rows = np.zeros((2, len(data)))
-    rows[:, lost] = np.maximum(
-        _worst(problem, scores, whole, lost, responses), np.where(np.isinf(alone), -math.inf, alone)[:, lost]
-    )
-    rows[:, lost] -= np.nan_to_num(ends, posinf=0)[:, None]
-    with np.errstate(invalid="ignore"):
-        cost = recorded * rows @ data.weight + (np.nan_to_num(unknown - ends) * (1 - recorded) if recorded < 1 else 0)
-        for name, rate in rates.items():
-            # Taking a row away can cost as much as turning its outcome from one extreme to the other.
-            moved = (anything.sum(0).max() + unknown - own.min(1))[:, None] + 0 * own
-            cost += [_top(each, whole.weight, rate) for each in (anything - own if name in responses else moved)]
-    answer = Interval(
-        *(OUTWARD[:, 0] * (ends + np.maximum(np.nan_to_num(cost, nan=math.inf, posinf=math.inf), 0))).tolist()
-    )
-    limits = problem.span(problem.expression).hull(found.answer)
-    errors = [Error.of_mean(data, sign * recorded * each) for sign, each in zip(OUTWARD[:, 0], rows, strict=True)]
+    ends = np.nan_to_num(OUTWARD[:, 0] * found.answer, posinf=0)
+    rows, rest = damage.costs(found.scores, ends)
+    answer = Interval(*(found.answer + OUTWARD[:, 0] * np.maximum(rows @ problem.data.weight + rest, 0)).tolist())
+    errors = [Error.of_mean(problem.data, each) for each in OUTWARD * rows]
+    within = Interval(*np.clip(answer, *problem.span(problem.expression).hull(found.answer)).tolist())
     note = (
-        f"{share + sum(rates.values()):.2%} of the rows are missing values, wrong or unrecorded. Each end allows for the most "
-        "that such rows could move it. The witnesses describe the complete rows as they were recorded."
+        f"{damage.share:.2%} of the rows are missing values, wrong or unrecorded. Each end allows for the most that "
+        "such rows could move it. The witnesses describe the complete rows as they were recorded."
     )
     return replace(
         found,
-        answer=(within := Interval(*np.clip(answer, *limits).tolist())),
+        answer=within,
         outer=widest(problem).hull(within),
         status="unconverged" if found.status == "unconverged" else "searched",
         identified=False,
         sampling=Moved(Added(found.sampling, functools.partial(list, errors)), found.answer, answer),
         recheck=functools.partial(widest, problem),
-        ranges_used=tuple(dict.fromkeys([*found.ranges_used, *problem.data.ordered(responses)])),
+        ranges_used=tuple(dict.fromkeys([*found.ranges_used, *damage.responses])),
         notes=(*found.notes, note),
-        rows=dict.fromkeys(ENDS, whole),
+        rows=dict.fromkeys(ENDS, damage.complete.data),
         scores=None,
     )
 
 
-def _worst(problem: Problem, scores: Scores, whole: Data, lost: Floats, responses: set[str]) -> Floats:
-    """For each damaged row, the furthest score of any complete row that had its treatment, if that had its outcome."""
-    data = problem.data
-    outcome = data.values[min(responses)][lost] if len(responses) == 1 else np.full(lost.sum(), math.nan)
-    seen = np.unique(outcome[~np.isnan(outcome)])
-    knots = seen if len(seen) <= MOST_TRIED else quantiles(seen, np.ones(len(seen)), np.linspace(0, 1, MOST_TRIED))
-    tried = OUTWARD * np.array([scores(each) for each in [*knots.tolist(), math.nan]])
-    below, above = (
-        np.where(np.isnan(outcome), -1, np.searchsorted(knots, outcome, side) - back)
-        for side, back in (("right", 1), ("left", 0))
-    )
+@dataclass(frozen=True, eq=False)
+class Damage:
+    """Scores and costs are signed so that more is further out, with a line for each end."""
 
-    def furthest(alike: Floats) -> Floats:
-        table = tried[..., alike].max(2)
-        return np.maximum(table[below], table[above]).T
+    problem: Problem
+    complete: Problem  # on the other rows, as if their records were right
+    responses: tuple[str, ...]
+    lost: Floats  # the rows that are missing values
+    rates: Mapping[str, float]  # of error
+    recorded: float  # the least share of the population
 
-    found = furthest(np.ones(len(whole), bool))
-    if len(problem.treatments) == 1 and data.discrete(problem.treatments):
-        own, theirs = (each.values[min(problem.treatments)] for each in (data, whole))
-        for level in np.intersect1d(own[lost], theirs):
-            found = np.where(own[lost] == level, furthest(theirs == level), found)
-    return found
+    @classmethod
+    def of(cls, problem: Problem, outcomes: bool) -> Damage:
+        data, graph, restrictions = problem.data, problem.graph, problem.restrictions
+        flags = {restrictions.selected.variable or ""} & set(graph.observed) if restrictions.selected else set()
+        if flags & problem.encoded.named:
+            raise Unsuitable("")
+        view = hide(problem, _doubtful(problem) - problem.involved | flags)
+        view = view.assuming(lambda each: not isinstance(each, Selected | Mismeasured))
+        asked = (at for query in (problem.encoded, *restrictions.excesses) for at in query.variables() if at.settings)
+        responses = data.ordered(each.name for each in asked)
+        gaps = data.ordered(data.incomplete.intersection(view.graph.observed).difference(() if outcomes else responses))
+        lost: Floats = np.isnan([np.zeros(len(data)), *(data.values[name] for name in gaps)]).sum(0) > 0
+        if lost.all():
+            raise Unsuitable("every row is missing a value")
+        whole = data.once(("complete", *gaps), lambda: data.where(~lost)) if gaps else data
+        rates = {name: rate for name, rate in restrictions.error_rates.items() if name in view.graph.observed}
+        recorded = restrictions.selected.shares[0] if restrictions.selected else 1.0
+        return cls(problem, view.on(whole, view.graph), responses, lost, rates, recorded)
+
+    @property
+    def share(self) -> float:
+        return 1 - self.recorded * (1 - float(self.problem.data.weight @ self.lost)) + sum(self.rates.values())
+
+    def costs(self, scores: Scores, ends: Floats) -> tuple[Floats, Floats]:
+        """What each row that is missing values adds to each end, and what errors and unrecorded units add."""
+        problem, weight = self.problem, self.complete.data.weight
+        anything, own = OUTWARD * scores(math.nan), OUTWARD * scores(None)
+        # A row may be alone at its covariates, and is then worth all that it allows by itself.
+        alone = [np.broadcast_to(end, len(self.lost))[self.lost] for end in row_units(problem).span(problem.expression)]
+        rows, rest = np.zeros((2, len(self.lost))), np.zeros(2)
+        rows[:, self.lost] = np.maximum(self._furthest(scores), _finite(OUTWARD * alone)) - ends[:, None]
+        unknown = np.maximum(anything.max(1), _finite(OUTWARD[:, 0] * problem.span(problem.expression)))
+        if self.recorded < 1:
+            rest += (1 - self.recorded) * (unknown - ends)
+        for name, rate in self.rates.items():
+            # Taking a row away can cost as much as turning its outcome from one extreme to the other.
+            replaced = np.broadcast_to((anything.sum(0).max() + unknown - own.min(1))[:, None], own.shape)
+            rest += [_top(each, weight, rate) for each in (anything - own if name in self.responses else replaced)]
+        return self.recorded * rows, np.where(np.isnan(rest), math.inf, rest)
+
+    def _furthest(self, scores: Scores) -> Floats:
+        """For each lost row, the furthest score of any complete row with its treatment, if that had its outcome."""
+        problem, data, lost, whole = self.problem, self.problem.data, self.lost, self.complete.data
+        outcome = data.values[self.responses[0]][lost] if len(self.responses) == 1 else np.full(lost.sum(), math.nan)
+        knots = np.unique(outcome[~np.isnan(outcome)])
+        if len(knots) > MOST_TRIED:
+            knots = quantiles(knots, np.ones(len(knots)), np.linspace(0, 1, MOST_TRIED))
+        around = np.array([np.searchsorted(knots, outcome, "right") - 1, np.searchsorted(knots, outcome)])
+        tried = OUTWARD * np.array([scores(each) for each in [*knots.tolist(), math.nan]])
+
+        def among(alike: Floats) -> Floats:
+            return tried[..., alike].max(2)[np.where(np.isnan(outcome), -1, around)].max(0).T
+
+        found = among(np.ones(len(whole), bool))
+        if len(problem.treatments) == 1 and data.discrete(problem.treatments):
+            own, theirs = (each.values[min(problem.treatments)] for each in (data, whole))
+            for level in np.intersect1d(own[lost], theirs):
+                found = np.where(own[lost] == level, among(theirs == level), found)
+        return found
+
+
+def _finite(values: Floats) -> Floats:
+    """Under a shared equation no range holds, and a missing value keeps to the observed one instead."""
+    return np.where(np.isinf(values), -math.inf, values)
 
 
 def _top(gains: Floats, weight: Floats, share: float) -> float:

@@ -73,7 +73,7 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         yield from (Route(using(each, Linear, Additive, Sloped), rowwise.solve) for each in studies())
     if restrictions.kept:
         yield from (Route(using(each, Keep), kept.solve) for each in studies())
-    for view in (first or studies()) if restrictions.gammas else ():
+    for view in (first or studies()) if restrictions.gammas and (problem.moved or restrictions.excesses) else ():
         yield Route(using(view, Sensitivity), _by_quantiles)
         yield Route(using(view, Sloped, Compared, Sensitivity), _programme)
     if exact and discrete:

@@ -14,10 +14,12 @@ from scipy import sparse
 from pyrobound.data import Data, Floats
 from pyrobound.fitting.partition import bins
 from pyrobound.problem import Problem
-from pyrobound.programme.master import MOST_COLUMNS, Entries, Master, Population
+from pyrobound.programme.entries import Entries, Population
+from pyrobound.programme.folds import Fold
+from pyrobound.programme.master import MOST_COLUMNS, Master
 from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, Terms
 from pyrobound.programme.reduction import Reduction, further_outcomes, in_order
-from pyrobound.programme.strata import NOISY_GROUP, Fold, Strata, stratify
+from pyrobound.programme.strata import NOISY_GROUP, Strata, stratify
 from pyrobound.programme.types import Cells, Grid, Types, make_grid
 from pyrobound.query import Var, variables
 from pyrobound.rowwise.units import Units
@@ -89,9 +91,9 @@ def strata_for(problem: Problem, data: Data, reduction: Reduction, terms: Sequen
     for key, part in (each for at in terms for each in at.parts.items()):
         if all(each.name in controls for each in variables(part)):
             splits[key] = bins(units.span(part)[0], data.weight, MOST_SPLITS)
-    key = (reduction.instruments, reduction.treatment, reduction.responses, reduction.gamma is None, *splits)
+    form = (reduction.instruments, reduction.treatment, reduction.responses, reduction.gamma is None, *splits)
     work = functools.partial(stratify, data, reduction, problem.fitting, list(splits.values()))
-    return data.once(("strata", problem.fitting, *key), work)
+    return data.once(("strata", problem.fitting, *form), work)
 
 
 def expression_grids(problem: Problem, units: Units, expressions: Sequence[Any]) -> Grids:

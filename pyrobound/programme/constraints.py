@@ -17,8 +17,8 @@ from numpy.typing import NDArray
 
 from pyrobound.data import Data, Floats, Ints, distinct
 from pyrobound.fitting.partition import bins
+from pyrobound.programme.folds import Fold
 from pyrobound.programme.reduction import Reduction
-from pyrobound.programme.strata import Fold
 from pyrobound.programme.types import Types
 
 # A treatment with more values than this is cut at quantiles, and it rises with the instrument at each cut.

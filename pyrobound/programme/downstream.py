@@ -1,27 +1,32 @@
-"""The payoff of a mean whose last equations the data identify: what those give for each value of the confounded ones."""
+"""The payoff of a mean whose last equations the data identify, at each value of the confounded variables."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from scipy import sparse
 
+from pyrobound.assumptions import Assumption, Linear
 from pyrobound.compiler.fitted import EquationResponse, Fill, kernel_mechanism
-from pyrobound.compiler.model import Latent, Mechanism, Part
+from pyrobound.compiler.model import MEASURED_UNITS, CausalModel, Latent, Mechanism, Part, draw_units
 from pyrobound.data import Floats, Ints, Values, distinct, stream
+from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
+from pyrobound.fitting.independence import broken_independences
 from pyrobound.fitting.influence import Run
 from pyrobound.fitting.kernels import MOST_ROWS, Branches, expand
 from pyrobound.fitting.linear import Equation
-from pyrobound.fitting.overlap import SCARCE, trusted_grade
+from pyrobound.fitting.overlap import SCARCE, overlap_note, trusted_grade
 from pyrobound.fitting.partition import partition
+from pyrobound.fitting.regressions import MeanAndResidual
 from pyrobound.fitting.sampler import InverseCDF
+from pyrobound.graphs.identify import hedge
 from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme, choose_types, no_population, strata_for
-from pyrobound.programme.master import Entries, Population
+from pyrobound.programme.entries import Entries, Population
 from pyrobound.programme.payoffs import Payoff
 from pyrobound.programme.plan import MOST_POINTS, Plan
 from pyrobound.programme.reduction import Reduction, cell_by_cell, reduce
@@ -30,7 +35,7 @@ from pyrobound.programme.types import Cells, Grid, make_grid
 from pyrobound.query import Var
 from pyrobound.query.spans import Span
 from pyrobound.rowwise.units import Units
-from pyrobound.solution import SIGNS, End
+from pyrobound.solution import ENDS, SIGNS, End, Solution
 from pyrobound.uncertainty.errors import Error
 
 # Knots for variables whose whole distribution is matched, and for those in which a fit's extremes are sought.
@@ -57,6 +62,7 @@ class Downstream(Payoff):
         first, self.context = distinct([stand_in], len(data))
         self.rows = stand_in[first]
         self._tabulate()
+        self._describe()
         self.observed = (np.full(len(data), problem.effect.constant),) * 2
         profile = (self.known - self.known.mean(2, keepdims=True)).reshape(len(first), -1)
         self.features = [self.context.astype(float)]
@@ -138,7 +144,7 @@ class Downstream(Payoff):
         return values | {problem.treatment: np.array(problem.doses)[dose]}, context
 
     def _tabulate(self) -> None:
-        """By context, dose and point: the probability that the data leave the outcome open, and the rest of its mean."""
+        """By context, dose and point: the probability that the outcome is left open, and the rest of its mean."""
         values, context = self._starts(self.plan)
         branches = expand(self.plan.downstream, values, context, self.problem.seed, mean_last=True)
 
@@ -196,34 +202,53 @@ class Downstream(Payoff):
         typed = sparse.csr_array((-np.ones(2 * len(columns)), places), (2 * points, len(columns)))
         return Population(typed, np.broadcast_to(np.concatenate(shares)[:, None], (2 * points, len(plan.data))))
 
-    @property
-    def lacking(self) -> float:
-        """The largest share of the units whose outcome the data leave open at one dose, though the graph would not."""
-        experiments = self.plan.formula.experiments if self.plan.formula else ()
+    def _describe(self) -> None:
+        problem, plan = self.problem, self.plan
+        experiments = plan.formula.experiments if plan.formula else ()
         shares = [each.weight @ np.isnan(column) for each in experiments for column in each.values.values()]
-        return float(max([*shares, *(self.weight @ self.unknown.max(2))]))
+        lacking = float(max([*shares, *(self.weight @ self.unknown.max(2))]))
+        missing = problem.outcome in problem.data.incomplete
+        by_graph = hedge(problem.graph, problem.treatment, [problem.outcome]) is None
+        self.identified = not missing and (by_graph or not plan.confounded or (plan.affine and bool(plan.formula)))
+        self.gaps, self.testable = bool(lacking or self.unknown.any()), not plan.formula
+        self.linear, self.replayed_units = plan.affine and not plan.formula, MEASURED_UNITS
+        sampled = self.thinned or not self.exact or bool(plan.formula and not plan.formula.exact)
+        self.fitted = sampled or any(law.fitted for kernel in plan.kernels for law in kernel.laws)
+        self.context_names = list(plan.context(problem.treatment).values())
+        self.notes = [*plan.notes, *[overlap_note(lacking)] * (self.gaps and not missing)]
+        self.relied_on = [each.smoothness(plan.data) for each in plan.kernels]
+        self.contradiction = next(filter(None, (each.contradiction for each in plan.equations)), "")
 
-    @property
-    def fitted(self) -> bool:
-        """Whether the payoffs rest on a fitted model, or on sampling."""
-        plan = self.plan
-        laws = any(law.fitted for kernel in plan.kernels for law in kernel.laws)
-        return laws or self.thinned or not self.exact or bool(plan.formula and not plan.formula.exact)
+    def why_unused(self, assumption: Assumption) -> str | None:
+        used = isinstance(assumption, Linear) and assumption.variable in self.plan.linear
+        return None if used else next(iter(self.plan.unused), "")
 
-    def mechanisms(self, dealer: Part, end: End) -> tuple[list[Latent], list[Mechanism]]:
-        problem, latents, found = self.problem, [], []
+    def checked(self, solution: Solution, witness: Callable[[End], CausalModel]) -> Solution:
+        """Where a later equation reads a whole fitted distribution, a witness that misses the data widens the ends."""
+        problem, plan = self.problem, self.plan
+        solution = replace(solution, scores=None)
+        sampled = [*plan.downstream[:-1], *(plan.formula.kernels if plan.formula else ())]
+        if not any(isinstance(kernel.law, MeanAndResidual) for kernel in sampled):
+            return solution
+        drawn = (draw_units(witness(end), FIT_UNITS, problem.seed) for end in ENDS)
+        misfit = max(distance(problem.data, each, problem.seed) for each in drawn)
+        # No model of the graph can fit data that break its independences, so that misfit is not the fit's fault.
+        if misfit <= MOST_MISFIT or broken_independences(problem.graph, problem.data):
+            return solution
+        return solution.widened(misfit, problem.spread)
+
+    def mechanisms(self, hypernetwork: Part, end: End) -> list[tuple[Latent | None, Mechanism]]:
+        problem, found = self.problem, list[tuple[Latent | None, Mechanism]]()
         extremes = [self.fill[(weight > 0) == (end == "upper")] for weight in problem.effect.weights]
         open_ended = dict(zip(problem.doses, extremes, strict=True)) if self.unknown.any() else {}
         for kernel in self.plan.downstream:
             if isinstance(kernel.law, Equation):
                 response = EquationResponse(kernel, kernel.law.remainder, self.plan.data.values)
-                found.append(Mechanism(kernel.variable, dealer, response))
-                continue
-            fill = Fill(problem.treatment, open_ended, self.trusted) if kernel.variable == problem.outcome else None
-            latent, mechanism = kernel_mechanism(problem, kernel, fill)
-            latents.append(latent)
-            found.append(mechanism)
-        return latents, found
+                found.append((None, Mechanism(kernel.variable, hypernetwork, response)))
+            else:
+                fill = Fill(problem.treatment, open_ended, self.trusted) if kernel.variable == problem.outcome else None
+                found.append(kernel_mechanism(problem, kernel, fill))
+        return found
 
     def _masses(self, maximum: Maximum) -> Floats:
         """By context, dose and point: its share in the solution."""
@@ -237,7 +262,7 @@ class Downstream(Payoff):
                 found[:, dose] += (members @ shown).toarray() / len(maximum.primal)
         return found
 
-    def errors(self, maxima: dict[End, Maximum], scale: float) -> list[Error]:
+    def errors(self, maxima: Mapping[End, Maximum], scale: float) -> list[Error]:
         """What the fitted equations, the stand-ins and the experiments add to the error of each end."""
         masses = np.array([self._masses(each) for each in maxima.values()])
         weighted = (masses * np.array(self.problem.effect.weights)[:, None]).reshape(2, -1).T

@@ -17,7 +17,7 @@ widen the bound (Ji, Lei and Spector, 2023). A constraint may be broken at a pen
 
 from __future__ import annotations
 
-from collections.abc import Generator, Sequence
+from collections.abc import Generator
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,10 +28,11 @@ from pyrobound.data import Data, Floats, Ints, distinct
 from pyrobound.fitting.partition import indicators, partition
 from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.programme.constraints import constraints, treatment_levels
+from pyrobound.programme.entries import Entries, Population, spread
+from pyrobound.programme.folds import Fold
 from pyrobound.programme.reduction import Reduction
 from pyrobound.programme.smoothing import shrink
-from pyrobound.programme.strata import Fold
-from pyrobound.programme.types import Cells, Types
+from pyrobound.programme.types import Types
 from pyrobound.simplex import Simplex
 
 # Past this many columns, like rows share a row of the programme. Any dual is valid, so that costs only a little width.
@@ -47,62 +48,6 @@ POPULATION_PENALTY = 20.0
 # A robust dual allows for each cell's share being off by this many of its standard errors, and by more the more
 # levels an instrument has, since the luckiest of them would otherwise set the bound.
 ROBUSTNESS, PER_LOG_LEVEL = 0.25, 0.5
-
-
-@dataclass(frozen=True, eq=False)
-class Entries:
-    """A profile is a set of pieces of rows that allow the same types, and get the same payoffs from them.
-
-    An entry is a profile and a type that it allows. They are sorted by profile.
-    """
-
-    cells: Cells
-    profile: Ints  # by piece
-    piece: Ints  # one of each profile
-    points: Floats  # by profile: what makes two of them alike
-    starts: Ints  # each profile's first entry, and then the number of entries
-    type: Ints
-
-    @classmethod
-    def of(cls, cells: Cells, types: Types, features: Sequence[Floats]) -> Entries:
-        piece, profile = distinct([cells.cell, *(each[cells.row] for each in features)], len(cells.row))
-        cell, (owner, allowed) = cells.cell[piece], np.nonzero(cells.allowed(types))
-        places, starts = spread(np.searchsorted(owner, np.arange(owner[-1] + 2)), cell)
-        shown = [np.zeros(len(cell)), *cells.ends[..., cell].reshape(-1, len(cell))]
-        points = np.array([*shown, *(np.nan_to_num(each[cells.row[piece]], posinf=0, neginf=0) for each in features)])
-        points = (points - points[:, :1]) / np.maximum(points.std(1, keepdims=True), 1e-300)
-        return cls(cells, profile, piece, points.T, starts, allowed[places])
-
-    @property
-    def profile_rows(self) -> Ints:
-        return self.cells.row[self.piece]
-
-    @cached_property
-    def row(self) -> Ints:
-        return self.profile_rows.repeat(np.diff(self.starts))
-
-    def by_row(self, amounts: Floats) -> Floats:
-        """From an amount for each piece."""
-        return np.bincount(self.cells.row, self.cells.share * amounts)
-
-
-def spread(starts: Ints, chosen: Ints) -> tuple[Ints, Ints]:
-    """The items of these runs, one run after another, and where each run now starts.
-
-    >>> spread(np.array([0, 2, 5]), np.array([1, 0]))
-    (array([2, 3, 4, 0, 1]), array([0, 3, 5]))
-    """
-    lengths = np.diff(starts)[chosen]
-    moved = np.append(0, np.cumsum(lengths))
-    return np.arange(moved[-1]) + (starts[chosen] - moved[:-1]).repeat(lengths), moved
-
-
-@dataclass(frozen=True, eq=False)
-class Population:
-    """The rows on the whole population: for each, the mean of `typed` at the entries plus `observed` is at most zero."""
-
-    typed: sparse.csr_array
-    observed: Floats  # by row of the programme and of the data
 
 
 @dataclass(frozen=True, eq=False)
@@ -175,7 +120,7 @@ class Master:
             if reduction.constrained
             else min(MOST_PRICED, MOST_UNITS * width.mean())
         )
-        share = room / (width @ np.bincount(arm)[cell_arm])
+        share = float(room / (width @ np.bincount(arm)[cell_arm]))
         self.merged = share < 1 and (reduction.constrained or bool(len(self.population.observed)))
         if self.merged:
             start = distinct([cell_arm, width == width.max()], len(width))[1]
@@ -246,7 +191,9 @@ class Master:
         best = _best(gain, self._starts, 1)
         if self.free:
             return self._optimum(payoff[self._entry], best, self._mass, np.zeros(0), np.zeros((2, 0)), np.zeros((2, 0)))
-        solver, added = self._solvers.pop((name, robust), None) or (self._start(robust), [])
+        solver, added = (
+            self._solvers.pop((name, robust)) if (name, robust) in self._solvers else (self._start(robust), [])
+        )
         constraint, populations = (
             self._rows[1] // ((self.stratum.max() + 1) * self._types),
             len(self.population.observed),
@@ -300,8 +247,8 @@ class Master:
             np.bincount(self.stratum, self._kind_mass * dilution) / np.bincount(self.stratum, self._kind_mass)
         )[self.stratum]
         slacks = slacks * (prices > 0) / len(self._mass)
-        value, paid = float(masses @ gain[columns]), float((slacks * prices).sum())
-        return Optimum(unit, types, masses, value, charges, duals[count:], dilution, float(slacks.sum()), paid)
+        value, penalty = float(masses @ gain[columns]), float((slacks * prices).sum())
+        return Optimum(unit, types, masses, value, charges, duals[count:], dilution, float(slacks.sum()), penalty)
 
     def worst(self, payoff: Floats, optimum: Optimum) -> Floats:
         """By row: the greatest score that its kind could have, with any type and any profile."""

@@ -5,30 +5,60 @@ from __future__ import annotations
 import functools
 import itertools
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
+from pyrobound.assumptions import Assumption
+from pyrobound.compiler.model import CausalModel, Latent, Mechanism, Part
 from pyrobound.data import Floats, Ints
 from pyrobound.programme.types import Types
 from pyrobound.query import Expression, Var, variables
 from pyrobound.query.expressions import monomials, substitute
 from pyrobound.query.spans import EVERYTHING, Span, meet, minus, span
 from pyrobound.rowwise.units import Units
-from pyrobound.solution import Unsuitable
+from pyrobound.solution import End, Solution, Unsuitable
+from pyrobound.uncertainty.errors import Error
 
 
 class Payoff(ABC):
-    """The payoff is `observed`, by row, plus a part that depends on the type and on the row's `features`."""
+    """The payoff is `observed`, by row, plus a part that depends on the type and on the row's `features`.
+
+    The defaults are those of a payoff that the types give by themselves, with no equation that the data identify.
+    """
 
     observed: Span
     features: Sequence[Floats]
+    linear: bool  # only the outcomes' means matter to it
+    fitted = False  # it rests on a fitted model, or on sampling
+    identified = False
+    gaps = False  # the data leave some outcomes open that the graph would not
+    testable = True  # a misfit would be the constraints' fault, and not that of a fit
+    replayed_units = 2**14  # on which its witnesses are measured
+    contradiction = ""
+    context_names: Sequence[str] = ()
+    notes: Sequence[str] = ()
+    relied_on: Sequence[str] = ()
 
     @abstractmethod
     def __call__(self, rows: Ints, types: Ints, finite: bool = True) -> Span:
         """The least and the most that each of these pairs can pay. With `finite`, infinite values have stand-ins."""
+
+    def mechanisms(self, hypernetwork: Part, end: End) -> list[tuple[Latent | None, Mechanism]]:
+        """Those of its equations in a witness."""
+        return []
+
+    def errors(self, maxima: Mapping[End, Any], scale: float) -> list[Error]:
+        """What those add to the error of each end."""
+        return [Error()] * 2
+
+    def why_unused(self, assumption: Assumption) -> str | None:
+        return ""
+
+    def checked(self, solution: Solution, witness: Callable[[End], CausalModel]) -> Solution:
+        return solution
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,7 +93,7 @@ class ExpressionPayoff(Payoff):
             ends = [np.broadcast_to(end, len(units.data)) for end in found[: 1 if found[0] is found[1] else 2]]
             return ends[0], ends[-1]
 
-        self._rest, self._types = terms.rest, types
+        self._rest, self._types, self.linear = terms.rest, types, not any(at.edges for at in types.grids.values())
         self._places = {repr(each): place for place, each in enumerate(types.outcomes)}
         self.observed = by_row(units.span(terms.observed))
         self._parts = {key: by_row(units.span(part)) for key, part in terms.parts.items()}

@@ -17,7 +17,7 @@ from pyrobound.graphs.mixed import Graph
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var, evaluate, variables
 from pyrobound.query.expressions import substitute
-from pyrobound.query.worlds import Worlds
+from pyrobound.query.worlds import Copy, Worlds
 from pyrobound.solution import Unsuitable
 
 # Discrete columns are used cell by cell while there are this few cells, or this many rows to a cell, up to a limit.
@@ -38,6 +38,7 @@ class Reduction:
     treatment: str | None = None  # the one that is not its own instrument, if there is just one
     gamma: float | None = None  # its limit on hidden confounding, given the instruments and the controls
     no_defiers: tuple[tuple[str, float], ...] = ()  # the instruments that move it one way, and the sign of that
+    complete: bool = True  # no instrument was given up so that the limit could be used
 
     @property
     def treatments(self) -> frozenset[str]:
@@ -47,6 +48,12 @@ class Reduction:
     @property
     def responses(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(each.name for each in self.outcomes))
+
+    @property
+    def assigned(self) -> tuple[str, ...]:
+        """The variables whose levels the constraints compare."""
+        limited = [self.treatment] if self.treatment and self.gamma is not None else []
+        return (*self.instruments.moving, *limited)
 
     @property
     def constrained(self) -> bool:
@@ -74,7 +81,7 @@ def _set(rule: Expression, level: float, part: Expression) -> Var | None:
 
 def potential_outcomes(graph: Graph, expressions: Iterable[Any]) -> list[Var]:
     """Those whose worlds are the same for every unit. What each row says of any other is all that is used of it."""
-    worlds, found = Worlds(graph, 0.0), {}
+    worlds, found = Worlds(graph, 0.0), dict[Copy, Var]()
     for each in (each for expression in expressions for each in variables(expression)):
         copy, parts = worlds.of(each), variables(each, nested=True)
         if copy.level is None and not any(worlds.of(part).natural for part in parts):
@@ -117,7 +124,9 @@ def reduce(problem: Problem, graph: Graph, outcomes: Sequence[Var], barred: Iter
     if gamma <= MOST_GAMMA and not (
         parents & data.incomplete or graph.descendants(*potential.treatments) & {*controls}
     ):
-        reduction = replace(reduction, instruments=Instruments(moving, controls), gamma=gamma)
+        reduction = replace(
+            reduction, instruments=Instruments(moving, controls), gamma=gamma, complete=moving == found.moving
+        )
     return replace(reduction, treatment=treatment, no_defiers=_no_defiers(problem, reduction, treatment))
 
 
@@ -157,7 +166,7 @@ def in_order(graph: Graph, data: Data, outcomes: Sequence[Var]) -> tuple[Var, ..
     """Causes first, and then in an order that no name, label, unit or spelling changes."""
     names = list(data.columns)
 
-    def place(name: str, level: Any) -> tuple[int, float]:
+    def place(name: str, level: Any) -> tuple[int, Any]:
         column = data.columns[name]
         known = not isinstance(level, Expression)
         return names.index(name), (column.rank[column.index(level)] if column.discrete else level) if known else np.inf

@@ -14,8 +14,8 @@ from pyrobound.data import Floats, distinct, stream
 from pyrobound.fitting.bias import left_by_smoothing, too_faint_to_learn
 from pyrobound.fitting.critic import FALSE_ALARMS
 from pyrobound.programme.building import Programme
+from pyrobound.programme.folds import Fold
 from pyrobound.programme.master import Master, Optimum
-from pyrobound.programme.strata import Fold
 from pyrobound.solution import finish
 from pyrobound.uncertainty.errors import Error
 from pyrobound.uncertainty.groups import error_within

@@ -149,7 +149,7 @@ class Dealer(Part):
         count = max(each.max() for each in level) + 1
         levels = [np.argsort(-np.bincount(each, data.weight, count), kind="stable") for each in level]
         self.couplings = [
-            Coupling(*each, len(programme.types), order) for *each, order in zip(solved, levels, strict=True)
+            Coupling(each, len(programme.types), order) for each, order in zip(solved, levels, strict=True)
         ]
         self.place = np.array([np.argsort(order)[each] for order, each in zip(levels, level, strict=True)])
         self.chains = [

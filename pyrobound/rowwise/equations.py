@@ -59,12 +59,12 @@ Equations = Mapping[str, Shared]
 def fit_equations(problem: Problem) -> tuple[list[Equations], dict[str, str]]:
     """Each way to choose the equations that the query runs; and why any assumption cannot be used."""
     graph, data, restrictions = problem.graph, problem.data, problem.restrictions
-    found, unused, moved = dict[str, list[Shared]](), {}, graph.descendants(*problem.treatments)
+    found, unused, moved = dict[str, list[Shared]](), dict[str, str](), graph.descendants(*problem.treatments)
     for name in data.ordered((restrictions.linear | restrictions.additive) & problem.relevant):
         if not graph.parents(name) & moved:
             continue
         linear = name in restrictions.linear
-        fit = fit_equation if linear else functools.partial(fit_curve, settings=problem.fitting)
+        fit: Callable[..., Shared] = fit_equation if linear else functools.partial(fit_curve, settings=problem.fitting)
         try:
             if not problem.plain:
                 raise NotIdentified("some rows are missing values, wrong or unrecorded")

@@ -1,0 +1,191 @@
+"""From the solutions for both ends to an answer: replay the witnesses, and say what it rests on."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from pyrobound.assumptions import Assumption, Compared, Range, Sensitivity, Sloped
+from pyrobound.compiler.fitted import fit_bystanders, kernel_mechanism
+from pyrobound.compiler.model import CausalModel, measure
+from pyrobound.data import Floats
+from pyrobound.fitting.kernels import Kernel, smoothness
+from pyrobound.problem import Problem
+from pyrobound.programme.building import Programme
+from pyrobound.programme.constraints import chain_order
+from pyrobound.programme.payoffs import Payoff
+from pyrobound.programme.reduction import saturated
+from pyrobound.programme.scores import Maximum
+from pyrobound.programme.witness import head
+from pyrobound.rowwise.search import widest
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, grade, missing_note, projection_note
+from pyrobound.uncertainty.errors import Error
+from pyrobound.uncertainty.noise import OUTWARD, Around
+
+# In spreads of the payoff, a gap or a share of the mass below this is the solver's rounding.
+ROUNDED = 1e-6
+RELAXED = (
+    "The programme lets one hidden cause act on all the variables whose equations are not identified, and lets the "
+    "treatment act on each of its effects directly. The witnesses do the same. The graph claims more, so its sharp "
+    "bounds may be narrower."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Ends:
+    """Each maximum is of the payoff over `scale`, with the sign that makes its end the greatest."""
+
+    problem: Problem
+    programme: Programme
+    payoff: Payoff
+    maxima: Mapping[End, Maximum]
+    scale: float
+
+    @property
+    def broken(self) -> float:
+        """The mass that must break the constraints, since no distribution of types fits the data exactly."""
+        most = max(each.broken for each in self.maxima.values())
+        return most * (most > ROUNDED)
+
+    def _interval(self, values: list[float]) -> Interval:
+        """In the query's units. Rounding clears the solver's dust, and adding zero clears a negative zero."""
+        return Interval(*(SIGNS[end] * self.scale * round(at, 13) + 0.0 for end, at in zip(ENDS, values, strict=True)))
+
+    def _unbounded(self, found: Interval) -> Interval:
+        """An end is infinite if its solution gives any mass to the stand-in for an infinite payoff."""
+        ends = list(found)
+        for side, (end, maximum) in enumerate(self.maxima.items()):
+            for master, optimum in ((each.master, each.optimum) for each in maximum.primal):
+                paid = self.payoff(master.rows_of(optimum.unit), optimum.type, finite=False)[side]
+                if not (SIGNS[end] * paid < math.inf).all():
+                    ends[side] = SIGNS[end] * math.inf
+        return Interval(*ends)
+
+    def recheck(self) -> Interval:
+        return self._unbounded(self._interval([each.rechecked() for each in self.maxima.values()]))
+
+    def bare_witness(self, end: End) -> CausalModel:
+        """Without the variables that the query cannot see."""
+        return self._model(end, 0.0, [])
+
+    def _witness(self, mixed: Mapping[End, float], end: End) -> CausalModel:
+        return self._model(end, mixed[end], self._bystanders)
+
+    def _model(self, end: End, mixed: float, bystanders: Sequence[Kernel]) -> CausalModel:
+        problem, other = self.problem, ENDS[end == "lower"]
+        solved = [*self.maxima[end].primal, *self.maxima[other].primal]
+        dealer, latents, mechanisms = head(problem, self.programme, solved, mixed)
+        later = [*self.payoff.mechanisms(dealer, end), *(kernel_mechanism(problem, each) for each in bystanders)]
+        latents += [latent for latent, _ in later if latent]
+        return CausalModel(problem.data.columns, latents, [*mechanisms, *(each for _, each in later)], problem.settings)
+
+    @functools.cached_property
+    def _bystanders(self) -> list[Kernel]:
+        return fit_bystanders(self.problem, [*self.problem.outcomes, *self.programme.reduction.graph.observed])
+
+    @property
+    def _exact(self) -> bool:
+        """Whether nothing was merged, left out or rounded in a way that could move an end."""
+        programme, types = self.programme, self.programme.types
+        whole = all(not at.merged and (at.fold.comparable & at.fold.limited).all() for at in programme.primal)
+        means_only = self.payoff.linear and not programme.reduction.constrained
+        return whole and not programme.strata.merged and (types.exact or means_only)
+
+    def _inner(self, faithful: bool) -> Interval:
+        """The value in each witness, through `poutine.do`, unless it is the programme's by construction."""
+        problem, values = self.problem, list(self._interval([each.attained for each in self.maxima.values()]))
+        for side, end in enumerate(() if faithful else ENDS):
+            found, error = measure(self.bare_witness(end), problem.encoded, problem.seed, self.payoff.replayed_units)
+            if not abs(found - values[side]) <= error + 1e-9 * self.scale:
+                values[side] = found
+        return Interval(*values).hull()
+
+    def _errors(self) -> list[Error]:
+        reduction = self.programme.reduction
+        randomised = self.problem.graph.separated(reduction.assigned, reduction.instruments.controls)
+        found = [each.error(randomised) * (SIGNS[end] * self.scale) for end, each in self.maxima.items()]
+        return [
+            first + second for first, second in zip(found, self.payoff.errors(self.maxima, self.scale), strict=True)
+        ]
+
+    def _scores(self, value: float | None) -> Floats:
+        return OUTWARD * self.scale * [each.by_row(worst=value is not None) for each in self.maxima.values()]
+
+    def _why_unused(self, assumption: Assumption) -> str | None:
+        programme, reduction = self.programme, self.programme.reduction
+        if isinstance(assumption, Sensitivity):
+            used = reduction.gamma is not None and assumption.variable == reduction.treatment
+            return None if used else "it must name the one confounded treatment, whose parents no intervention changes"
+        if not isinstance(assumption, Sloped):
+            return None if isinstance(assumption, Range | Compared) else self.payoff.why_unused(assumption)
+        used = assumption.variable in reduction.graph.observed
+        if assumption.variable == reduction.treatment and assumption.parent in reduction.instruments.moving:
+            order = chain_order(programme.data, reduction, programme.strata.folds[0].level, assumption.parent)
+            one_way = assumption.parent in dict(reduction.no_defiers) and 0 in assumption.slopes
+            used = (one_way and order is not None) or assumption.parent in reduction.treatments
+        return None if used else ""
+
+    def solution(self, refuted: bool) -> Solution:
+        problem, programme, payoff = self.problem, self.programme, self.payoff
+        reduction, strata = programme.reduction, programme.strata
+        fitted, point = strata.fitted or payoff.fitted, payoff.identified and not payoff.gaps
+        inner = self._inner(faithful=not reduction.outcomes or (self._exact and not fitted and not self.broken))
+        bounds = self._interval([each.bound for each in self.maxima.values()])
+        bounds, mixed = Interval(*np.clip(bounds, *problem.span(problem.expression))), np.zeros(2)
+        if not strata.whole and not payoff.gaps and inner.lower < inner.upper:
+            # Noise in a table can take its solution past the held-out bound. A mix with the other end's is as valid.
+            reached = np.clip(bounds.hull(), *inner)
+            inner, mixed = Interval(*reached.tolist()), np.abs(reached - inner) / np.ptp(inner)
+        answer = self._unbounded(bounds.hull(inner))
+        allowed = reduction.complete and saturated(problem, reduction, payoff.context_names)
+        attained = inner.holds(answer, ROUNDED * self.scale) and (point or (self._exact and allowed))
+        reasons = {repr(each): self._why_unused(each) for each in problem.assumptions}
+        smooth = [smoothness(problem.data, name, reduction.instruments.controls) for name in reduction.assigned]
+        return Solution(
+            answer=answer,
+            inner=answer if attained and not fitted else inner,
+            outer=widest(problem).hull(answer) if fitted else answer,
+            status=grade(fitted, point, attained),
+            stopped="converged",
+            witness=functools.partial(self._witness, dict(zip(ENDS, mixed.tolist(), strict=True))),
+            identified=payoff.identified,
+            sampling=Around(answer, self._errors),
+            recheck=functools.partial(widest, problem) if fitted else self.recheck,
+            relied_on=tuple(dict.fromkeys(filter(None, [*smooth * strata.fitted, *payoff.relied_on]))),
+            ranges_used=self._ranges_used(),
+            notes=(*payoff.notes, *self._notes(refuted), *[RELAXED] * (not allowed and not payoff.identified)),
+            refuted=self._refutation() if refuted else payoff.contradiction,
+            unused={name: why for name, why in reasons.items() if why is not None},
+            scores=self._scores,
+            exhaustive=allowed,
+        )
+
+    def _ranges_used(self) -> tuple[str, ...]:
+        """A limit on hidden confounding keeps unseen outcomes among the seen ones."""
+        problem, programme = self.problem, self.programme
+        limited = programme.reduction.gamma is not None and all(each.limited.all() for each in programme.strata.folds)
+        free = not (self.payoff.identified or (limited and not problem.data.incomplete))
+        return tuple(dict.fromkeys([*programme.reduction.responses * free, *problem.outcomes * self.payoff.gaps]))
+
+    def _notes(self, refuted: bool) -> list[str]:
+        data = self.problem.data
+        notes = [missing_note(data, name) for name in self.problem.outcomes if name in data.incomplete]
+        moved = refuted or (self.broken and not self.programme.cross_fitted)
+        return notes + [projection_note(self.broken / 2, refuted)] * bool(moved)
+
+    def _refutation(self) -> str:
+        reduction = self.programme.reduction
+        moving, controls = reduction.instruments.moving, reduction.instruments.controls
+        claims = [repr(each) for each in self.problem.assuming(lambda at: not isinstance(at, Range)).assumptions]
+        given, responses = f", given {', '.join(controls)}" * bool(controls), ", ".join(reduction.responses)
+        if claims:
+            unconfounded = f", with {', '.join(moving)} unconfounded{given}" * bool(moving)
+            return f"{' and '.join(claims)}{unconfounded}. Relax one of these"
+        return (
+            f"the instrument {', '.join(moving)}: it cannot both be unconfounded with {responses} and act only through "
+            f"{reduction.treatment}{given}. Add the missing edge"
+        )

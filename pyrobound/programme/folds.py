@@ -1,0 +1,62 @@
+"""The rows in strata and groups, with the weights on which a dual is found and those on which it is scored."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from pyrobound.data import Data, Floats, Ints, distinct
+from pyrobound.programme.reduction import Reduction
+
+# Past this many, groups that merge rows hardly move the bounds.
+MOST_COARSE_GROUPS = 80
+# A group with fewer scored rows than this has no variance to speak of, and enters no constraint.
+FEWEST_ROWS = 5
+
+
+@dataclass(frozen=True, eq=False)
+class Fold:
+    """All the rows in strata. The dual is found on the weights `trained`, and gives a bound on the weights `scored`.
+
+    Both sum to one, and give each group the same share. A group is a level of the instruments in a stratum, and under
+    a limit on hidden confounding one level of the treatment there.
+    """
+
+    stratum: Ints
+    level: Ints
+    group: Ints
+    trained: Floats
+    scored: Floats
+    plain: Floats  # the scored rows' own weights
+    comparable: NDArray[np.bool_]  # whether the row's level can be set beside the others
+    limited: NDArray[np.bool_]  # whether its two levels of the treatment can
+    block: Ints  # the strata of a block differ only in what the regressions predict
+    centres: Floats | None = None  # those predictions, by stratum
+
+
+def groups_of(data: Data, reduction: Reduction, stratum: Ints, level: Ints) -> Ints:
+    had = [] if reduction.gamma is None or not reduction.treatment else [data.values[reduction.treatment]]
+    return distinct([stratum, level, *had], len(data))[1]
+
+
+def usable(data: Data, offered: Ints, group: Ints, weights: Floats, fewest: float) -> tuple[NDArray[np.bool_], ...]:
+    """By row: whether its level has so many rows under each of the weights, and whether all its level's groups do."""
+
+    def filled(label: Ints) -> NDArray[np.bool_]:
+        return (np.min([np.bincount(label, each) for each in weights], axis=0) * data.rows >= fewest * (1 - 1e-9))[
+            label
+        ]
+
+    return filled(offered), (np.bincount(offered, ~filled(group)) == 0)[offered]
+
+
+def halves_of(data: Data) -> Floats:
+    """The weights of the two halves. A group that one lacks borrows the other's rows."""
+    return data.halves + 1e-12 * data.weight
+
+
+def shared_out(weight: Floats, group: Ints, like: Floats) -> Floats:
+    """These weights within each group, and the group's share of `like`."""
+    return weight * (np.bincount(group, like) / np.bincount(group, weight) / like.sum())[group]
