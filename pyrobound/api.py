@@ -9,12 +9,12 @@ from typing import Any, overload
 from pyrobound.assumptions import Linear, Range, restrictions_of
 from pyrobound.compiler.model import CausalModel
 from pyrobound.compiler.neural import compile_neural
+from pyrobound.construction import Claims, Frames, Inputs, Sharing, Source, claims_in
 from pyrobound.data import Kind
 from pyrobound.engines import Engine
 from pyrobound.graphs.mixed import Graph
 from pyrobound.isolation import isolated
 from pyrobound.nuisance.folds import FOLDS
-from pyrobound.posing import Claims, Frames, Inputs, Sharing, Source, claims_in
 from pyrobound.query import Query
 from pyrobound.report.bounds import Bounds
 from pyrobound.report.table import BoundsTable

@@ -41,7 +41,7 @@ class Assumption(ABC):
         return self
 
     def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
-        """Whether doing without it could widen a query that has these causes, sets these, and reruns these equations."""
+        """Whether its loss could widen a query that has these causes, sets these, and reruns these equations."""
         return False
 
 
@@ -225,7 +225,7 @@ class Sensitivity(About):
 
 @dataclass(frozen=True)
 class Keep(OfEquation):
-    """The variable follows its mechanism in the Pyro model, and its hidden parents follow their laws there.
+    """The variable follows its mechanism in the Pyro model, and its hidden parents follow their distributions there.
 
     `search` names the params and global sites that are searched, by default all of the variable's. Priors are ignored.
 

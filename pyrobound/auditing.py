@@ -10,13 +10,13 @@ import pandas as pd
 import pyro
 import torch
 
+from pyrobound.construction import Claims, claims_in
 from pyrobound.data import Study
 from pyrobound.data.table import read_rows
 from pyrobound.fitting.sampler import evenly
 from pyrobound.isolation import isolated
 from pyrobound.model.counterfactuals import Counterfactuals
 from pyrobound.model.running import undisturbed
-from pyrobound.posing import Claims, claims_in
 from pyrobound.query import Query
 from pyrobound.report.audit import Audit
 from pyrobound.report.posterior import CHAINS

@@ -10,9 +10,9 @@ from typing import Any
 
 from tqdm.auto import tqdm
 
+from pyrobound.construction import Claims, Frames, Sharing, Source
 from pyrobound.engines import Engine, check_engine, start
 from pyrobound.isolation import isolated
-from pyrobound.posing import Claims, Frames, Sharing, Source
 from pyrobound.problem import Problem
 from pyrobound.query import Query
 from pyrobound.report.bounds import Refuted

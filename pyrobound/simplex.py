@@ -27,7 +27,7 @@ class Simplex:
             self._highs.setOptionValue("run_crossover", "choose")
             self._highs.setOptionValue("ipm_optimality_tolerance", TOLERANCE)
         else:
-            # New columns and new gains leave the last solution feasible, so the primal method carries on from it.
+            # New columns and new objectives leave the last solution feasible, so the primal method carries on from it.
             self._highs.setOptionValue("presolve", "off")
             self._highs.setOptionValue("simplex_strategy", highspy.simplex_constants.kSimplexStrategyPrimal)
         self._highs.setOptionValue("primal_feasibility_tolerance", TOLERANCE)
@@ -40,15 +40,19 @@ class Simplex:
     def add_rows(self, totals: Vector) -> None:
         self._highs.addRows(len(totals), totals, totals, 0, np.zeros(len(totals), int), np.zeros(0, int), np.zeros(0))
 
-    def add_columns(self, gains: Vector, matrix: sparse.csc_array, most: Vector | float = highspy.kHighsInf) -> None:
-        limits = np.zeros(len(gains)), np.full(len(gains), most)
-        self._highs.addCols(len(gains), -gains, *limits, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data)
+    def add_columns(
+        self, objectives: Vector, matrix: sparse.csc_array, most: Vector | float = highspy.kHighsInf
+    ) -> None:
+        limits = np.zeros(len(objectives)), np.full(len(objectives), most)
+        self._highs.addCols(
+            len(objectives), -objectives, *limits, matrix.nnz, matrix.indptr[:-1], matrix.indices, matrix.data
+        )
 
-    def set_gains(self, gains: Vector) -> None:
-        self._highs.changeColsCost(len(gains), np.arange(len(gains)), -gains)
+    def set_objectives(self, objectives: Vector) -> None:
+        self._highs.changeColsCost(len(objectives), np.arange(len(objectives)), -objectives)
 
     def set_totals(self, totals: Vector) -> None:
-        """Give the first rows new totals. That leaves the last prices feasible, so the dual method carries on."""
+        """Give the first rows new totals. That leaves the last duals feasible, so the dual method carries on."""
         self._highs.setOptionValue("simplex_strategy", highspy.simplex_constants.kSimplexStrategyChoose)
         self._highs.changeRowsBounds(len(totals), np.arange(len(totals)), totals, totals)  # type: ignore[attr-defined]
 
@@ -57,7 +61,7 @@ class Simplex:
         self._highs.changeRowBounds(row, -highspy.kHighsInf, most)
 
     def solve(self) -> tuple[Vector, Vector]:
-        """The columns' values, and the rows' prices."""
+        """The columns' values, and the rows' duals."""
         self._highs.run()
         if self._highs.getModelStatus() != highspy.HighsModelStatus.kOptimal:
             raise ArithmeticError(f"The linear programme ended as {self._highs.getModelStatus().name}.")

@@ -11,9 +11,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from pyrobound.data import Data, Floats
+from pyrobound.inference.joining import Moved
+from pyrobound.inference.noise import Sampling
 from pyrobound.query import Query
-from pyrobound.uncertainty.joining import Moved
-from pyrobound.uncertainty.noise import Sampling
 
 T = TypeVar("T")
 End = Literal["lower", "upper"]

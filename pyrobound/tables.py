@@ -13,20 +13,20 @@ from typing import Any
 
 import pandas as pd
 
+from pyrobound.construction import Claim, Claims, Source, claims_in
 from pyrobound.diagrams.family import Family, pose_family
 from pyrobound.diagrams.union import class_bounds
 from pyrobound.engines import Engine
 from pyrobound.graphs import MarkedGraph, parse
 from pyrobound.infer import Loop, check_time_limit
 from pyrobound.isolation import isolated
-from pyrobound.posing import Claim, Claims, Source, claims_in
+from pyrobound.parallel import Runner, entry
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Mean, Query, Var
 from pyrobound.report.bounds import Bounds, Refuted
 from pyrobound.report.solved import Solved
 from pyrobound.report.table import BoundsTable, Sweep
 from pyrobound.solution import Contradiction
-from pyrobound.spreading import Runner, entry
 
 # Halvings of the step in which a sweep tips. They place it to a thousandth of that step.
 HALVINGS = 10

@@ -19,9 +19,9 @@ def drawn(found):
 
 
 def test_a_list_of_doses_is_fitted_once_and_gives_what_each_gives_alone(monkeypatch):
-    data, graph, fits, fit = trial(), "{z c} -> y", [], kernels.fit_law
+    data, graph, fits, fit = trial(), "{z c} -> y", [], kernels.fit_distribution
     asked = pb.dose_response("c", "y", np.linspace(-1, 1, 5))
-    monkeypatch.setattr(kernels, "fit_law", lambda *args, **more: fits.append(args) or fit(*args, **more))
+    monkeypatch.setattr(kernels, "fit_distribution", lambda *args, **more: fits.append(args) or fit(*args, **more))
     band = pb.bound(graph, data, asked)
     assert len(fits) == 1
     assert ends(band[3]) == ends(pb.bound(graph, data, asked[3]))

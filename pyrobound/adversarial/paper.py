@@ -13,8 +13,8 @@ from pyrobound.adversarial.paper_game import SLACK, Game, Sample, Schedule, effe
 from pyrobound.compiler.model import CausalModel
 from pyrobound.compiler.neural import compile_neural
 from pyrobound.graphs.identify import hedge
+from pyrobound.manski.search import widest
 from pyrobound.problem import Problem
-from pyrobound.rowwise.search import widest
 from pyrobound.solution import ENDS, End, Interval, Progress, Solution
 
 __all__ = ["PaperSearch", "Schedule"]
@@ -40,7 +40,7 @@ class PaperSearch:
     """Trains one model for each end, in turns. An end is the mean of its feasible iterates, widened by their deviation.
 
     >>> import pandas as pd
-    >>> from pyrobound.posing import Source
+    >>> from pyrobound.construction import Source
     >>> from pyrobound.query.shorthands import ace
     >>> frame = pd.DataFrame({"x": [0, 0, 1, 1, 1], "y": [0, 1, 0, 1, 1]})
     >>> problem = Source("x -> y; x <-> y", frame, sharing="component").pose(ace("x", "y"))

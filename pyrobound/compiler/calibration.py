@@ -1,6 +1,6 @@
-"""Witnesses whose fitted laws are moved, within their error, until they give the doubly robust estimate.
+"""Witnesses whose fitted distributions are moved, within their error, until they give the doubly robust estimate.
 
-This is the targeting step of van der Laan and Rubin (2006), taken on the quantiles of one law.
+This is the targeting step of van der Laan and Rubin (2006), taken on the quantiles of one distribution.
 """
 
 from __future__ import annotations
@@ -18,7 +18,8 @@ from pyrobound.data import Column
 from pyrobound.query import Query
 from pyrobound.solution import End, Interval
 
-# In normal scores: the step at which each direction is tried, on this many units, and the furthest that a law moves.
+# In normal scores: the step at which each direction is tried, on this many units, and the furthest that a distribution
+# moves.
 TRIAL, TRIAL_UNITS, FURTHEST = 0.25, 2**13, 1.5
 # Secants stop within this share of the measurement's standard error, or after this many.
 CLOSE, MOST_SECANTS = 0.5, 6

@@ -36,8 +36,8 @@ class Draw(Part):
         self.reads, self.sampler = (site,), InverseCDF(np.zeros(len(weight), int), weight)
 
     def forward(self, values: Tensors) -> Ints:
-        chance = values[self.reads[0]].detach().double().numpy()[..., 0]
-        return self.sampler.draw(np.zeros(chance.shape, int), chance)
+        probability = values[self.reads[0]].detach().double().numpy()[..., 0]
+        return self.sampler.draw(np.zeros(probability.shape, int), probability)
 
 
 class Lookup(Part):
@@ -81,32 +81,32 @@ class KernelResponse(Part):
 
     def forward(self, noise: torch.Tensor, values: Tensors) -> torch.Tensor:
         shape, kernel, fill = noise.shape[:-1], self.kernel, self.fill
-        chance, read = noise.detach().reshape(-1).double().numpy(), flatten(values, self.reads, shape)
+        probability, read = noise.detach().reshape(-1).double().numpy(), flatten(values, self.reads, shape)
         given = kernel.given(read)
         if fill is None:
-            return torch.as_tensor(kernel.law.draw(given, chance)).reshape(shape)
-        unknown = kernel.doubt(given, len(chance)) > fill.trusted
+            return torch.as_tensor(kernel.distribution.draw(given, probability)).reshape(shape)
+        unknown = kernel.doubt(given, len(probability)) > fill.trusted
         if kernel.recorded:
-            recorded = kernel.recorded.mean(given, len(chance))
-            unknown |= chance >= recorded
-            chance = np.where(chance < recorded, chance / np.maximum(recorded, 1e-300), chance)
-        value = kernel.law.draw(given, chance)
+            recorded = kernel.recorded.mean(given, len(probability))
+            unknown |= probability >= recorded
+            probability = np.where(probability < recorded, probability / np.maximum(recorded, 1e-300), probability)
+        value = kernel.distribution.draw(given, probability)
         for dose, extreme in fill.by_dose.items():
             value = np.where(unknown & (read[fill.treatment] == dose), extreme, value)
         return torch.as_tensor(value).reshape(shape)
 
 
 class EquationResponse(Part):
-    """A linear equation, whose remainder is that of the row that the hypernetwork dealt to the unit."""
+    """A linear equation, whose remainder is that of the row that the hypernetwork drew for the unit."""
 
     def __init__(self, kernel: Kernel, remainder: str, table: Values) -> None:
         super().__init__()
         self.kernel, self.remainder, self.table = kernel, remainder, table[remainder]
         self.reads = tuple(key for key in kernel.reads if key != remainder)
 
-    def forward(self, deal: Any, values: Tensors) -> torch.Tensor:
-        given = flatten(values, self.reads, deal.shape) | {self.remainder: self.table[deal.first]}
-        return torch.as_tensor(self.kernel.law.mean(given, len(deal.first))).reshape(deal.shape)
+    def forward(self, coupled: Any, values: Tensors) -> torch.Tensor:
+        given = flatten(values, self.reads, coupled.shape) | {self.remainder: self.table[coupled.first]}
+        return torch.as_tensor(self.kernel.distribution.mean(given, len(coupled.first))).reshape(coupled.shape)
 
 
 def noise_site(problem: Problem, variable: str) -> Latent:

@@ -16,11 +16,11 @@ from pyro.nn import PyroModule
 from pyro.poutine.messenger import Messenger
 
 from pyrobound.data import Column, Values
+from pyrobound.encoding import ROUNDING
 from pyrobound.graphs.mixed import Graph, unused_name
 from pyrobound.isolation import isolated
 from pyrobound.query import Expression, Query
 from pyrobound.query.expressions import evaluate_under
-from pyrobound.resolving import ROUNDING
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -35,11 +35,11 @@ def natural(name: str) -> str:
 
 @dataclass(frozen=True)
 class Latent:
-    """A latent site: `size` independent draws from `law` for each unit."""
+    """A latent site: `size` independent draws from `distribution` for each unit."""
 
     name: str
     size: int
-    law: dist.TorchDistribution
+    distribution: dist.TorchDistribution
 
 
 class Part(torch.nn.Module):
@@ -111,7 +111,7 @@ class CausalModel(PyroModule):
         plate = pyro.plate(self._plate, n, dim=-1)
         with plate:
             for latent in self.latents:
-                values[latent.name] = pyro.sample(latent.name, latent.law.expand([latent.size]).to_event(1))
+                values[latent.name] = pyro.sample(latent.name, latent.distribution.expand([latent.size]).to_event(1))
         for mechanism in self.order:
             # A kept mechanism opens the user's own plate, so mechanisms run outside this one.
             name, hypernetwork = mechanism.variable, mechanism.hypernetwork
@@ -160,7 +160,7 @@ class CausalModel(PyroModule):
         even = torch.quasirandom.SobolEngine(sum(sizes), scramble=True, seed=seed).draw(n, dtype=torch.float64)
         parts = even.clamp(ROUNDING, 1 - ROUNDING).split(sizes, dim=1)
         return {
-            latent.name: latent.law.icdf(part).to(latent.law.mean.dtype)
+            latent.name: latent.distribution.icdf(part).to(latent.distribution.mean.dtype)
             for latent, part in zip(self.latents, parts, strict=True)
         }
 

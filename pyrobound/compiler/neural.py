@@ -114,7 +114,7 @@ def compile_neural(
     for name in graph.observed:
         if not any(name in children for children in graph.causes.values()):
             causes[unused_name(f"{name}_noise", [*graph.nodes, *causes])] = frozenset([name])
-    law = dist.Normal(*torch.tensor([0.0, 1.0], dtype=torch.float32))
+    distribution = dist.Normal(*torch.tensor([0.0, 1.0], dtype=torch.float32))
     generator = torch.Generator().manual_seed(seed)
     mechanisms = [
         _mechanism(
@@ -126,7 +126,7 @@ def compile_neural(
         )
         for name in graph.observed
     ]
-    return CausalModel(data.columns, [Latent(site, LATENT_SIZE, law) for site in causes], mechanisms)
+    return CausalModel(data.columns, [Latent(site, LATENT_SIZE, distribution) for site in causes], mechanisms)
 
 
 def _mechanism(

@@ -11,13 +11,13 @@ from typing import Any
 import networkx as nx
 
 from pyrobound.assumptions import About, Additive, Assumption, Linear, Range, Selected, Sensitivity, Sloped
+from pyrobound.construction import Claim, Claims, Source, check_assumptions, claims_in
 from pyrobound.exact.roots import upstream
 from pyrobound.graphs.marked import MarkedGraph
 from pyrobound.graphs.members import TooMany, common_adjustment, cover, selected_among, widest_diagrams
 from pyrobound.graphs.mixed import Graph
 from pyrobound.graphs.projections import admg, mag
 from pyrobound.graphs.walks import ARROW, CIRCLE
-from pyrobound.posing import Claim, Claims, Source, check_assumptions, claims_in
 from pyrobound.problem import Problem
 from pyrobound.query import Along, Apply, Comparison, Query, Var
 
@@ -224,7 +224,7 @@ def _inside(first: Graph, second: Graph) -> bool:
 
 
 def _identity(problem: Problem) -> Hashable:
-    """What sets a problem apart. Variables upstream of every intervention count only through their joint law."""
+    """What sets a problem apart. Variables upstream of every intervention count only by their joint distribution."""
     graph, before = problem.graph, upstream(problem.graph, problem.treatments)
     plain = len(problem.samples) == 1 and not problem.samples[0].randomized and not problem.data.incomplete & before
     if not plain or not all(

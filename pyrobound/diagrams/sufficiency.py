@@ -18,7 +18,7 @@ from pyrobound.isolation import isolated
 from pyrobound.model import read
 from pyrobound.model.names import unknown
 
-# The chance of calling a sufficient model insufficient.
+# The probability of calling a sufficient model insufficient.
 FALSE_ALARMS = 1e-3
 # A model with a plate of its own is run until it has given the rows, but no more often than this.
 MOST_RUNS = 2000
@@ -45,8 +45,8 @@ def interventionally_sufficient(
 ) -> Sufficiency:
     """Whether a model of the `observed` sites alone, with no hidden common cause, gives the same interventions.
 
-    That is so if each variable's law given those before it stays the same when they are randomised. The model is
-    simulated as it is written, numbers included, so a difference too small for `rows` rows goes unseen.
+    That is so if each variable's distribution given those before it stays the same when they are randomised. The model
+    is simulated as it is written, numbers included, so a difference too small for `rows` rows goes unseen.
 
     >>> import pyro.distributions as dist
     >>> def model():
@@ -54,7 +54,7 @@ def interventionally_sufficient(
     ...     x = pyro.sample("x", dist.Normal(first, 1.0))
     ...     pyro.sample("y", dist.Normal(x + first + second, 1.0))
     >>> interventionally_sufficient(model, ["x", "y"], rows=2000).faults
-    ('the law of y given x changes when x is randomised',)
+    ('the distribution of y given x changes when x is randomised',)
     """
     names = [observed] if isinstance(observed, str) else list(dict.fromkeys(observed))
     if not callable(model):
@@ -85,7 +85,7 @@ def interventionally_sufficient(
                 choose_test(both).pvalue(regime, factor.variable, given) > FALSE_ALARMS / len(experiments)
             ):
                 faults.append(
-                    f"the law of {factor.variable} given {', '.join(sorted(factor.given))} changes when "
+                    f"the distribution of {factor.variable} given {', '.join(sorted(factor.given))} changes when "
                     f"{' and '.join(moved)} {'are' if moved[1:] else 'is'} randomised"
                 )
     return Sufficiency(not graph.causes, tuple(faults))

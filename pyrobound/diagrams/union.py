@@ -11,15 +11,15 @@ from typing import Any
 
 from pyrobound.diagrams.family import Family
 from pyrobound.engines.arithmetic import is_point
-from pyrobound.engines.overlap import TIE
+from pyrobound.engines.intersection import TIE
 from pyrobound.graphs.marked import MarkedGraph
 from pyrobound.graphs.mixed import Graph
+from pyrobound.inference.joining import Widest
 from pyrobound.problem import Problem
 from pyrobound.report.bounds import Refuted
 from pyrobound.report.solved import Solved
 from pyrobound.report.verification import Verification
 from pyrobound.solution import ENDS, SIGNS, Contradiction, End, Interval, Solution, Status, witness_from
-from pyrobound.uncertainty.joining import Widest
 
 Pair = tuple[Problem, Solution]
 Entry = Solved | Refuted | Contradiction

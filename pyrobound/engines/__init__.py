@@ -9,7 +9,7 @@ from pyrobound.adversarial.paper import PaperSearch
 from pyrobound.assumptions import Linear, Range
 from pyrobound.engines.composite import Composite
 from pyrobound.engines.events import as_outcome
-from pyrobound.engines.routes import Routed, exact_view, well_filled
+from pyrobound.engines.routes import Routed, exact_relaxation, well_filled
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
 from pyrobound.problem import Problem
@@ -52,7 +52,7 @@ def start(problem: Problem, engine: Engine) -> Steps:
 def _for_mean(engine: Engine, problem: Problem) -> Staged:
     if engine == "exact":
         try:
-            for each in set(problem.assumptions) - set(exact_view(problem).assumptions):
+            for each in set(problem.assumptions) - set(exact_relaxation(problem).assumptions):
                 raise Unsuitable(f"it does not use {each!r}")
             return ExactSearch(problem)
         except Unsuitable as reason:
@@ -70,8 +70,10 @@ def _restating(engine: Engine, problem: Problem) -> bool:
     if engine != "auto":
         return engine != "exact"
     parts = [part for mean in problem.encoded.means() for part in mean.parts]
-    view = exact_view(problem.asking(sum(parts[1:], parts[0])))
+    relaxation = exact_relaxation(problem.asking(sum(parts[1:], parts[0])))
     try:
-        return len(view.assumptions) < len(problem.assumptions) or not well_filled(ExactSearch(view, QUICK).reduction)
+        return len(relaxation.assumptions) < len(problem.assumptions) or not well_filled(
+            ExactSearch(relaxation, QUICK).reduction
+        )
     except Unsuitable:
         return True

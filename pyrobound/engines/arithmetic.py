@@ -12,12 +12,12 @@ import numpy as np
 
 from pyrobound.compiler.calibration import Calibrated
 from pyrobound.compiler.model import measure
-from pyrobound.engines.overlap import weakest
+from pyrobound.engines.intersection import weakest
+from pyrobound.inference.noise import OUTWARD, Draws, Noise, Sampling
 from pyrobound.problem import Problem
 from pyrobound.query import Combined, Query
 from pyrobound.query.spans import minus, plus, times
 from pyrobound.solution import ENDS, EVERYTHING, End, Interval, Solution, witness_from
-from pyrobound.uncertainty.noise import OUTWARD, Draws, Noise, Sampling
 
 # An interval this narrow, relative to its size, is a point. The polynomial solver closes its gaps that far.
 POINT = 2e-5

@@ -13,14 +13,14 @@ from pyrobound.engines.arithmetic import combine, is_point
 from pyrobound.engines.conditions import Restated, restate
 from pyrobound.engines.events import as_outcome
 from pyrobound.engines.fractions import ZERO, never, payoffs, ratio
-from pyrobound.engines.overlap import STATUSES
+from pyrobound.engines.intersection import STATUSES
 from pyrobound.engines.shares import InLimits, InQuery, Share, shares_in
 from pyrobound.engines.windows import near_points
+from pyrobound.inference.joining import Added
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Combined, Expression, Mean, Query
 from pyrobound.query.means import OPERATIONS
 from pyrobound.solution import ENDS, EVERYTHING, Contradiction, Interval, Solution, Staged, Status, Work, finish
-from pyrobound.uncertainty.joining import Added
 
 
 class Composite(Staged):
@@ -150,21 +150,21 @@ class Composite(Staged):
 
     def _folded(self, problem: Problem) -> Generator[str, None, Query]:
         """The query, with each condition whose probability the data fix written as a number, if it has several."""
-        events, chances = {repr(mean.given): mean.given for mean in problem.encoded.means()}, {}
+        events, probabilities = {repr(mean.given): mean.given for mean in problem.encoded.means()}, {}
         if len(events) < 2:
             return problem.encoded
         for key, event in events.items():
             if event is not None and (found := (yield from self._mean(problem, event))).outer.upper <= ZERO:
                 raise never(problem)
             if event is not None and is_point(found.outer):
-                chances[key] = Share(key, found)
+                probabilities[key] = Share(key, found)
 
         def fold(mean: Mean) -> Mean:
-            if (chance := chances.get(repr(mean.given))) is None:
+            if (probability := probabilities.get(repr(mean.given))) is None:
                 return mean
             # Measured from its least value, so that the noise in the chance does not grow with the origin.
             origin = least if math.isfinite(least := problem.span(mean.expression).lower) else 0.0
-            scaled = Apply("*", (mean.expression - origin) * mean.given if origin else mean.numerator, chance)
+            scaled = Apply("*", (mean.expression - origin) * mean.given if origin else mean.numerator, probability)
             return Mean(scaled + origin if origin else scaled)
 
         return problem.encoded.with_means(fold)

@@ -12,17 +12,17 @@ import numpy as np
 from pyrobound.data import Data, Floats
 from pyrobound.engines.fractions import never
 from pyrobound.estimated.adjustment import Adjustment
-from pyrobound.estimated.chain import Chain
+from pyrobound.estimated.g_computation import GComputation
 from pyrobound.graphs.identify import hedge
 from pyrobound.graphs.mixed import unused_name
+from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.problem import Problem
 from pyrobound.programme.reduction import cell_by_cell, potential_outcomes, reduce
 from pyrobound.query import Apply, Expression, Mean, Query, Var, evaluate, variables
 from pyrobound.query.expressions import conjuncts
 from pyrobound.solution import Interval, Unsuitable
-from pyrobound.uncertainty.errors import Error
 
-Written = Callable[[Interval], list[Error]]
+Written = Callable[[Interval], list[InfluenceFunction]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -81,7 +81,7 @@ def _as_factor(problem: Problem) -> Restated | None:
         raise never(problem)
     weighted = problem.asking(mean.expression * mean.given / share)
     try:
-        if Chain(weighted).tabular or not Adjustment(weighted):
+        if GComputation(weighted).tabular or not Adjustment(weighted):
             return None
     except Unsuitable:
         return None
@@ -89,7 +89,7 @@ def _as_factor(problem: Problem) -> Restated | None:
 
 
 def _are_controls(problem: Problem, names: set[str]) -> bool:
-    """Whether the programme's strata hold these fixed. A condition on them is then a weight, and all rows teach the fits."""
+    """Whether the programme's strata hold these fixed. A condition on them is then a weight on all the rows."""
     outcomes = potential_outcomes(problem.graph, [problem.encoded.expression])  # type: ignore[attr-defined]
     found = reduce(problem, problem.graph, outcomes)
     controls = found.instruments.controls
@@ -142,8 +142,11 @@ def _on_treated(problem: Problem, expression: Expression, events: Sequence[Expre
     return Restated(replace(problem, encoded=encoded), written=written)
 
 
-def _written(data: Data, seen: Floats, chosen: Floats, answer: Interval) -> list[Error]:
-    return [Error.of_mean(data, seen - end * chosen) if np.isfinite(end) else Error() for end in answer]
+def _written(data: Data, seen: Floats, chosen: Floats, answer: Interval) -> list[InfluenceFunction]:
+    return [
+        InfluenceFunction.of_mean(data, seen - end * chosen) if np.isfinite(end) else InfluenceFunction()
+        for end in answer
+    ]
 
 
 def _on_compliers(problem: Problem, expression: Expression, events: Sequence[Expression]) -> Query | None:

@@ -47,10 +47,10 @@ def as_outcome(problem: Problem) -> Restated | None:
         return (next(variables(part)) - no) / (yes - no) if isinstance(part, Expression) else part
 
     terms = [weight * linear(part) for weight, part in parts]
-    view = problem.assuming(lambda each: not (isinstance(each, Range) and each.variable == name))
-    view = view.on(
+    relaxation = problem.assuming(lambda each: not (isinstance(each, Range) and each.variable == name))
+    relaxation = relaxation.on(
         data.once((name, repr(as_observed(events[0]))), lambda: data.with_column(name, np.where(happened, yes, no))),
         graph,
     )
     note = f"The witnesses give {name} two values, {yes:.4g} for {as_observed(events[0])} and {no:.4g} for the rest."
-    return Restated(replace(view, encoded=Mean(sum(terms[1:], terms[0]), mean.given)), (note,))
+    return Restated(replace(relaxation, encoded=Mean(sum(terms[1:], terms[0]), mean.given)), (note,))

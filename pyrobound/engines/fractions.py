@@ -17,12 +17,12 @@ import numpy as np
 
 from pyrobound.data import Floats
 from pyrobound.engines.arithmetic import Attained, assemble, combine, is_point, replayed
-from pyrobound.engines.overlap import intersect
+from pyrobound.engines.intersection import intersect
+from pyrobound.inference.joining import Within, tightest_end
+from pyrobound.inference.noise import Draws, Noise
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Mean
 from pyrobound.solution import ENDS, EVERYTHING, SIGNS, End, Interval, Solution, Work, finish
-from pyrobound.uncertainty.joining import Within, tightest_end
-from pyrobound.uncertainty.noise import Draws, Noise
 
 # A linear programme's secants end in a few steps. Where the solver leaves gaps, each is slow and gains little.
 MOST_SECANTS, FEW_SECANTS = 12, 3

@@ -16,14 +16,14 @@ import numpy as np
 
 from pyrobound.assumptions import Mismeasured, Selected
 from pyrobound.data import Data, Floats, quantiles
-from pyrobound.engines.overlap import STATUSES
+from pyrobound.engines.intersection import STATUSES
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.joining import Added, Moved, Sides
+from pyrobound.inference.noise import OUTWARD
+from pyrobound.manski.search import row_units, widest
 from pyrobound.problem import Problem
-from pyrobound.rowwise.search import row_units, widest
+from pyrobound.relaxations import hide
 from pyrobound.solution import ENDS, Interval, Scores, Unsuitable, Work, missing_note, witness_from
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.joining import Added, Moved, Sides
-from pyrobound.uncertainty.noise import OUTWARD
-from pyrobound.views import hide
 
 Solver = Callable[[Problem], Work]
 
@@ -100,7 +100,7 @@ def contaminated(solve: Solver, problem: Problem, outcomes: bool = False) -> Wor
     ends = np.nan_to_num(OUTWARD[:, 0] * found.answer, posinf=0)
     rows, rest = damage.costs(found.scores, ends)
     answer = Interval(*(found.answer + OUTWARD[:, 0] * np.maximum(rows @ problem.data.weight + rest, 0)).tolist())
-    errors = [Error.of_mean(problem.data, each) for each in OUTWARD * rows]
+    errors = [InfluenceFunction.of_mean(problem.data, each) for each in OUTWARD * rows]
     within = Interval(*np.clip(answer, *problem.span(problem.expression).hull(found.answer)).tolist())
     note = (
         f"{damage.share:.2%} of the rows are missing values, wrong or unrecorded. Each end allows for the most that "
@@ -138,18 +138,20 @@ class Damage:
         flags = {restrictions.selected.variable or ""} & set(graph.observed) if restrictions.selected else set()
         if flags & problem.encoded.named:
             raise Unsuitable("")
-        view = hide(problem, _doubtful(problem) - problem.involved | flags)
-        view = view.assuming(lambda each: not isinstance(each, Selected | Mismeasured))
+        relaxation = hide(problem, _doubtful(problem) - problem.involved | flags)
+        relaxation = relaxation.assuming(lambda each: not isinstance(each, Selected | Mismeasured))
         asked = (at for query in (problem.encoded, *restrictions.excesses) for at in query.variables() if at.settings)
         responses = data.ordered(each.name for each in asked)
-        gaps = data.ordered(data.incomplete.intersection(view.graph.observed).difference(() if outcomes else responses))
+        gaps = data.ordered(
+            data.incomplete.intersection(relaxation.graph.observed).difference(() if outcomes else responses)
+        )
         lost: Floats = np.isnan([np.zeros(len(data)), *(data.values[name] for name in gaps)]).sum(0) > 0
         if lost.all():
             raise Unsuitable("every row is missing a value")
         whole = data.once(("complete", *gaps), lambda: data.where(~lost)) if gaps else data
-        rates = {name: rate for name, rate in restrictions.error_rates.items() if name in view.graph.observed}
+        rates = {name: rate for name, rate in restrictions.error_rates.items() if name in relaxation.graph.observed}
         recorded = restrictions.selected.shares[0] if restrictions.selected else 1.0
-        return cls(problem, view.on(whole, view.graph), responses, lost, rates, recorded)
+        return cls(problem, relaxation.on(whole, relaxation.graph), responses, lost, rates, recorded)
 
     @property
     def share(self) -> float:

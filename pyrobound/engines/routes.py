@@ -21,21 +21,21 @@ from pyrobound.assumptions import (
     Sloped,
 )
 from pyrobound.engines.arithmetic import is_point
-from pyrobound.engines.overlap import Found, intersect, overlap
+from pyrobound.engines.intersection import Found, intersect, intersection_bounds
 from pyrobound.engines.records import contaminated, damaged, filled_outcomes
-from pyrobound.estimated import chain, coupling, kept, sensitivity
+from pyrobound.estimated import coupling, g_computation, kept, sensitivity
 from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.exact import coarse
 from pyrobound.exact.branching import QUICK
-from pyrobound.exact.reduction import Reduction
+from pyrobound.exact.reduction import TableReduction
 from pyrobound.exact.search import ExactSearch
+from pyrobound.manski import search as manski
 from pyrobound.nuisance.means import ROWS_PER_CELL, SMALL_TABLE, fills_table
 from pyrobound.problem import Problem
 from pyrobound.programme import solving as programme
 from pyrobound.programme.strata import NOISY_GROUP
-from pyrobound.rowwise import search as rowwise
+from pyrobound.relaxations import single_studies
 from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitable, Work
-from pyrobound.views import single_studies
 
 NO_SOLVER = "no solver takes it together with this query and these data"
 
@@ -47,16 +47,16 @@ def using(problem: Problem, *kinds: type | UnionType) -> Problem:
     return problem.assuming(lambda each: isinstance(each, (Range, Selected, Mismeasured, *kinds)))
 
 
-def exact_view(problem: Problem) -> Problem:
+def exact_relaxation(problem: Problem) -> Problem:
     """Under a declared range a number can lie between its levels, which a limit on its slope would then rule out."""
     between = {name for name in problem.restrictions.ranges if not problem.data.columns[name].labelled}
-    view = using(problem, Sloped, Compared)
-    return view.assuming(lambda each: not (isinstance(each, Lipschitz) and each.variable in between))
+    relaxation = using(problem, Sloped, Compared)
+    return relaxation.assuming(lambda each: not (isinstance(each, Lipschitz) and each.variable in between))
 
 
 @dataclass(frozen=True)
 class Route:
-    view: Problem
+    relaxation: Problem
     start: Start
 
 
@@ -70,17 +70,17 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         yield from (Route(using(each, Additive), _adjusted) for each in studies())
     if restrictions.linear or restrictions.additive:
         yield from (Route(using(each, Linear, Additive, Sloped), _with_equations) for each in first)
-        yield from (Route(using(each, Linear, Additive, Sloped), rowwise.solve) for each in studies())
+        yield from (Route(using(each, Linear, Additive, Sloped), manski.solve) for each in studies())
     if restrictions.kept:
         yield from (Route(using(each, Keep), kept.solve) for each in studies())
-    for view in (first or studies()) if restrictions.gammas and (problem.moved or restrictions.excesses) else ():
-        yield Route(using(view, Sensitivity), _by_quantiles)
-        yield Route(using(view, Sloped, Compared, Sensitivity), _programme)
+    for relaxation in (first or studies()) if restrictions.gammas and (problem.moved or restrictions.excesses) else ():
+        yield Route(using(relaxation, Sensitivity), _by_quantiles)
+        yield Route(using(relaxation, Sloped, Compared, Sensitivity), _programme)
     if exact and discrete:
-        yield Route(exact_view(problem), functools.partial(_exact, filled=True))
+        yield Route(exact_relaxation(problem), functools.partial(_exact, filled=True))
     for study in studies():
-        yield Route(using(study, Sloped), rowwise.solve)
-        yield Route(using(study), chain.solve)
+        yield Route(using(study, Sloped), manski.solve)
+        yield Route(using(study), g_computation.solve)
         yield Route(using(study), coupling.solve)
     yield from (Route(using(each), _adjusted) for each in first)
     for study in studies():
@@ -91,26 +91,30 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
     yield from (Route(using(each, Sloped, Compared), _programme) for each in first if not problem.plain)
     if exact:
         # Less to work with can still prove more, where the solver cannot finish the whole.
-        for view in (
+        for relaxation in (
             each
             for whole in (problem, *studies())
-            for each in (exact_view(whole), using(whole, Compared), using(whole))
+            for each in (exact_relaxation(whole), using(whole, Compared), using(whole))
         ):
             if discrete:
-                yield Route(view, _exact)
-            elif not (view.contrast and view.plain) or view.restrictions.slopes or view.restrictions.excesses:
-                yield from _coarse(view)
+                yield Route(relaxation, _exact)
+            elif (
+                not (relaxation.contrast and relaxation.plain)
+                or relaxation.restrictions.slopes
+                or relaxation.restrictions.excesses
+            ):
+                yield from _coarse(relaxation)
 
 
 def _exact(problem: Problem, filled: bool = False) -> ExactSearch:
-    """With `filled`, thin tables are left until the fitted laws have been tried."""
+    """With `filled`, thin tables are left until the fitted distributions have been tried."""
     search = ExactSearch(problem, QUICK)
     if filled and not well_filled(search.reduction):
         raise Unsuitable("")
     return search
 
 
-def well_filled(reduction: Reduction) -> bool:
+def well_filled(reduction: TableReduction) -> bool:
     """Thin tables have constraints that are mostly noise, and empty cells that regressions need not have."""
     tables, size = reduction.tables, reduction.tables.data.size
     for district in [*reduction.known[0], *reduction.unknown]:
@@ -127,8 +131,10 @@ def well_filled(reduction: Reduction) -> bool:
 
 def _adjusted(problem: Problem) -> Work:
     def solve(whole: Problem) -> Work:
-        fitted = functools.partial(chain.Chain(whole).witness, {})
-        return Adjustment(whole).solve(fitted) if damaged(problem) or not Adjustment(whole) else chain.solve(whole)
+        fitted = functools.partial(g_computation.GComputation(whole).witness, {})
+        return (
+            Adjustment(whole).solve(fitted) if damaged(problem) or not Adjustment(whole) else g_computation.solve(whole)
+        )
 
     if (
         problem.data.discrete(problem.relevant)
@@ -154,7 +160,7 @@ def _pooled(problem: Problem) -> Work:
 def _with_equations(problem: Problem) -> Work:
     def solve(whole: Problem) -> Work:
         yield "fitting the equations"
-        found = rowwise.solve(whole)
+        found = manski.solve(whole)
         if found.scores is None:
             raise Unsuitable(next(iter(found.unused.values()), ""))
         return found
@@ -168,7 +174,7 @@ def _any_records(solve: Callable[[Problem], Work], problem: Problem) -> Work:
 
 def _coarse(problem: Problem) -> Iterator[Route]:
     try:
-        yield Route(coarse.coarse_view(problem), coarse.solve)
+        yield Route(coarse.coarse_relaxation(problem), coarse.solve)
     except Unsuitable as reason:
         yield Route(problem, functools.partial(_refuse, reason))
 
@@ -178,7 +184,7 @@ def _refuse(reason: Unsuitable, problem: Problem) -> Solution:
 
 
 class Routed(Staged):
-    """Takes each route that suits the problem, until one leaves nothing to gain, and gives the overlap of them all."""
+    """Takes each route that suits the problem, until one leaves nothing to gain, and intersects their bounds."""
 
     def __init__(self, problem: Problem, exact: bool = True) -> None:
         super().__init__()
@@ -198,14 +204,21 @@ class Routed(Staged):
     def _run(self) -> Generator[str]:
         taken = set()
         for route in routes(self.problem, self._exact):
-            view, start = route.view, route.start
-            key = (getattr(start, "func", start), view.graph, view.samples, tuple(map(id, view.assumptions)))
+            relaxation, start = route.relaxation, route.start
+            key = (
+                getattr(start, "func", start),
+                relaxation.graph,
+                relaxation.samples,
+                tuple(map(id, relaxation.assumptions)),
+            )
             if key in taken:
                 continue
             try:
-                found = Found(view, (yield from self._take(route)))
+                found = Found(relaxation, (yield from self._take(route)))
             except Unsuitable as reason:
-                self._reasons = {repr(each): str(reason) for each in view.assumptions if str(reason)} | self._reasons
+                self._reasons = {
+                    repr(each): str(reason) for each in relaxation.assumptions if str(reason)
+                } | self._reasons
                 continue
             taken.add(key)
             self._found.append(found)
@@ -213,8 +226,8 @@ class Routed(Staged):
             if solution.refuted or self._settles(found):
                 if solution.exhaustive:
                     # A dual that noise has led astray can do worse than none.
-                    alone = using(view, Sloped)
-                    self._found.append(Found(alone, rowwise.solve(alone)))
+                    alone = using(relaxation, Sloped)
+                    self._found.append(Found(alone, manski.solve(alone)))
                 return
         if not self._found:
             raise Unsuitable(
@@ -223,7 +236,7 @@ class Routed(Staged):
             )
 
     def _settles(self, found: Found) -> bool:
-        solution, restrictions = found.solution, found.view.restrictions
+        solution, restrictions = found.solution, found.relaxation.restrictions
         if ignored := found.ignored(self.problem):
             # Limits on slopes have been tried row by row before any estimate, and no programme narrows a point.
             tried = all(isinstance(each, Sloped) for each in ignored) and len(self.problem.samples) == 1
@@ -236,9 +249,9 @@ class Routed(Staged):
         return (solution.status in ("sharp", "estimated") or solution.exhaustive) and not found.partial(self.problem)
 
     def _take(self, route: Route) -> Work:
-        work = route.start(route.view)
+        work = route.start(route.relaxation)
         if isinstance(work, Staged):
-            self._running = route.view, work
+            self._running = route.relaxation, work
             yield from work.stages()
             self._running = None
             return work.solution("")
@@ -249,10 +262,10 @@ class Routed(Staged):
         if not self.done:
             if self._running:
                 found.append(Found(self._running[0], self._running[1].solution(stopped)))
-            views = [using(each, Sloped) for each in single_studies(problem)]
-            found += [Found(view, rowwise.solve(view)) for view in views]
+            relaxations = [using(each, Sloped) for each in single_studies(problem)]
+            found += [Found(relaxation, manski.solve(relaxation)) for relaxation in relaxations]
             found = found or [Found(using(problem), _exact(using(problem)).solution(stopped))]
-        solution = overlap(problem, found)
+        solution = intersection_bounds(problem, found)
         if not self.done:
             return solution.cut_short(stopped)
         reasons = self._reasons | {name: why for each in found[::-1] for name, why in each.solution.unused.items()}

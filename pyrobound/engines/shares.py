@@ -1,4 +1,4 @@
-"""The chance of a condition, written into a query or a comparison as a number, and the noise that this would hide."""
+"""The probability of a condition, written into a query or a comparison as a number, and the noise in it."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ import numpy as np
 from pyrobound.assumptions import Compared
 from pyrobound.compiler.model import measure
 from pyrobound.data import Floats
+from pyrobound.inference.noise import Draws, Noise
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Mean
 from pyrobound.solution import ENDS, Solution, Work, finish
-from pyrobound.uncertainty.noise import Draws, Noise
 
 # A witness's units, for a slope that need only be right to a percent or so.
 UNITS = 2**12
@@ -23,7 +23,7 @@ NUDGE = 2e-3
 
 
 class Share(float):
-    """One over the chance of an event, which the data fix."""
+    """One over the probability of an event, which the data fix."""
 
     event: str
     solution: Solution

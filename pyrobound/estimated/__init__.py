@@ -1,1 +1,1 @@
-"""Engines that rest on fitted laws: identified queries, the sensitivity model, and kept mechanisms."""
+"""Engines that rest on fitted distributions: identified queries, the sensitivity model, and kept mechanisms."""

@@ -1,7 +1,7 @@
 """A mean under levels of one discrete treatment, where covariates block every back-door path.
 
 The query is a sum of terms h(A, C) g(Y(a), C). Each function g is fitted as an outcome of its own, so an event needs no
-model of the outcome's whole law. A subgroup, or the treated, is a factor h.
+model of the outcome's whole distribution. A subgroup, or the treated, is a factor h.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ from pyrobound.fitting.kernels import smoothness
 from pyrobound.fitting.overlap import overlap_note
 from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.graphs.adjustment import back_door_set
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.noise import Around
+from pyrobound.manski.search import widest
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var, evaluate, variables
 from pyrobound.query.expressions import as_observed, factors, monomials, product
 from pyrobound.query.spans import span, times
-from pyrobound.rowwise.search import widest
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work, grade
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.noise import Around
 
 # The values among which a witness seeks the worst outcome for a row that lacks overlap.
 TRIED_VALUES = 33
@@ -136,14 +136,16 @@ class Adjustment:
             total += sum(float(data.weight @ (w * self._at_rows(g, values))) for g, w in terms)
         return chosen, total
 
-    def _errors(self, open_ends: Floats) -> list[Error]:
+    def _errors(self, open_ends: Floats) -> list[InfluenceFunction]:
         data, found = self.problem.data, []
-        shared = Error.of_mean(data, self._at_rows(self.observed))
+        shared = InfluenceFunction.of_mean(data, self._at_rows(self.observed))
         for summand, adjusted in self.parts:
             for level, (_, mean) in adjusted.fits.items():
                 shared += adjusted.error(level, adjusted.outcome, mean) * summand.weights[level]
         for side, rows in enumerate(open_ends):
-            found.append(sum((each.allowances[side] for _, each in self.parts), shared + Error.of_mean(data, rows)))
+            found.append(
+                sum((each.allowances[side] for _, each in self.parts), shared + InfluenceFunction.of_mean(data, rows))
+            )
         return found
 
     def _scores(self, open_ends: Floats, value: float | None) -> Floats:
@@ -177,7 +179,7 @@ class Adjustment:
         return model
 
     def solve(self, fitted: Callable[[], CausalModel]) -> Work:
-        """`fitted` builds a model of the graph from fitted laws."""
+        """`fitted` builds a model of the graph from fitted distributions."""
         problem, data = self.problem, self.problem.data
         value = float(data.weight @ self._at_rows(self.observed))
         for summand, adjusted in self.parts:

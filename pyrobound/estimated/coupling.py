@@ -1,7 +1,8 @@
-"""A function of two potential outcomes whose laws are identified given covariates (Ji, Lei and Spector, 2023).
+"""A function of two potential outcomes whose distributions are identified given covariates (Ji, Lei and Spector, 2023).
 
-Take any prices for the two outcomes whose sum is never below the function. Their means, which the data identify, then
-add up to an upper bound. Fitted laws only choose the prices, so a poor fit widens the bounds, and does not break them.
+Take any duals for the two outcomes whose sum is never below the function. Their means, which the data identify, then
+add up to an upper bound. Fitted distributions only choose the duals, so a poor fit widens the bounds, and does not
+break them.
 """
 
 from __future__ import annotations
@@ -26,16 +27,16 @@ from pyrobound.fitting.regressions import Levels, MeanAndResidual
 from pyrobound.fitting.scores import Propensity
 from pyrobound.graphs.adjustment import back_door_set
 from pyrobound.graphs.mixed import unused_name
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.noise import Around
+from pyrobound.manski.search import widest
 from pyrobound.nuisance.means import fills_table
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var
 from pyrobound.query.spans import Span, span
-from pyrobound.rowwise.search import widest
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.noise import Around
 
-# Rows with like laws share their prices. With more groups, or more bins of the outcome, the bounds hardly move.
+# Rows with like distributions share their duals. With more groups, or more bins of the outcome, the bounds hardly move.
 GROUPS, BINS = 64, 400
 
 
@@ -86,7 +87,7 @@ class Fitted:
     problem: Problem
     pair: Pair
     arms: Arms
-    tilt: Floats  # by dose and row: one over the chance of the dose if the row had it, and else zero
+    inverse_propensity: Floats  # by dose and row: one over the probability of the dose if the row had it, and else zero
     unknown: Floats  # the rows for which a dose is too rare to be reweighted to
     group: Ints
 
@@ -98,33 +99,33 @@ class Fitted:
         points, shares = (members / members.sum(1, keepdims=True) @ each for each in (arms.points, arms.shares))
         points = tops[np.searchsorted(tops, points * (1 - 1e-12 * np.sign(points))).clip(max=len(tops) - 1)]
         first = (points[0][:, :, None],) * 2
-        plans, prices = couple(pair.spans(goal, first, (points[1][:, None],) * 2)[1], *shares)
-        # Prices for whole bins, which cover the most that any two values in them can pay.
+        plans, duals = couple(pair.spans(goal, first, (points[1][:, None],) * 2)[1], *shares)
+        # Duals for whole bins, which cover the most that any two values in them can pay.
         table = pair.spans(goal, (bottoms[:, None], tops[:, None]), (bottoms, tops))[1]
-        second = answering(pair.spans(goal, first, (tops, tops))[1], prices)
-        prices = answering(table.T, second)
-        prices, outcome = np.array([prices, answering(table, prices)]), data.values[pair.outcome]
-        expected = np.take_along_axis(prices.reshape(2, -1), self._places(tops, arms.points).reshape(2, -1), axis=1)
+        second = answering(pair.spans(goal, first, (tops, tops))[1], duals)
+        duals = answering(table.T, second)
+        duals, outcome = np.array([duals, answering(table, duals)]), data.values[pair.outcome]
+        expected = np.take_along_axis(duals.reshape(2, -1), self._places(tops, arms.points).reshape(2, -1), axis=1)
         means = (expected.reshape(arms.points.shape) * arms.shares).sum(2)
-        rows = (means + self.tilt * (prices[:, group, np.searchsorted(tops, outcome)] - means)).sum(0)
+        rows = (means + self.inverse_propensity * (duals[:, group, np.searchsorted(tops, outcome)] - means)).sum(0)
         return sign * np.where(self.unknown, table.max(), rows), self._outcomes(plans, points[:, group])
 
     def _places(self, tops: Floats, values: Floats) -> Ints:
         return self.group[:, None] * len(tops) + np.searchsorted(tops, values).clip(max=len(tops) - 1)
 
     def _outcomes(self, plans: Floats, points: Floats) -> Floats:
-        """A row keeps its own outcome, and takes the other from its group's joint law."""
+        """A row keeps its own outcome, and takes the other from its group's joint distribution."""
         data, rows = self.problem.data, np.arange(len(self.group))
-        had, outcome = self.tilt > 0, data.values[self.pair.outcome]
-        chances = stream(self.problem.seed, "coupling").random((2, len(rows), 1))
+        had, outcome = self.inverse_propensity > 0, data.values[self.pair.outcome]
+        probabilities = stream(self.problem.seed, "coupling").random((2, len(rows), 1))
 
-        def pick(shares: Floats, chance: Floats) -> Ints:
-            return (shares.cumsum(1)[:, :-1] < chance * shares.sum(1, keepdims=True)).sum(1)
+        def pick(shares: Floats, probability: Floats) -> Ints:
+            return (shares.cumsum(1)[:, :-1] < probability * shares.sum(1, keepdims=True)).sum(1)
 
         gaps = np.abs(points - outcome[:, None])
         nearest = np.where(had[..., None], gaps == gaps.min(2, keepdims=True), 1) * (self.arms.shares + 1e-300)
-        own = np.where(had[1], *(pick(each, chances[0]) for each in nearest[::-1]))
-        other = pick(np.where(had[1, :, None], plans[self.group, :, own], plans[self.group, own]), chances[1])
+        own = np.where(had[1], *(pick(each, probabilities[0]) for each in nearest[::-1]))
+        other = pick(np.where(had[1, :, None], plans[self.group, :, own], plans[self.group, own]), probabilities[1])
         places = np.where(had[1], [other, own], [own, other])
         return np.where(had, outcome, points[[[0], [1]], rows, places])
 
@@ -157,16 +158,19 @@ def solve(problem: Problem) -> Work:
     if fills_table(data, inputs):
         raise Unsuitable("")
     yield f"fitting {pair.outcome}"
-    law = fit_kernel(data, pair.outcome, inputs, problem.fitting, moved=[pair.treatment]).law
-    assert isinstance(law, Levels | MeanAndResidual)
+    distribution = fit_kernel(data, pair.outcome, inputs, problem.fitting, moved=[pair.treatment]).distribution
+    assert isinstance(distribution, Levels | MeanAndResidual)
     yield f"fitting {pair.treatment}"
-    arms = data.once((pair, problem.fitting), lambda: fit_arms(law, pair.treatment, pair.doses))
+    arms = data.once((pair, problem.fitting), lambda: fit_arms(distribution, pair.treatment, pair.doses))
     propensity = Propensity(data, pair.treatment, pair.covariates, problem.fitting)
     weights = [propensity.arm(dose, np.ones(len(data))) for dose in pair.doses]
-    tilt, unknown = np.array([each.had + each.odds for each in weights]), weights[0].unknown | weights[1].unknown
+    inverse_propensity, unknown = (
+        np.array([each.had + each.odds for each in weights]),
+        weights[0].unknown | weights[1].unknown,
+    )
     unknown = unknown | np.any([each.had & (each.odds == 0) for each in weights], axis=0) * unknown.any()
-    profile = np.hstack([*arms.shares] if isinstance(law, Levels) else [*arms.points[:, :, ::8]])
-    fitted = Fitted(problem, pair, arms, tilt, unknown, partition(profile, data.weight, GROUPS))
+    profile = np.hstack([*arms.shares] if isinstance(distribution, Levels) else [*arms.points[:, :, ::8]])
+    fitted = Fitted(problem, pair, arms, inverse_propensity, unknown, partition(profile, data.weight, GROUPS))
     rows, outcomes = {}, {}
     for end in ENDS:
         yield f"pricing the {end} end"
@@ -185,7 +189,7 @@ def solve(problem: Problem) -> Work:
         "converged",
         functools.partial(_witness, problem, pair, outcomes),
         False,
-        Around(found, functools.partial(list, [Error.of_mean(data, rows[end]) for end in ENDS])),
+        Around(found, functools.partial(list, [InfluenceFunction.of_mean(data, rows[end]) for end in ENDS])),
         functools.partial(widest, problem),
         relied_on=tuple(filter(None, [smoothness(data, pair.treatment, pair.covariates)])),
         ranges_used=(pair.outcome,),

@@ -13,17 +13,17 @@ from scipy import linalg, special
 
 from pyrobound.compiler.model import CausalModel
 from pyrobound.data import Floats, stream
-from pyrobound.estimated.chain import Chain, Kernels
-from pyrobound.estimated.kept_law import ATOMS, STRETCHES, Evidence, KeptResponse
+from pyrobound.estimated.g_computation import GComputation, Kernels
+from pyrobound.estimated.kept_distribution import ATOMS, STRETCHES, Evidence, KeptResponse
 from pyrobound.fitting.critic import FALSE_ALARMS
 from pyrobound.fitting.kernels import Kernel
 from pyrobound.graphs.mixed import unused_name
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.joining import Sides, Widest
+from pyrobound.inference.noise import Around
+from pyrobound.manski.search import widest, widest_sampling
 from pyrobound.problem import Problem
-from pyrobound.rowwise.search import widest, widest_sampling
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work, finish
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.joining import Sides, Widest
-from pyrobound.uncertainty.noise import Around
 
 # Slopes are taken by differences, so each searched number costs a run of the model at each step.
 MOST_SEARCHED = 16
@@ -126,7 +126,7 @@ def _fit(evidence: Evidence, seed: int) -> Generator[str, None, Fit]:
 class Family:
     """The query and the fit, as functions of all the searched parameters in one vector."""
 
-    chain: Chain
+    chain: GComputation
     fitted: Kernels
     fits: Sequence[Fit]
 
@@ -136,7 +136,7 @@ class Family:
 
     def kernels(self, theta: Floats) -> Kernels:
         kept = {
-            each.name: Kernel(each.name, {name: name for name in each.parents}, each.law(part), np.zeros(0))
+            each.name: Kernel(each.name, {name: name for name in each.parents}, each.distribution(part), np.zeros(0))
             for each, part in self.parts(theta)
         }
         return {**self.fitted, **kept}
@@ -177,7 +177,7 @@ class Family:
                 break
         return theta, stride < LEAST_STRIDE
 
-    def errors(self, thetas: Mapping[End, Floats], rested: Mapping[End, bool]) -> list[Error]:
+    def errors(self, thetas: Mapping[End, Floats], rested: Mapping[End, bool]) -> list[InfluenceFunction]:
         """An end's standard error is how far it goes on as the slack grows, for each standard error of misfit."""
         found = []
         for side, end in enumerate(ENDS):
@@ -186,7 +186,9 @@ class Family:
                 theta, stopped = finish(self.push(thetas[end], end, WIDE_SLACK))
                 far, near = (self.chain.value(self.kernels(each))[0] for each in (theta, thetas[end]))
                 reached = max(abs(far - near), LEAST_STRIDE * self.chain.problem.spread) if stopped else math.inf
-            found.append(error + Error(variance=(reached / (math.sqrt(WIDE_SLACK) - math.sqrt(SLACK))) ** 2))
+            found.append(
+                error + InfluenceFunction(variance=(reached / (math.sqrt(WIDE_SLACK) - math.sqrt(SLACK))) ** 2)
+            )
         return found
 
     def witness(self, thetas: Mapping[End, Floats], end: End) -> CausalModel:
@@ -200,7 +202,7 @@ class Family:
 
 
 def solve(problem: Problem) -> Work:
-    chain = Chain(problem, frozenset(problem.restrictions.kept))
+    chain = GComputation(problem, frozenset(problem.restrictions.kept))
     names = problem.data.ordered(chain.known & set(chain.factors))
     if not names:
         raise Unsuitable("the query does not change what that mechanism reads")

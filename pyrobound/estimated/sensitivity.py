@@ -1,8 +1,8 @@
 """The marginal sensitivity model, by the quantile form of its sharp bounds (Dorn, Guo and Kallus, 2025).
 
-Given the treatment's parents, an unseen potential outcome has the law of the seen one, reweighted by a factor between
-1 / gamma and gamma. Its mean is greatest when all above one quantile gets the high weight. With any other cut the same
-formula gives a wider bound, so an error in the quantile leans outward.
+Given the treatment's parents, an unseen potential outcome has the distribution of the seen one, reweighted by a factor
+between 1 / gamma and gamma. Its mean is greatest when all above one quantile gets the high weight. With any other cut
+the same formula gives a wider bound, so an error in the quantile leans outward.
 """
 
 from __future__ import annotations
@@ -19,19 +19,19 @@ from pyrobound.compiler.calibration import Calibrated, Movable
 from pyrobound.compiler.fitted import Draw, Lookup, flatten, uniform
 from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
 from pyrobound.data import Floats, Ints, Values
+from pyrobound.fitting.distributions import Learned, Table
 from pyrobound.fitting.kernels import Kernel, fit_kernel
-from pyrobound.fitting.laws import Learned, Table
 from pyrobound.fitting.overlap import overlap_note
 from pyrobound.fitting.regressions import Levels
 from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.graphs.mixed import unused_name
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.noise import Around
+from pyrobound.manski.search import widest
 from pyrobound.problem import Problem
-from pyrobound.rowwise.search import widest
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work, grade
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.noise import Around
 
-# Halvings that find a row's rank in its law, to a part in a thousand.
+# Halvings that find a row's rank in its distribution, to a part in a thousand.
 RANK_STEPS = 10
 
 
@@ -86,17 +86,17 @@ class Fitted:
     def _added(self, sign: float, value: Floats | float, cut: Floats) -> Floats:
         return (1 - 1 / self.gamma) * (cut - value + sign * (1 + self.gamma) * np.maximum(sign * (value - cut), 0))
 
-    def errors(self) -> list[Error]:
+    def errors(self) -> list[InfluenceFunction]:
         found = list(self.adjusted.allowances)
         for (side, end), (dose, weight) in itertools.product(enumerate(ENDS), self.adjusted.weights.items()):
             found[side] += self._error(dose, SIGNS[end] * np.sign(weight)) * weight
         return found
 
-    def _error(self, dose: float, sign: float) -> Error:
+    def _error(self, dose: float, sign: float) -> InfluenceFunction:
         problem, data, cut = self.problem, self.problem.data, self._cut(dose, sign)
         error = self.adjusted.error(dose, *self._tilted(dose, sign, cut))
-        error += Error.of_mean(data, self._open(dose, sign, problem.range(problem.outcome)))
-        if self.kernel.law.fitted or data.halves.sum(1).min() == 0:
+        error += InfluenceFunction.of_mean(data, self._open(dose, sign, problem.range(problem.outcome)))
+        if self.kernel.distribution.fitted or data.halves.sum(1).min() == 0:
             return error
         # A table's own quantiles follow its noise, which narrows the bound. Each half's are tried on the other.
         halves = (data.taken(np.flatnonzero(half), half[half > 0], data.size / 2) for half in data.halves)
@@ -112,33 +112,33 @@ class Fitted:
         return self.gamma / (1 + self.gamma) if sign > 0 else 1 / (1 + self.gamma)
 
     def _cut(self, dose: float, sign: float) -> Floats:
-        assert isinstance(self.kernel.law, Learned)
-        return self.kernel.law.own_quantiles({self.problem.treatment: dose}, self._rank(sign))
+        assert isinstance(self.kernel.distribution, Learned)
+        return self.kernel.distribution.own_quantiles({self.problem.treatment: dose}, self._rank(sign))
 
     def _tilted(self, dose: float, sign: float, cut: Floats) -> tuple[Floats, Floats]:
         """The outcome whose mean is the bound on the side of `sign`, and its regression."""
-        law, outcome, (arm, mean) = self.kernel.law, self.adjusted.outcome, self.adjusted.fits[dose]
+        distribution, outcome, (arm, mean) = self.kernel.distribution, self.adjusted.outcome, self.adjusted.fits[dose]
         added = functools.partial(self._added, sign)
         terms = [np.ones(len(cut)), (cut - mean) / arm.data.columns[self.problem.outcome].spread]
         terms.append((mean - mean.mean()) / arm.data.columns[self.problem.outcome].spread)
-        if isinstance(law, Levels):
-            shares = law.held_out_shares({self.problem.treatment: dose})
-            terms.append((shares * added(law.column.points, cut[:, None])).sum(1) / law.column.spread)
+        if isinstance(distribution, Levels):
+            shares = distribution.held_out_shares({self.problem.treatment: dose})
+            terms.append((shares * added(distribution.column.points, cut[:, None])).sum(1) / distribution.column.spread)
         weighted = np.array(terms) * arm.odds * arm.data.weight
         slopes = np.linalg.lstsq(weighted @ np.transpose(terms), weighted @ added(outcome, cut), rcond=1e-8)[0]
         return outcome + added(outcome, cut), mean + slopes @ terms
 
     @property
     def ranks(self) -> Floats:
-        """The least and the most rank that each row's outcome has in its own law. No gamma changes those."""
-        return self.problem.data.once(("ranks", self.kernel.law), self._ranks)
+        """The least and the most rank that each row's outcome has in its own distribution. No gamma changes those."""
+        return self.problem.data.once(("ranks", self.kernel.distribution), self._ranks)
 
     def _ranks(self) -> Floats:
         data, found = self.problem.data, np.zeros((2, len(self.problem.data)))
         outcome, given = data.values[self.problem.outcome], self.kernel.given(data.values)
         for rank, below in zip(found, (np.less, np.less_equal), strict=True):
             for step in 0.5 ** np.arange(1, RANK_STEPS + 1):
-                rank += step * below(self.kernel.law.draw(given, rank + step), outcome)
+                rank += step * below(self.kernel.distribution.draw(given, rank + step), outcome)
         return found + np.array([[0], [0.5**RANK_STEPS]])
 
 
@@ -169,7 +169,7 @@ class TiltedResponse(Movable):
             push = np.interp(push, [0, 1 / (1 + gamma), 1], [0, gamma / (1 + gamma), 1])
             push = special.ndtr(special.ndtri(push) + self.shift)
             given = {name: column[rows[at]] for name, column in fitted.given(level).items()}
-            drawn = fitted.kernel.law.draw(given, np.clip(push if sign > 0 else 1 - push, 0, 1 - 1e-12))
+            drawn = fitted.kernel.distribution.draw(given, np.clip(push if sign > 0 else 1 - push, 0, 1 - 1e-12))
             extreme = problem.finite_range(problem.outcome)[int(sign > 0)]
             unknown = fitted.unknown(level)[rows[at]] if level in fitted.adjusted.weights else False
             value[at] = np.where(unknown, extreme, drawn)
@@ -211,7 +211,11 @@ def solve(problem: Problem) -> Work:
     inner = Interval(*np.clip([fitted.end(end, problem.finite_range(outcome)) for end in ENDS], *limits)).hull()
     answer, lacking = Interval(*np.clip(ends, *limits)).hull(inner), np.any([*map(fitted.unknown, weights)], axis=0)
 
-    witness, proven, gaps = functools.partial(build_witness, fitted), not kernel.law.fitted, bool(lacking.any())
+    witness, proven, gaps = (
+        functools.partial(build_witness, fitted),
+        not kernel.distribution.fitted,
+        bool(lacking.any()),
+    )
     direct = set(problem.graph.observed) == {treatment, outcome, *parents}
     direct &= problem.graph.parents(outcome) == {treatment, *parents}
     return Solution(

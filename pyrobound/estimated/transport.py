@@ -13,28 +13,28 @@ SMOOTHINGS = np.geomspace(1, 0.01, 60)
 
 
 def couple(payoffs: Floats, first: Floats, second: Floats) -> tuple[Floats, Floats]:
-    """Nearly the best joint laws with these margins, and the prices of the first margin's points.
+    """Nearly the best joint distributions with these margins, and the duals of the first margin's points.
 
     >>> plans, _ = couple(np.eye(2)[None], np.array([[0.5, 0.5]]), np.array([[0.5, 0.5]]))
     >>> plans.round(2).tolist()
     [[[0.5, 0.0], [0.0, 0.5]]]
     """
     both = first[:, :, None] * second[:, None, :]
-    # What either side alone decides is the same under every joint law.
+    # What either side alone decides is the same under every joint distribution.
     joint = payoffs - np.einsum("cij,cj->ci", payoffs, second)[:, :, None]
     joint = joint - np.einsum("cij,ci->cj", joint, first)[:, None, :]
     size = np.sqrt((both * joint**2).sum((1, 2)).mean()) or 1.0
-    gain = torch.as_tensor(joint / size, dtype=torch.float32)
+    objective = torch.as_tensor(joint / size, dtype=torch.float32)
     rows, columns = (torch.as_tensor(each, dtype=torch.float32).log() for each in (first[:, :, None], second[:, None]))
     across = torch.zeros_like(columns)
     for smoothing in SMOOTHINGS.tolist():
-        down = smoothing * torch.logsumexp((gain - across) / smoothing + columns, 2, keepdim=True)
-        across = smoothing * torch.logsumexp((gain - down) / smoothing + rows, 1, keepdim=True)
-    plans = ((gain - down - across) / smoothing + rows + columns).exp().double().numpy()
+        down = smoothing * torch.logsumexp((objective - across) / smoothing + columns, 2, keepdim=True)
+        across = smoothing * torch.logsumexp((objective - down) / smoothing + rows, 1, keepdim=True)
+    plans = ((objective - down - across) / smoothing + rows + columns).exp().double().numpy()
     return plans, size * down[..., 0].double().numpy() + np.einsum("cij,cj->ci", payoffs, second)
 
 
-def answering(payoffs: Floats, prices: Floats) -> Floats:
-    """The least prices for the last axis that, with these for the one before, cover every payoff."""
-    tables = np.broadcast_to(payoffs, (len(prices), *payoffs.shape[-2:]))
-    return np.array([(table - each[:, None]).max(0) for table, each in zip(tables, prices, strict=True)])
+def answering(payoffs: Floats, duals: Floats) -> Floats:
+    """The least duals for the last axis that, with these for the one before, cover every payoff."""
+    tables = np.broadcast_to(payoffs, (len(duals), *payoffs.shape[-2:]))
+    return np.array([(table - each[:, None]).max(0) for table, each in zip(tables, duals, strict=True)])

@@ -10,15 +10,15 @@ from typing import Any, Literal
 import numpy as np
 import pandas as pd
 
+from pyrobound.construction import Frames, Inputs, Source
 from pyrobound.data import Kind
+from pyrobound.encoding import resolve
 from pyrobound.estimators.dependence import Finding, independence, randomised
 from pyrobound.estimators.inequalities import instrumental
 from pyrobound.estimators.records import Inapplicable, Records, require_share
 from pyrobound.graphs.mixed import Graph
 from pyrobound.graphs.testable import Constraint, Inequality, Verma, constraints
 from pyrobound.isolation import isolated
-from pyrobound.posing import Frames, Inputs, Source
-from pyrobound.resolving import resolve
 
 Verdict = Literal["violated", "not rejected", "not tested"]
 
@@ -88,7 +88,8 @@ def check(
 ) -> Checks:
     """Test the data against the model's independences, Verma constraints and instrumental inequalities.
 
-    `alpha` limits the chance that a right graph has any row marked as violated. Other arguments are those of `bound`.
+    `alpha` limits the probability that a right graph has any row marked as violated. Other arguments are those of
+    `bound`.
 
     >>> cells = {"z": [0, 0, 1, 1], "x": [0, 1, 0, 1], "y": [0, 1, 1, 1], "n": [90, 10, 90, 10]}
     >>> [str(row.constraint) for row in check("z -> x -> y; x <-> y", pd.DataFrame(cells), counts="n").violated]
@@ -114,7 +115,9 @@ def check(
                 rows.append(Check(constraint, "not tested", math.nan, math.nan, math.nan, str(reason), place))
     # Holm's steps. The version in statsmodels collects garbage, which takes ten times as long as most checks.
     tested = sorted((row.p_value, place) for place, row in enumerate(rows) if row.verdict != "not tested")
-    steps = np.maximum.accumulate([min(chance * (len(tested) - rank), 1) for rank, (chance, _) in enumerate(tested)])
+    steps = np.maximum.accumulate(
+        [min(probability * (len(tested) - rank), 1) for rank, (probability, _) in enumerate(tested)]
+    )
     for (_, place), adjusted in zip(tested, steps.tolist(), strict=True):
         verdict: Verdict = "violated" if adjusted < alpha else "not rejected"
         rows[place] = replace(rows[place], adjusted_p=adjusted, verdict=verdict)

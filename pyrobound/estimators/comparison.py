@@ -12,12 +12,12 @@ import pandas as pd
 from scipy import linalg, special
 
 from pyrobound.data import Data, Floats, Kind
+from pyrobound.equations.reduced_form import ReducedForm
 from pyrobound.estimators import propensity
 from pyrobound.estimators.instruments import reduced_form, slope_limits, solve
 from pyrobound.estimators.records import Inapplicable, Records, encode_levels, listed, require_share
 from pyrobound.estimators.regression import Estimate, basis, beyond, estimate, least_squares, logistic, residual
-from pyrobound.fitting.linear import COLLINEAR
-from pyrobound.fitting.reduced_form import ReducedForm
+from pyrobound.fitting.bases import COLLINEAR
 from pyrobound.graphs.adjustment import is_adjustment_set, projected
 from pyrobound.graphs.instruments import Instruments, find_instruments
 from pyrobound.graphs.mixed import Graph

@@ -10,14 +10,14 @@ import numpy as np
 import pandas as pd
 
 from pyrobound.data import Data, Floats, Kind
+from pyrobound.equations.design import Variables
+from pyrobound.equations.linear import NotIdentified
+from pyrobound.equations.structural import StructuralFunction, fit_structural
 from pyrobound.estimators.instruments import Strength, read_roles, solve
 from pyrobound.estimators.records import Inapplicable, listed
 from pyrobound.estimators.regression import Estimate, basis, beyond, flexible_terms, shapes
-from pyrobound.fitting.design import Variables
-from pyrobound.fitting.linear import NotIdentified
-from pyrobound.fitting.structural import StructuralFunction, fit_structural
+from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.nuisance.folds import CrossFitting
-from pyrobound.uncertainty.errors import Error
 
 # The first stage's strength is measured with a cubic in each instrument on this many stretches.
 INSTRUMENT_PIECES = 9
@@ -49,7 +49,7 @@ class Series:
         """Of the mean over the rows of `offset` plus the function of these terms."""
         data, function = self._data, self._function
         values = offset + terms @ function.coefficients
-        error = Error.of_mean(data, values) + function.error(data.weight @ terms)
+        error = InfluenceFunction.of_mean(data, values) + function.error(data.weight @ terms)
         spread = math.inf if function.weak else math.sqrt(error.spread**2 + error.variance)
         return Estimate(float(data.weight @ values), spread, self._freedom)
 

@@ -28,7 +28,7 @@ TREES, LEAF_ROWS, FOREST_ROWS = 40, 3, 10_000
 # If more than this share of the rows is in strata that never show some level, reweighting cannot stand for fixing it.
 MOST_UNSUPPORTED = 0.01
 # A fitted chance below this says that the level does not occur there.
-LEAST_CHANCE = 1e-4
+LEAST_PROBABILITY = 1e-4
 
 
 @dataclass(frozen=True)
@@ -124,9 +124,9 @@ def _test(records: Records, first: str, second: str, adjusted: Floats, cell: Int
     if records.units < 2 * freedom + 2:
         raise Inapplicable(f"{records.units:,.0f} independent units are too few.")
     one, other = (beyond(part, np.zeros((len(weight), 0)), weight) for part in left)
-    chance, size = p_value(statistic, freedom), float(linalg.svdvals((one.T * weight) @ other)[0])
+    probability, size = p_value(statistic, freedom), float(linalg.svdvals((one.T * weight) @ other)[0])
     if cell is None or not cell.any():
-        return Finding(chance, size)
+        return Finding(probability, size)
 
     # Dependence of opposite signs in two strata cancels in the mean, so the large strata are also tested one by one.
     sizes = np.bincount(cell, records.count)
@@ -134,14 +134,14 @@ def _test(records: Records, first: str, second: str, adjusted: Floats, cell: Int
     strata = [np.flatnonzero(cell == each) for each in large]
     found = [association(records.taken(at), left[0][at], left[1][at], leverage[at]) for at in strata]
     if not found:
-        return Finding(chance, size)
+        return Finding(probability, size)
     # Strata that share clusters are not independent, so their statistics cannot be added.
     apart = (
         p_value(sum(each for each, _ in found), sum(each for _, each in found))
         if records.cluster is None
         else len(found) * min(p_value(*each) for each in found)
     )
-    return Finding(min(2 * chance, 2 * apart, 1), size)
+    return Finding(min(2 * probability, 2 * apart, 1), size)
 
 
 def randomised(records: Records, name: str, levels: Ints, given: Sequence[str]) -> Records:
@@ -151,11 +151,13 @@ def randomised(records: Records, name: str, levels: Ints, given: Sequence[str]) 
     if records.data.discrete(given):
         cell = records.cells(given)
         table = indicators(cell).T @ (weight[:, None] * marks)
-        chances = (table / table.sum(1, keepdims=True))[cell]
+        probabilities = (table / table.sum(1, keepdims=True))[cell]
     else:
         terms = basis(flexible_terms(records, given), weight)
-        chances = np.column_stack([special.expit(terms @ logistic(k, terms, weight).coefficients) for k in marks.T])
-        chances /= chances.sum(1, keepdims=True)
-    if weight @ (chances.min(1) < LEAST_CHANCE) > MOST_UNSUPPORTED:
+        probabilities = np.column_stack(
+            [special.expit(terms @ logistic(k, terms, weight).coefficients) for k in marks.T]
+        )
+        probabilities /= probabilities.sum(1, keepdims=True)
+    if weight @ (probabilities.min(1) < LEAST_PROBABILITY) > MOST_UNSUPPORTED:
         raise Inapplicable(f"Some values of {name!r} never occur at some values of {', '.join(given)}.")
-    return records.taken(np.arange(len(weight)), weight * (marks @ (weight @ marks)) / (marks * chances).sum(1))
+    return records.taken(np.arange(len(weight)), weight * (marks @ (weight @ marks)) / (marks * probabilities).sum(1))

@@ -45,23 +45,23 @@ def instrumental(records: Records, inequality: Inequality) -> Finding:
     units = _units(records, codes[0] * shape[1] + level, shape[0] * shape[1]).reshape(shape[:2])
 
     # Pearl's inequalities for pairs of levels are tested most sharply. They are all there is with two levels of each.
-    chance, whole = _pairs(shares, units), shape[0] * shape[1] * shape[2] * shape[3] ** shape[2] <= MOST_COLUMNS
+    probability, whole = _pairs(shares, units), shape[0] * shape[1] * shape[2] * shape[3] ** shape[2] <= MOST_COLUMNS
     excess = _programme if whole else _pearl
     size = max(excess(shares), 0)
     if shape[1:3] != (2, 2):
         notes += [] if whole else ["Pearl's inequality only"]
 
-        def beyond_noise(log_chance: float) -> float:
+        def beyond_noise(log_probability: float) -> float:
             """The excess of lower confidence limits that all hold at once, but for this chance."""
-            seen, each = shares * units[..., None, None], math.exp(log_chance) / shares.size
+            seen, each = shares * units[..., None, None], math.exp(log_probability) / shares.size
             limits = special.betaincinv(np.maximum(seen, 1e-9), units[..., None, None] - seen + 1, each)
             return excess(limits) - ROUNDING
 
         joint, least = 1.0, math.log(LEAST_P)
         if size > ROUNDING and beyond_noise(0) > 0:
             joint = math.exp(least if beyond_noise(least) > 0 else optimize.brentq(beyond_noise, least, 0, xtol=0.01))
-        chance = 2 * min(chance, joint)
-    return Finding(min(chance, 1), size * (size > ROUNDING), "; ".join(notes))
+        probability = 2 * min(probability, joint)
+    return Finding(min(probability, 1), size * (size > ROUNDING), "; ".join(notes))
 
 
 def _units(records: Records, group: Floats, count: int) -> Floats:

@@ -13,6 +13,10 @@ import pandas as pd
 from scipy import linalg, special
 
 from pyrobound.data import Floats, Kind
+from pyrobound.equations.anderson_rubin import accepted_slopes, least_statistic
+from pyrobound.equations.likelihood_ratio import confidence_limits
+from pyrobound.equations.linear import WEAK_INSTRUMENT
+from pyrobound.equations.reduced_form import ReducedForm
 from pyrobound.estimators.records import Inapplicable, Records, listed, require_share
 from pyrobound.estimators.regression import (
     Estimate,
@@ -22,10 +26,7 @@ from pyrobound.estimators.regression import (
     freedom,
     sandwich,
 )
-from pyrobound.fitting.anderson_rubin import accepted_slopes, least_statistic
-from pyrobound.fitting.likelihood_ratio import confidence_limits
-from pyrobound.fitting.linear import COLLINEAR, WEAK_INSTRUMENT
-from pyrobound.fitting.reduced_form import ReducedForm
+from pyrobound.fitting.bases import COLLINEAR
 from pyrobound.solution import Interval
 
 Errors = Literal["robust", "classical"]

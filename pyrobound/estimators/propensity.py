@@ -13,8 +13,8 @@ from pyrobound.estimators.regression import Estimate, Fit, estimate, least_squar
 
 # The step of a numerical derivative, in coefficients of unit-free terms.
 STEP = 1e-6
-# Where more than this share of the rows has under this chance of a level, its mean is all extrapolation.
-MOST_UNSUPPORTED, LEAST_CHANCE = 0.05, 1e-6
+# Where more than this share of the rows has under this probability of a level, its mean is all extrapolation.
+MOST_UNSUPPORTED, LEAST_PROBABILITY = 0.05, 1e-6
 
 # From the score's coefficients to the outcome's terms: in the data, and at the levels that are asked about.
 Design = Callable[[Floats], tuple[Floats, Floats]]
@@ -34,12 +34,15 @@ def _averaged(outcomes: Floats, weight: Floats, score: Fit, design: Design) -> t
 
 
 def for_levels(records: Records, treatment: str, outcomes: Floats, given: Floats, *levels: float) -> Estimate:
-    """Among those at each level, regress on a quadratic in the chance of that level. Then average over everyone."""
+    """Among those at each level, regress on a quadratic in the probability of that level. Then average over all."""
     weight, parts = records.weight, []
     for level in levels:
         took = records.values(treatment) == level
         score = logistic(took, given, weight)
-        if weight @ (special.expit(given @ score.coefficients) < LEAST_CHANCE) > MOST_UNSUPPORTED or not took.any():
+        if (
+            weight @ (special.expit(given @ score.coefficients) < LEAST_PROBABILITY) > MOST_UNSUPPORTED
+            or not took.any()
+        ):
             raise Inapplicable(f"Some rows have no chance of one of these levels of {treatment!r}.")
 
         def design(coefficients: Floats, took: Floats = took) -> tuple[Floats, Floats]:

@@ -77,10 +77,12 @@ def _rank(records: Records, treatment: str, instruments: Sequence[str], needed: 
     )
     left, correlations, right = linalg.svd((movers.T * weight) @ doses)
     # The constant gives a rank of one. Each test asks whether anything is left beyond the strongest directions.
-    chances = [
+    probabilities = [
         p_value(*association(records, movers @ left[:, known:], doses @ right[known:].T))
         for known in range(len(correlations))
     ]
-    chances = np.maximum.accumulate([0.0, *chances, *[1.0] * (needed - 1 - len(chances))]).tolist()
+    probabilities = np.maximum.accumulate([0.0, *probabilities, *[1.0] * (needed - 1 - len(probabilities))]).tolist()
     shown = np.pad(correlations, (0, needed - 1 - len(correlations)))
-    return RankCheck(sum(chance < alpha for chance in chances), needed, chances[-1], tuple(shown.tolist()))
+    return RankCheck(
+        sum(probability < alpha for probability in probabilities), needed, probabilities[-1], tuple(shown.tolist())
+    )

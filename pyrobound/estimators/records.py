@@ -11,8 +11,8 @@ import pandas as pd
 from pyrobound.data import Column, Data, Floats, Ints, Kind, distinct, stream
 from pyrobound.data.table import read_columns, read_rows, tabulate
 from pyrobound.fitting.partition import indicators
+from pyrobound.inference.leverage import Membership
 from pyrobound.model.names import unknown
-from pyrobound.uncertainty.leverage import Membership
 
 
 class Inapplicable(ValueError):

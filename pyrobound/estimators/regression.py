@@ -16,7 +16,7 @@ from scipy import interpolate, linalg, special
 
 from pyrobound.data import Floats, quantiles
 from pyrobound.estimators.records import Inapplicable, Records, require_share
-from pyrobound.fitting.linear import COLLINEAR, added_basis, span
+from pyrobound.fitting.bases import COLLINEAR, added_basis, span
 from pyrobound.solution import Interval
 
 # A flexible regression gets at most one term for this many rows, and this many terms in all.
@@ -99,7 +99,7 @@ def least_squares(outcome: Floats, terms: Floats, weight: Floats, instruments: F
 
 
 def logistic(event: Floats, terms: Floats, weight: Floats) -> Fit:
-    """Logistic regression. Where some rows can be predicted perfectly, their fitted chances are all but 0 or 1."""
+    """Logistic regression. Where some rows are predicted perfectly, their fitted probabilities are all but 0 or 1."""
     # Imported here because it takes longer than the fit.
     from statsmodels.genmod import families
     from statsmodels.genmod.generalized_linear_model import GLM
@@ -108,9 +108,9 @@ def logistic(event: Floats, terms: Floats, weight: Floats) -> Fit:
         warnings.simplefilter("ignore")
         model = GLM(event.astype(float), terms, families.Binomial(), var_weights=weight * len(weight))
         coefficients = model.fit(tol=1e-10).params
-    chance = special.expit(terms @ coefficients)
-    curvature = (terms.T * (weight * chance * (1 - chance))) @ terms
-    return Fit(coefficients, (terms * (event - chance)[:, None]) @ linalg.pinvh(curvature))
+    probability = special.expit(terms @ coefficients)
+    curvature = (terms.T * (weight * probability * (1 - probability))) @ terms
+    return Fit(coefficients, (terms * (event - probability)[:, None]) @ linalg.pinvh(curvature))
 
 
 def spline(values: Floats, weight: Floats, pieces: int) -> interpolate.BSpline:

@@ -1,8 +1,8 @@
-"""The laws that one hidden cause can give its children, as a polytope with as few columns as their shape allows.
+"""The distributions that one hidden cause can give its children, as a polytope with few columns.
 
 Response types are listed for all the children but one. That one, the *free* child, is dealt a value for each of its
 inputs separately, which costs a sum where listing would cost a product. Inputs that all the children share split the
-polytope into *strata*, each with its own law of types.
+polytope into *strata*, each with its own distribution of types.
 """
 
 from __future__ import annotations
@@ -23,7 +23,7 @@ from pyrobound.exact.worlds import Copy, Fixed, sources_of
 
 @dataclass(frozen=True, eq=False)
 class View:
-    """The joint law of some copies given their other inputs. Its entries run over `axes`, with the last the fastest."""
+    """The joint distribution of some copies given their other inputs. Its entries run over `axes`, last fastest."""
 
     copies: tuple[Copy, ...]
 
@@ -59,13 +59,13 @@ class Columns:
     def balanced(self, mass: Floats, totals: Floats) -> Floats:
         """A solver's masses, rescaled to meet every row exactly. `totals` are its sums of weights, by stratum."""
         atoms = len(self.totals.indices)
-        weights, deals = mass[:atoms] / totals[self.labels[:atoms, 1]], mass[atoms:]
-        if not len(deals):
+        weights, couplings = mass[:atoms] / totals[self.labels[:atoms, 1]], mass[atoms:]
+        if not len(couplings):
             return weights
-        deals = deals.reshape(self.links.shape[0], -1)
-        deals = np.where(deals.any(1, keepdims=True), deals, 1.0)
+        couplings = couplings.reshape(self.links.shape[0], -1)
+        couplings = np.where(couplings.any(1, keepdims=True), couplings, 1.0)
         owner = self.links.indices[self.links.data < 0]
-        return np.append(weights, weights[owner, None] * deals / deals.sum(1, keepdims=True))
+        return np.append(weights, weights[owner, None] * couplings / couplings.sum(1, keepdims=True))
 
 
 def mixed_radix(digits: Sequence[Ints | int], sizes: Sequence[int]) -> Ints:
@@ -92,7 +92,7 @@ class Shape:
         views: Sequence[View],
         steps: Sequence[Step],
     ) -> Shape:
-        """A view or a step that holds two values of a variable needs their joint law, so that is not split on."""
+        """A view or a step that holds two values of a variable needs their joint distribution, so that is kept whole."""
         torn = {name for view in views for name, found in sources_of(view.copies).items() if len(found) > 1}
         torn |= {step.parent for step in steps}
         shared = tuple(
@@ -210,15 +210,15 @@ class Block:
             np.broadcast_to(entry, full),
         )
 
-    def gains(self, prices: Floats) -> Floats:
-        """The most that each atom can earn at these prices for the entries, by type and stratum."""
+    def objectives(self, duals: Floats) -> Floats:
+        """The most that each atom can earn at these duals for the entries, by type and stratum."""
         shape, links = self.shape, self._link.ravel()
         count = shape.types * shape.strata * shape.free_inputs
         earned = [
-            np.bincount(links, prices[self._entry[..., value]].ravel(), count) for value in range(shape.free_values)
+            np.bincount(links, duals[self._entry[..., value]].ravel(), count) for value in range(shape.free_values)
         ]
-        gains = np.max(earned, axis=0).reshape(shape.types, shape.strata, -1).sum(2)
-        return np.where(self.allowed[:, None], gains, -np.inf)
+        objectives = np.max(earned, axis=0).reshape(shape.types, shape.strata, -1).sum(2)
+        return np.where(self.allowed[:, None], objectives, -np.inf)
 
     def columns(self, kind: Ints, stratum: Ints) -> Columns:
         values, atoms = self.shape.free_values, np.arange(len(kind))
@@ -226,23 +226,23 @@ class Block:
         # Free inputs that no view reaches need no columns.
         found, link = np.unique(atom * self.shape.free_inputs + self._input[kind[atom], context], return_inverse=True)
         link_atom, link_input = np.divmod(found, self.shape.free_inputs)
-        dealt = len(kind) + np.arange(len(found) * values).reshape(-1, values)
-        count, rows = len(kind) + dealt.size, np.arange(len(found))
+        coupled = len(kind) + np.arange(len(found) * values).reshape(-1, values)
+        count, rows = len(kind) + coupled.size, np.arange(len(found))
 
         def matrix(height: int, row: Ints, column: Ints, amount: Floats | float = 1.0) -> sparse.csr_array:
             row, column, amount = (part.ravel() for part in np.broadcast_arrays(row, column, amount))
             return sparse.csr_array((amount, (row, column)), shape=(height, count))
 
         owner = np.append(atoms, link_atom.repeat(values))
-        deals = [
+        couplings = [
             np.append(np.full(len(kind), -1), part)
             for part in (link_input.repeat(values), np.tile(np.arange(values), len(found)))
         ]
         return Columns(
-            np.stack([kind[owner], stratum[owner], *deals], axis=1),
-            matrix(self.size, self._entry[kind[atom], context], dealt[link]),
+            np.stack([kind[owner], stratum[owner], *couplings], axis=1),
+            matrix(self.size, self._entry[kind[atom], context], coupled[link]),
             matrix(self.shape.strata, stratum, atoms),
-            matrix(len(found), rows[:, None], np.column_stack([link_atom, dealt]), np.append(-1.0, np.ones(values))),
+            matrix(len(found), rows[:, None], np.column_stack([link_atom, coupled]), np.append(-1.0, np.ones(values))),
         )
 
     def all_columns(self) -> Columns:

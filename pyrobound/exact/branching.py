@@ -69,7 +69,7 @@ QUICK, THOROUGH = Effort(20_000, 600, 300, 100), Effort(1_000_000, 5000, 3000, 5
 
 
 class Branching:
-    """A search over the laws of some groups' blocks, from a `start` that meets their constraints.
+    """A search over the distributions of some groups' blocks, from a `start` that meets their constraints.
 
     `ceiling` is the least bound so far on its objective. `boxes` holds limits that the constraints imply on some
     blocks' entries.

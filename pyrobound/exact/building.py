@@ -1,4 +1,4 @@
-"""From demands and the query to blocks, and the polynomials over them."""
+"""From constraints and the query to blocks, and the polynomials over them."""
 
 from __future__ import annotations
 
@@ -7,21 +7,21 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from pyrobound.data import Ints
+from pyrobound.encoding import ROUNDING
 from pyrobound.exact.block import Block, Shape, Step, View, mixed_radix
-from pyrobound.exact.demands import Demand
-from pyrobound.exact.gears import Gearing
+from pyrobound.exact.constraints import ConstraintSet
+from pyrobound.exact.latents import LatentSplit
 from pyrobound.exact.polynomial import Fit, Monomials, Polynomials, Sketch, System
-from pyrobound.exact.reduction import Reduction
+from pyrobound.exact.reduction import TableReduction
 from pyrobound.exact.samples import District
 from pyrobound.exact.tables import Array, Picked, contract
 from pyrobound.exact.worlds import Copy, place
 from pyrobound.graphs.factors import Factor
-from pyrobound.resolving import ROUNDING
 
-Demands = dict[tuple[District, ...], list[Demand]]
+ConstraintSets = dict[tuple[District, ...], list[ConstraintSet]]
 
 
-def steps_of(reduction: Reduction, members: Mapping[str, Sequence[str]]) -> list[Step]:
+def steps_of(reduction: TableReduction, members: Mapping[str, Sequence[str]]) -> list[Step]:
     """The limits on how these variables move with their parents."""
     domains, found = reduction.tables.domains, []
     for (variable, parent), (least, most) in reduction.restrictions.slopes.items():
@@ -34,44 +34,46 @@ def steps_of(reduction: Reduction, members: Mapping[str, Sequence[str]]) -> list
 class Builder:
     """Collects what each block must show, then builds the blocks and the polynomials over them."""
 
-    def __init__(self, reduction: Reduction, gearings: Mapping[District, Gearing]) -> None:
-        self.reduction, self.gearings = reduction, gearings
+    def __init__(self, reduction: TableReduction, latent_splits: Mapping[District, LatentSplit]) -> None:
+        self.reduction, self.latent_splits = reduction, latent_splits
         self.sizes = reduction.sizes
         self.parents: dict[str, Mapping[str, tuple[str, ...]]] = {}
-        self.laws: dict[str, Array] = {}
-        for gearing in gearings.values():
-            self.sizes |= {name: shape.types for name, shape in gearing.gears.items()}
-            self.parents |= {gearing.hub: gearing.hub_parents} | {name: {name: ()} for name in gearing.unseen}
-            self.laws |= {name: self._guess(name, shape) for name, shape in gearing.gears.items()}
+        self.distributions: dict[str, Array] = {}
+        for latent_split in latent_splits.values():
+            self.sizes |= {name: shape.types for name, shape in latent_split.latents.items()}
+            self.parents |= {latent_split.hub: latent_split.hub_parents} | {
+                name: {name: ()} for name in latent_split.unseen
+            }
+            self.distributions |= {name: self._guess(name, shape) for name, shape in latent_split.latents.items()}
         self.views: dict[str, list[View]] = {name: [] for name in self.parents}
 
-    def build(self, demands: Demands, guesses: Demands, with_query: bool = True) -> System:
+    def build(self, constraint_sets: ConstraintSets, guesses: ConstraintSets, with_query: bool = True) -> System:
         reduction = self.reduction
         asked = [self._sketch(*reduction.product(place), ()) for place in range(len(reduction.asked) * with_query)]
         sketches = {
-            demand: [self._sketch(*product, demand.axes) for product in demand.products]
-            for found in (*demands.values(), *guesses.values())
-            for demand in found
+            constraint_set: [self._sketch(*product, constraint_set.axes) for product in constraint_set.products]
+            for found in (*constraint_sets.values(), *guesses.values())
+            for constraint_set in found
         }
         blocks = {
             name: Block(parents, self.sizes, self.views[name], steps_of(reduction, parents))
             for name, parents in self.parents.items()
         }
 
-        laws = {name: law.values for name, law in self.laws.items()}
+        distributions = {name: distribution.values for name, distribution in self.distributions.items()}
 
-        def fit(group: tuple[District, ...], found: Sequence[Demand]) -> Fit:
+        def fit(group: tuple[District, ...], found: Sequence[ConstraintSet]) -> Fit:
             parts, start = [], 0
-            for demand in found:
-                rows = np.where(demand.row < 0, -1, demand.row + start)
-                parts += [_expand(sketch, blocks, rows) for sketch in sketches[demand]]
-                start += len(demand.target)
-            return Fit([self.gearings[key] for key in group], found, Polynomials(parts, start), laws)
+            for constraint_set in found:
+                rows = np.where(constraint_set.row < 0, -1, constraint_set.row + start)
+                parts += [_expand(sketch, blocks, rows) for sketch in sketches[constraint_set]]
+                start += len(constraint_set.target)
+            return Fit([self.latent_splits[key] for key in group], found, Polynomials(parts, start), distributions)
 
         def fits(implied: bool) -> dict[District, Fit]:
             return {
                 frozenset().union(*group): fit(group, [each for each in found if each.implied == implied])
-                for group, found in demands.items()
+                for group, found in constraint_sets.items()
             }
 
         return System(
@@ -82,20 +84,20 @@ class Builder:
             fits(implied=True),
         )
 
-    def _guess(self, gear: str, shape: Shape) -> Array:
-        """The data's law of roots; else one where each variable follows the data at each input independently."""
-        tables, law = self.reduction.tables, np.ones(shape.types)
+    def _guess(self, latent: str, shape: Shape) -> Array:
+        """The data's distribution of roots; else one where each variable follows the data at each input apart."""
+        tables, distribution = self.reduction.tables, np.ones(shape.types)
         if not any(shape.inputs.values()):
             shares = tables.shares(shape.listed)
             index = tuple(shape.respond(str(name), np.arange(shape.types), {}) for name in shares.axes)
-            return Array((gear,), shares.values[index], Picked(shares, index))
+            return Array((latent,), shares.values[index], Picked(shares, index))
         for name, inputs in shape.inputs.items():
             observed = frozenset(inputs) & set(tables.domains)
-            chances = tables.shares(observed | {name}).conditional(Factor(name, observed, frozenset()))
+            probabilities = tables.shares(observed | {name}).conditional(Factor(name, observed, frozenset()))
             table = _owned_table("", shape, name)
-            chosen = (table.values * np.nan_to_num(chances.along(table.axes), nan=1.0)).sum(-1)
-            law = law * chosen.reshape(shape.types, -1).prod(1)
-        return Array((gear,), law / law.sum())
+            chosen = (table.values * np.nan_to_num(probabilities.along(table.axes), nan=1.0)).sum(-1)
+            distribution = distribution * chosen.reshape(shape.types, -1).prod(1)
+        return Array((latent,), distribution / distribution.sum())
 
     def _sketch(self, copies: tuple[Copy, ...], arrays: Sequence[Array], output: tuple[Hashable, ...]) -> Sketch:
         sizes: dict[Hashable, int] = {
@@ -104,21 +106,23 @@ class Builder:
             for name, axis in {**copy.inputs, copy.variable: copy.axis}.items()
         }
         arrays, views = list(arrays), dict[str, View]()
-        for gearing in self.gearings.values():
+        for latent_split in self.latent_splits.values():
             hub, turning = [], set()
-            for copy in (copy for copy in copies if copy.variable in gearing.parents):
-                inputs = {name: copy.inputs.get(name, name) for name in gearing.parents[copy.variable]}
-                owner = next((name for name, shape in gearing.gears.items() if copy.variable in shape.inputs), None)
+            for copy in (copy for copy in copies if copy.variable in latent_split.parents):
+                inputs = {name: copy.inputs.get(name, name) for name in latent_split.parents[copy.variable]}
+                owner = next(
+                    (name for name, shape in latent_split.latents.items() if copy.variable in shape.inputs), None
+                )
                 if owner is None:
                     hub.append(Copy(copy.axis, copy.variable, inputs))
                 else:
-                    table = _owned_table(owner, gearing.gears[owner], copy.variable)
+                    table = _owned_table(owner, latent_split.latents[owner], copy.variable)
                     arrays.append(place(table, {**inputs, owner: owner, copy.variable: copy.axis}))
-                turning |= {name for name in gearing.gears if name in inputs or name == owner}
-            views |= {gearing.hub: View(tuple(hub))} if hub else {}
-            views |= {name: View((Copy(name, name, {}),)) for name in gearing.unseen if name in turning}
-            arrays += [self.laws[name] for name in sorted(turning.difference(gearing.unseen))]
-            sizes |= {name: self.sizes[name] for name in gearing.gears}
+                turning |= {name for name in latent_split.latents if name in inputs or name == owner}
+            views |= {latent_split.hub: View(tuple(hub))} if hub else {}
+            views |= {name: View((Copy(name, name, {}),)) for name in latent_split.unseen if name in turning}
+            arrays += [self.distributions[name] for name in sorted(turning.difference(latent_split.unseen))]
+            sizes |= {name: self.sizes[name] for name in latent_split.latents}
         for name, view in views.items():
             self.views[name].append(view)
         return Sketch(arrays, output, views, sizes)
@@ -143,9 +147,9 @@ def _expand(sketch: Sketch, blocks: Mapping[str, Block], rows: Ints) -> Monomial
     return Monomials(row[row >= 0], values[values != 0][row >= 0], entries, sketch, rows)
 
 
-def _owned_table(gear: str, shape: Shape, variable: str) -> Array:
-    """One where the variable takes the level that the gear's value gives it at these inputs."""
-    names = (gear, *shape.inputs[variable], variable)
+def _owned_table(latent: str, shape: Shape, variable: str) -> Array:
+    """One where the variable takes the level that the finite-support latent's value gives it at these inputs."""
+    names = (latent, *shape.inputs[variable], variable)
     kind, *levels, level = np.indices([shape.types, *(shape.sizes[name] for name in names[1:])], sparse=True)
     response = shape.respond(variable, kind, dict(zip(shape.inputs[variable], levels, strict=True)))
     return Array(names, 1.0 * (response == level))

@@ -22,13 +22,13 @@ from pyrobound.exact.sampling import ExactSampling
 from pyrobound.exact.search import ExactSearch
 from pyrobound.exact.worlds import Bins
 from pyrobound.fitting.partition import round_at_random
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.noise import Around
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Var, variables
 from pyrobound.query.expressions import COMPARISONS, bent
+from pyrobound.relaxations import hide
 from pyrobound.solution import ENDS, SIGNS, Interval, Solution, Unsuitable, Work
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.noise import Around
-from pyrobound.views import hide
 
 # An outcome gets about the root of the rows over this many levels, within these limits; more would fit noise.
 ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS = 4, 3, 48
@@ -42,7 +42,7 @@ MOST_NOISY_ROWS = 1e7
 EFFORT = Effort(apart=0, columns=300, products=150, nodes=20)
 
 
-def coarse_view(problem: Problem) -> Problem:
+def coarse_relaxation(problem: Problem) -> Problem:
     """The problem with only those continuous variables that can be made discrete."""
     graph, columns, expressions = problem.graph, problem.data.columns, [problem.expression, *problem.limits]
     named = [each for expression in expressions for each in variables(expression, nested=True)]
@@ -59,12 +59,14 @@ def coarse_view(problem: Problem) -> Problem:
         if not graph.parents(name) and len(graph.children(name)) == len(graph.component(name)) == 1
         if len(graph.component(min(graph.children(name)))) > 1 and graph.children(name) <= held
     }
-    view = hide(problem, (continuous | graph.descendants(*continuous & read)) - read - instruments)
-    return view.assuming(lambda each: not (isinstance(each, Lipschitz) and {each.variable, each.parent} & continuous))
+    relaxation = hide(problem, (continuous | graph.descendants(*continuous & read)) - read - instruments)
+    return relaxation.assuming(
+        lambda each: not (isinstance(each, Lipschitz) and {each.variable, each.parent} & continuous)
+    )
 
 
 def solve(problem: Problem) -> Work:
-    """`problem` is a coarse view."""
+    """`problem` is a coarse relaxation."""
     size = min(sample.data.size for sample in problem.samples)
     count = int(np.clip(math.sqrt(size) / ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS))
     discrete, bins, search = _finest(problem, count)
@@ -82,9 +84,9 @@ def solve(problem: Problem) -> Work:
             with contextlib.suppress(Unsuitable):
                 ends = yield from _solve(_half(discrete, half), bins, sides or [None])
                 halves.append(Interval(ends[0].outer.lower, ends[-1].outer.upper))
-        given_back = (outer - np.mean(halves or [outer], axis=0)) / (math.sqrt(2) - 1)
+        correction = (outer - np.mean(halves or [outer], axis=0)) / (math.sqrt(2) - 1)
         limits = problem.span(problem.expression)
-        outer = outer.hull(Interval(*np.clip(outer + given_back * (given_back * [-1, 1] > 0), *limits)))
+        outer = outer.hull(Interval(*np.clip(outer + correction * (correction * [-1, 1] > 0), *limits)))
     rounded = [name for name in problem.graph.observed if not problem.data.columns[name].discrete]
     return replace(
         found,
@@ -131,7 +133,7 @@ def _proves(least: Solution, most: Solution) -> Interval:
     return Interval(least.proves().lower, most.proves().upper)
 
 
-def _errors(least: Solution, most: Solution, outer: Interval) -> list[Error]:
+def _errors(least: Solution, most: Solution, outer: Interval) -> list[InfluenceFunction]:
     """What the answer has given back for fitted noise is not given again."""
     found = []
     for end, each in zip(ENDS, (least, most), strict=True):

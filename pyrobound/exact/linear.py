@@ -24,7 +24,7 @@ NEW_TYPES = 32
 
 @dataclass(frozen=True, eq=False)
 class Point:
-    """A law for a block: the columns in use, and the entries that they give."""
+    """A distribution for a block: the columns in use, and the entries that they give."""
 
     labels: Ints
     mass: Floats
@@ -55,25 +55,25 @@ class Constraints:
         spare = None if self.spare is None else self.spare[rows]
         return Constraints(self.matrix[rows], self.target[rows], self.weight[rows], spare)
 
-    def bound(self, block: Block, gain: Floats, prices: Floats, allowance: float) -> float:
-        """No law with at most this misfit gains more. That holds for any prices, so it needs no trust in a solver."""
-        best = block.gains(gain - self.transposed @ prices).max(0).sum()
+    def bound(self, block: Block, objective: Floats, duals: Floats, allowance: float) -> float:
+        """No distribution with at most this misfit does better. That holds for any duals, whatever the solver."""
+        best = block.objectives(objective - self.transposed @ duals).max(0).sum()
         if self.spare is not None:
-            best += np.maximum(-prices @ self.spare, 0).sum()
-        return float(best + prices @ self.target + allowance * np.abs(prices / self.weight).max(initial=0))
+            best += np.maximum(-duals @ self.spare, 0).sum()
+        return float(best + duals @ self.target + allowance * np.abs(duals / self.weight).max(initial=0))
 
-    def least_misfit(self, block: Block, prices: Floats) -> float:
-        """No law has less, whatever the prices."""
-        steepest = np.abs(prices / self.weight).max(initial=0)
-        return max(-self.bound(block, np.zeros(block.size), prices, 0.0) / steepest, 0.0) if steepest else 0.0
+    def least_misfit(self, block: Block, duals: Floats) -> float:
+        """No distribution has less, whatever the duals."""
+        steepest = np.abs(duals / self.weight).max(initial=0)
+        return max(-self.bound(block, np.zeros(block.size), duals, 0.0) / steepest, 0.0) if steepest else 0.0
 
 
-class Programme:
+class LinearProgramme:
     """Its fields are those of the last solve. The first must be `fit`, unless `start` already fits."""
 
     point: Point
     spare: Floats
-    prices: Floats
+    duals: Floats
 
     def __init__(self, block: Block, constraints: Constraints, start: Point | None = None, warm: bool = False) -> None:
         """`warm` says that many solves will follow, each close to the last."""
@@ -104,47 +104,47 @@ class Programme:
             wanted[start.labels[:, 0], start.labels[:, 1]] = True
         self._add(wanted & ~self._in_play)
 
-    def fit(self, gain: Floats | None = None) -> Generator[None]:
-        """Find the least misfit. If that is none, `gain` may be maximised in the same solve."""
-        if gain is not None and self._in_play.all():
+    def fit(self, objective: Floats | None = None) -> Generator[None]:
+        """Find the least misfit. If that is none, `objective` may be maximised in the same solve."""
+        if objective is not None and self._in_play.all():
             with contextlib.suppress(ArithmeticError):
-                return (yield from self.maximise(gain, 0.0))
+                return (yield from self.maximise(objective, 0.0))
         yield from self._solve(np.zeros(self.block.size), 1.0, math.inf)
 
-    def maximise(self, gain: Floats, allowance: float) -> Generator[None]:
-        """Find the greatest gain, by entry, with at most this misfit. Yields after each round."""
-        yield from self._solve(gain, 0.0, allowance)
+    def maximise(self, objective: Floats, allowance: float) -> Generator[None]:
+        """Find the greatest objective, by entry, with at most this misfit. Yields after each round."""
+        yield from self._solve(objective, 0.0, allowance)
 
-    def trade(self, gain: Floats, spare_gain: Floats, penalty: float, target: Floats) -> float:
-        """Find the greatest gain less a penalty on the misfit to new targets, and give that misfit."""
+    def trade(self, objective: Floats, spare_objective: Floats, penalty: float, target: Floats) -> float:
+        """Find the greatest objective less a penalty on the misfit to new targets, and give that misfit."""
         self._simplex.set_totals(target)
-        return finish(self._solve(gain, penalty, math.inf, spare_gain))
+        return finish(self._solve(objective, penalty, math.inf, spare_objective))
 
     def _solve(
-        self, gain: Floats, penalty: float, allowance: float, spare_gain: Floats | None = None
+        self, objective: Floats, penalty: float, allowance: float, spare_objective: Floats | None = None
     ) -> Generator[None, None, float]:
-        fitting = bool(penalty) and spare_gain is None
-        spare_gain = np.zeros(self._spares) if spare_gain is None else spare_gain
+        fitting = bool(penalty) and spare_objective is None
+        spare_objective = np.zeros(self._spares) if spare_objective is None else spare_objective
         self._simplex.set_ceiling(self._misfit_row, allowance)
         while True:
-            gains = [columns.entries.T @ gain for columns in self._columns]
-            self._simplex.set_gains(np.concatenate([-penalty * self._slack_weight, spare_gain, *gains]))
-            mass, prices = self._simplex.solve()
-            lengths = [2 * self._rows, self._spares, *map(len, gains)]
+            objectives = [columns.entries.T @ objective for columns in self._columns]
+            self._simplex.set_objectives(np.concatenate([-penalty * self._slack_weight, spare_objective, *objectives]))
+            mass, duals = self._simplex.solve()
+            lengths = [2 * self._rows, self._spares, *map(len, objectives)]
             slack, self.spare, *masses = np.split(mass, np.cumsum(lengths)[:-1])
-            self.point, self.prices = point_of(self._columns, masses), prices[: self._rows]
+            self.point, self.duals = point_of(self._columns, masses), duals[: self._rows]
             yield
             misfit = float(slack @ self._slack_weight)
             if self._in_play.all():
                 return misfit
-            regret = (
-                self.block.gains(gain - self.constraints.transposed @ self.prices)
-                - prices[self._rows : self._misfit_row]
+            reduced_cost = (
+                self.block.objectives(objective - self.constraints.transposed @ self.duals)
+                - duals[self._rows : self._misfit_row]
             )
-            regret[self._in_play] = 0
+            reduced_cost[self._in_play] = 0
             wanted = np.zeros_like(self._in_play)
-            np.put_along_axis(wanted, np.argsort(-regret, axis=0, kind="stable")[:NEW_TYPES], True, axis=0)
-            wanted &= regret > 10 * TOLERANCE
+            np.put_along_axis(wanted, np.argsort(-reduced_cost, axis=0, kind="stable")[:NEW_TYPES], True, axis=0)
+            wanted &= reduced_cost > 10 * TOLERANCE
             if not wanted.any() or (fitting and misfit < TOLERANCE):
                 return misfit
             self._add(wanted)
@@ -160,7 +160,7 @@ class Programme:
 
 
 def point_of(columns: list[Columns], masses: list[Floats]) -> Point:
-    """A solver's masses are a law only within its tolerance. This is one exactly, so its misfit is a model's."""
+    """A solver's masses are a distribution only within its tolerance. This is one exactly, as a model's must be."""
     totals = np.sum([each.totals @ mass for each, mass in zip(columns, masses, strict=True)], axis=0)
     masses = [each.balanced(mass, totals) for each, mass in zip(columns, masses, strict=True)]
     entries = np.sum([each.entries @ mass for each, mass in zip(columns, masses, strict=True)], axis=0)

@@ -17,14 +17,14 @@ DEVIATIONS = 4.5
 
 def redrawn_errors(fit: Fit, seed: int) -> Floats:
     """How far each target might lie from the population's, one draw to a row."""
-    drawn = {each: each.errors(stream(seed, f"noise {each.origin}")) for each in fit.demands if each.errors}
+    drawn = {each: each.errors(stream(seed, f"noise {each.origin}")) for each in fit.constraint_sets if each.errors}
     draws = min(map(len, drawn.values()), default=1)
-    return np.hstack([drawn.get(each, np.zeros((draws, len(each.target))))[:draws] for each in fit.demands])
+    return np.hstack([drawn.get(each, np.zeros((draws, len(each.target))))[:draws] for each in fit.constraint_sets])
 
 
-def contradicts(misfit: float, prices: Floats, errors: Floats, tests: int) -> bool:
+def contradicts(misfit: float, duals: Floats, errors: Floats, tests: int) -> bool:
     """Scheffé's test of the inequality that the data break most. It allows for that one having been picked from all."""
-    spread = math.sqrt(np.square(errors @ prices).mean())
+    spread = math.sqrt(np.square(errors @ duals).mean())
     return misfit > spread * math.sqrt(special.chdtri(max(errors.any(0).sum(), 1), FALSE_ALARMS / tests))
 
 

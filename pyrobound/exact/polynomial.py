@@ -12,8 +12,8 @@ from scipy import sparse
 
 from pyrobound.data import Floats, Ints
 from pyrobound.exact.block import Block, View
-from pyrobound.exact.demands import FIRM, Demand
-from pyrobound.exact.gears import Gearing
+from pyrobound.exact.constraints import FIRM, ConstraintSet
+from pyrobound.exact.latents import LatentSplit
 from pyrobound.exact.linear import Constraints, Point
 from pyrobound.exact.samples import District
 from pyrobound.exact.tables import Array
@@ -32,7 +32,7 @@ DUST = 1e-14
 
 @dataclass(frozen=True, eq=False)
 class Sketch:
-    """A polynomial: the product of these arrays and of the views' laws, summed over all but the axes of its rows."""
+    """A polynomial: the product of these arrays and of the views' distributions, summed over all but its rows' axes."""
 
     arrays: Sequence[Array]
     output: tuple[Hashable, ...]
@@ -81,26 +81,26 @@ class Polynomials:
 class Fit:
     """What is asked of the blocks of one group of districts. Its free numbers are kept as a point, under `ledger`."""
 
-    gearings: Sequence[Gearing]
-    demands: Sequence[Demand]
+    latent_splits: Sequence[LatentSplit]
+    constraint_sets: Sequence[ConstraintSet]
     polynomials: Polynomials
-    laws: Mapping[str, Floats]  # each gear's, or a first guess at it
+    distributions: Mapping[str, Floats]  # each finite-support latent's, or a first guess at it
 
     @property
     def blocks(self) -> list[str]:
-        return [name for gearing in self.gearings for name in (gearing.hub, *gearing.unseen)]
+        return [name for latent_split in self.latent_splits for name in (latent_split.hub, *latent_split.unseen)]
 
     @property
     def ledger(self) -> str:
-        return f"{self.gearings[0].hub}\0spare"
+        return f"{self.latent_splits[0].hub}\0spare"
 
     @cached_property
     def target(self) -> Floats:
-        return np.concatenate([np.zeros(0), *(demand.target for demand in self.demands)])
+        return np.concatenate([np.zeros(0), *(constraint_set.target for constraint_set in self.constraint_sets)])
 
     @cached_property
     def share(self) -> Floats:
-        return np.concatenate([np.zeros(0), *(demand.share for demand in self.demands)])
+        return np.concatenate([np.zeros(0), *(constraint_set.share for constraint_set in self.constraint_sets)])
 
     @cached_property
     def weight(self) -> Floats:
@@ -108,14 +108,17 @@ class Fit:
 
     @cached_property
     def spare(self) -> sparse.csr_array | None:
-        if all(demand.spare is None for demand in self.demands):
+        if all(constraint_set.spare is None for constraint_set in self.constraint_sets):
             return None
-        parts = [sparse.csr_array((len(each.target), 0)) if each.spare is None else each.spare for each in self.demands]
+        parts = [
+            sparse.csr_array((len(each.target), 0)) if each.spare is None else each.spare
+            for each in self.constraint_sets
+        ]
         return sparse.block_diag(parts, format="csr")
 
     @cached_property
     def leeway(self) -> Floats:
-        return np.concatenate([np.zeros(0), *(each.leeway for each in self.demands if each.leeway is not None)])
+        return np.concatenate([np.zeros(0), *(each.leeway for each in self.constraint_sets if each.leeway is not None)])
 
     @cached_property
     def finest(self) -> float:
@@ -157,8 +160,9 @@ class System:
     blocks: Mapping[str, Block]
     fits: Mapping[District, Fit]
     query: Polynomials
-    guesses: Sequence[Fit] = ()  # easier fits, whose laws are a start for those of several districts
-    # Rows that each fit implies, which only help the branching. In the misfit they would pick among the nearest laws.
+    guesses: Sequence[Fit] = ()  # easier fits, whose distributions are a start for those of several districts
+    # Rows that each fit implies, which only help the branching. In the misfit they would pick among the nearest
+    # distributions.
     implied: Mapping[District, Fit] = field(default_factory=dict)
 
     def slopes(self, name: str, points: Points) -> tuple[Floats, float]:

@@ -13,7 +13,7 @@ import numpy as np
 from pyrobound.assumptions import Restrictions
 from pyrobound.data import Floats
 from pyrobound.exact.roots import join_dependent_roots, upstream
-from pyrobound.exact.samples import District, Showing, doubtful, show, with_one_law
+from pyrobound.exact.samples import District, Showing, doubtful, show, with_one_distribution
 from pyrobound.exact.tables import Array, Tables, contract
 from pyrobound.exact.worlds import Bins, Copy, Term, place, sources_of, unfold
 from pyrobound.graphs.factors import causal_order
@@ -29,7 +29,7 @@ Given = Mapping[District, list[Array] | None]
 
 
 @dataclass(frozen=True, eq=False)
-class Reduction:
+class TableReduction:
     """`known` holds, for each term, the arrays of each district that needs no programme."""
 
     tables: Tables  # of the first sample
@@ -40,7 +40,7 @@ class Reduction:
     known: tuple[Mapping[District, list[Array]], ...]
     unknown: tuple[District, ...]
     before: frozenset[str]  # the variables upstream of every intervention, which are in no district
-    contexts: tuple[Array, ...]  # for each term, their joint law
+    contexts: tuple[Array, ...]  # for each term, their joint distribution
     identified: bool
     margin: float  # how far empty cells in the known arrays could raise the answer
     whole: bool  # whether nothing was left out that the full graph ties to the unknown districts
@@ -85,7 +85,9 @@ def copies_in(term: Term, members: frozenset[str]) -> tuple[Copy, ...]:
     return tuple(copy for copy in term.copies if copy.variable in members)
 
 
-def reduce(problem: Problem, bins: Bins, beside: frozenset[str] = frozenset(), forced: Iterable[str] = ()) -> Reduction:
+def reduce(
+    problem: Problem, bins: Bins, beside: frozenset[str] = frozenset(), forced: Iterable[str] = ()
+) -> TableReduction:
     """Work on the causes of the query's variables, and of those in `beside`. Those in `forced` get a programme."""
     restrictions, expressions = problem.restrictions, [problem.expression, *problem.limits]
     tables, before, notes = _tabulate(problem, expressions, beside)
@@ -108,10 +110,12 @@ def reduce(problem: Problem, bins: Bins, beside: frozenset[str] = frozenset(), f
         found, present = [], frozenset(copy.variable for copy in copies_in(term, district))
         for group in graph.subgraph(present).components() if len(present) > 1 else [present] * len(present):
             sources = sources_of(copies_in(term, group))
-            law = c_factor(group) if district in clean and all(len(each) == 1 for each in sources.values()) else None
-            if law is None:
+            distribution = (
+                c_factor(group) if district in clean and all(len(each) == 1 for each in sources.values()) else None
+            )
+            if distribution is None:
                 return None
-            found.append(place(law, {name: each.pop() for name, each in sources.items()}))
+            found.append(place(distribution, {name: each.pop() for name, each in sources.items()}))
         return found
 
     given = [{district: arrays(term, district) for district in districts} for term in terms]
@@ -122,7 +126,9 @@ def reduce(problem: Problem, bins: Bins, beside: frozenset[str] = frozenset(), f
         if max(reach) > NEGLIGIBLE:
             wanted |= district
         else:
-            margin += sum(chance * term.payoff.values.max() for chance, term in zip(reach, terms, strict=True))
+            margin += sum(
+                probability * term.payoff.values.max() for probability, term in zip(reach, terms, strict=True)
+            )
     for showing in showings * len(showings):
         if any(key & wanted and key & showing.tainted for key in districts):
             wanted |= showing.tainted
@@ -131,7 +137,7 @@ def reduce(problem: Problem, bins: Bins, beside: frozenset[str] = frozenset(), f
     whole = all(problem.graph.component(min(district)) <= district for district in unknown)
     if any(each.tainted & wanted for each in showings):
         whole &= len(order) == len(problem.graph.observed) and not problem.proxies
-    return Reduction(
+    return TableReduction(
         tables, showings, restrictions, terms, rows, known, unknown, before, contexts, identified, margin, whole, notes
     )
 
@@ -153,12 +159,12 @@ def _tabulate(
     tables, notes = join_dependent_roots(Tables(graph, order, first.data.filled, domains), treatments)
     before = upstream(tables.graph, treatments, first.randomized)
     if before & unsure:
-        return replace(tables, graph=with_one_law(tables.graph, before)), frozenset(), tuple(notes)
+        return replace(tables, graph=with_one_distribution(tables.graph, before)), frozenset(), tuple(notes)
     return tables, before, tuple(notes)
 
 
 def _context(term: Term, before: frozenset[str], tables: Tables) -> Array:
-    """The joint law of the upstream copies that the rest of the term reads."""
+    """The joint distribution of the upstream copies that the rest of the term reads."""
     read = {
         *term.payoff.axes,
         *(at for copy in term.copies if copy.variable not in before for at in copy.inputs.values()),
@@ -180,7 +186,7 @@ def _domain(problem: Problem, name: str, settings: list[float | Expression]) -> 
 
 
 def _reach_of_gaps(term: Term, context: Array, given: Given, district: District, tables: Tables) -> float:
-    """At least the chance that the term meets one of the district's unknown entries."""
+    """At least the probability that the term meets one of the district's unknown entries."""
     own, reach = given[district] or [], 0.0
     sizes: dict[Hashable, int] = {copy.axis: len(tables.domains[copy.variable]) for copy in term.copies}
     for gapped in [array for array in own if np.isnan(array.values).any()]:

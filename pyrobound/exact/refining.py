@@ -1,4 +1,4 @@
-"""Newton's method, which takes a solver's laws from its absolute tolerance to a relative one in every row.
+"""Newton's method, which takes a solver's distributions from its absolute tolerance to a relative one in every row.
 
 For the rows F(z) = 0 in masses z >= 0, each step is the linear programme
 
@@ -29,7 +29,7 @@ UNMET_COST = 1e4
 
 
 def refined(system: System, fit: Fit, points: Points, allowance: float) -> Points:
-    """Laws close to these with at most this misfit, if the steps find any. The caller must check."""
+    """Distributions close to these with at most this misfit, if the steps find any. The caller must check."""
     columns = {name: _movable(system.blocks[name], points[name]) for name in fit.blocks}
     if sum(len(each.labels) for each in columns.values()) > 2 * SMALL_BLOCK:
         return points
@@ -55,10 +55,15 @@ def _stepped(system: System, fit: Fit, columns: Mapping[str, Columns], points: P
     slopes = [
         fit.constraints(name, system.blocks[name], points).matrix @ each.entries for name, each in columns.items()
     ]
-    laws = sparse.block_diag([sparse.vstack([each.totals, each.links]) for each in columns.values()], format="csr")
-    blocks = [[sparse.hstack(slopes), sparse.csr_array((rows, 0)) if fit.spare is None else fit.spare], [laws, None]]
-    values, short = [*masses, spare], [-gaps, np.zeros(laws.shape[0])]
-    sizes = [fit.sizes(points), abs(laws) @ np.concatenate(masses)]
+    distributions = sparse.block_diag(
+        [sparse.vstack([each.totals, each.links]) for each in columns.values()], format="csr"
+    )
+    blocks = [
+        [sparse.hstack(slopes), sparse.csr_array((rows, 0)) if fit.spare is None else fit.spare],
+        [distributions, None],
+    ]
+    values, short = [*masses, spare], [-gaps, np.zeros(distributions.shape[0])]
+    sizes = [fit.sizes(points), abs(distributions) @ np.concatenate(masses)]
     if allowance:
         # The gaps become slacks either way, and one more row holds their weighted sum and the room that is left.
         misfit, eye = fit.misfit(points), sparse.eye_array(rows)

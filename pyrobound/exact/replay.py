@@ -1,4 +1,4 @@
-"""A programme's polynomials at fixed laws, as functions of the data: for many redrawn tables at once, with slopes."""
+"""A programme's polynomials at fixed distributions, for many redrawn tables at once, with their slopes in the data."""
 
 from __future__ import annotations
 
@@ -31,16 +31,18 @@ class Replay:
     def gaps(self, fit: Fit) -> Tensor:
         """How far each row is above its target, but for what no data change."""
         targets, spares = [], 0
-        for demand in fit.demands:
-            target = torch.zeros(self._draws, len(demand.target), dtype=torch.float64)
-            if demand.law is not None:
-                target = self._array(demand.law).reshape(self._draws, -1)[:, torch.tensor(demand.row >= 0)]
-            if demand.records is not None:
-                shares, place = demand.records
+        for constraint_set in fit.constraint_sets:
+            target = torch.zeros(self._draws, len(constraint_set.target), dtype=torch.float64)
+            if constraint_set.distribution is not None:
+                target = self._array(constraint_set.distribution).reshape(self._draws, -1)[
+                    :, torch.tensor(constraint_set.row >= 0)
+                ]
+            if constraint_set.records is not None:
+                shares, place = constraint_set.records
                 recorded = self._points[fit.ledger].entries[spares + place]
-                target[:, len(demand.row) :][:, : shares.values.size] = recorded * self._array(shares)
+                target[:, len(constraint_set.row) :][:, : shares.values.size] = recorded * self._array(shares)
             targets.append(target)
-            spares += 0 if demand.spare is None else demand.spare.shape[1]
+            spares += 0 if constraint_set.spare is None else constraint_set.spare.shape[1]
         return self._polynomials(fit.polynomials) - torch.cat(targets, dim=1)
 
     def _polynomials(self, polynomials: Polynomials) -> Tensor:
@@ -53,8 +55,8 @@ class Replay:
             for name, view in sketch.views.items():
                 block = self._system.blocks[name]
                 shape = [block.shape.sizes[variable] for variable in view.axes.values()]
-                law = self._points[name].entries[block.offsets[view] :][: math.prod(shape)]
-                operands.append((torch.as_tensor(law).reshape(shape), list(view.axes)))
+                distribution = self._points[name].entries[block.offsets[view] :][: math.prod(shape)]
+                operands.append((torch.as_tensor(distribution).reshape(shape), list(view.axes)))
             values = self._summed(operands, sketch.output, sketch.sizes).reshape(self._draws, -1)
             total = total.index_add(1, torch.tensor(part.rows[kept]), values[:, torch.tensor(kept)])
         return total

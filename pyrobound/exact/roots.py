@@ -11,7 +11,7 @@ from pyrobound.graphs.mixed import Graph
 
 
 def upstream(graph: Graph, treatments: frozenset[str], barred: frozenset[str] = frozenset()) -> frozenset[str]:
-    """The whole c-components that come before anything that an intervention changes. They keep their joint law."""
+    """The whole c-components before anything that an intervention changes. They keep their joint distribution."""
     kept = frozenset(graph.observed) - graph.descendants(*graph.children(*treatments)) - barred
     while (smaller := frozenset(name for name in kept if graph.component(name) | graph.parents(name) <= kept)) != kept:
         kept = smaller

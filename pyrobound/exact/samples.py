@@ -26,7 +26,7 @@ class Showing:
 
 
 def doubtful(data: Data, graph: Graph, restrictions: Restrictions) -> frozenset[str]:
-    """The variables whose values, or whose law, the rows may not show as they are."""
+    """The variables whose values, or whose distribution, the rows may not show as they are."""
     found, selected = data.incomplete.union(restrictions.error_rates), restrictions.selected
     if selected:
         found |= graph.ancestors(selected.variable) if selected.variable else set(graph.observed)
@@ -43,13 +43,14 @@ def show(sample: Sample, tables: Tables, restrictions: Restrictions) -> Showing:
     tainted = frozenset[str]()
     while not wanted <= tainted:
         tainted = tainted.union(*map(graph.component, wanted))
-        # The joint table takes the law of its inputs from the data, so none of them may follow from its members.
+        # The joint table takes the distribution of its inputs from the data, so none of them may follow from its
+        # members.
         wanted = graph.parents(*tainted) & graph.descendants(*tainted)
     order = [name for name in tables.order if name in graph.observed]
     return Showing(sample, replace(tables, graph=graph, order=order, data=sample.data.filled), tainted)
 
 
-def with_one_law(graph: Graph, members: frozenset[str]) -> Graph:
-    """The graph in which these upstream variables may have any joint law."""
+def with_one_distribution(graph: Graph, members: frozenset[str]) -> Graph:
+    """The graph in which these upstream variables may have any joint distribution."""
     causes = {name: children for name, children in graph.causes.items() if not children <= members}
     return graph.with_causes({**causes, unused_name("context", graph.nodes): members}, cut=members)

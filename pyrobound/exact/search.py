@@ -10,17 +10,24 @@ import numpy as np
 from pyrobound.assumptions import About, Range
 from pyrobound.compiler.model import CausalModel
 from pyrobound.exact.branching import GAP, QUICK, THOROUGH, Effort
-from pyrobound.exact.building import Demands
-from pyrobound.exact.demands import FIRM, limit_demand
+from pyrobound.exact.building import ConstraintSets
+from pyrobound.exact.constraints import FIRM, limit_constraint_set
 from pyrobound.exact.noise import contradicts, redrawn_errors, within_noise
 from pyrobound.exact.polynomial import Points, System
-from pyrobound.exact.reduction import Reduction
+from pyrobound.exact.reduction import TableReduction
 from pyrobound.exact.samples import District
 from pyrobound.exact.sampling import ExactSampling
 from pyrobound.exact.solving import ROUNDED, Solver
-from pyrobound.exact.systems import fitting_system, geared_system, limits_on, listed, tied_demands, widest_reduction
+from pyrobound.exact.systems import (
+    fitting_system,
+    limits_on,
+    listed,
+    separated_system,
+    tied_constraint_sets,
+    widest_reduction,
+)
 from pyrobound.exact.tables import Array, contract
-from pyrobound.exact.witness import Solved, build_witness
+from pyrobound.exact.witness import SolvedBlock, build_witness
 from pyrobound.exact.worlds import Bins
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, SIGNS, Contradiction, End, Interval, Solution, Staged, finish, projection_note
@@ -36,7 +43,7 @@ class ExactSearch(Staged):
         self.problem, self._effort, self._refuted, forced = problem, effort, "", frozenset[str]()
         while True:
             self.reduction, system = widest_reduction(problem, bins, forced)
-            self._tied = tied_demands(self.reduction, problem.treatments)
+            self._tied = tied_constraint_sets(self.reduction, problem.treatments)
             if not (broken := _broken(self.reduction, self._tied)):
                 break
             forced |= broken
@@ -58,8 +65,12 @@ class ExactSearch(Staged):
     @property
     def faithful(self) -> bool:
         """Whether the unknown districts have the hidden causes that the graph gives them, and not merged ones."""
-        gearings = (gearing for fit in self._solver.system.fits.values() for gearing in fit.gearings)
-        return all(len(each.gears) + 1 >= len(self.reduction.causes(frozenset(each.parents))) for each in gearings)
+        latent_splits = (
+            latent_split for fit in self._solver.system.fits.values() for latent_split in fit.latent_splits
+        )
+        return all(
+            len(each.latents) + 1 >= len(self.reduction.causes(frozenset(each.parents))) for each in latent_splits
+        )
 
     @property
     def system(self) -> System:
@@ -77,21 +88,21 @@ class ExactSearch(Staged):
                 self._refuted = self._constraint(group)
         yield from merged.improve()
         yield from merged.branch()
-        if self.faithful or self._refuted or not (system := geared_system(self.reduction, self._effort.apart)):
+        if self.faithful or self._refuted or not (system := separated_system(self.reduction, self._effort.apart)):
             return
         # Merging causes only adds models, so its bound still holds.
-        geared = Solver(system, merged.outer, merged.scale, self._effort, _origin(self.reduction))
-        yield from geared.fit()
-        for district, misfit in geared.allowances.items():
+        separated = Solver(system, merged.outer, merged.scale, self._effort, _origin(self.reduction))
+        yield from separated.fit()
+        for district, misfit in separated.allowances.items():
             fit = system.fits[district]
             if misfit > GAP and not within_noise(misfit, fit, redrawn_errors(fit, self.problem.seed)):
                 self._notes.append(
                     f"No model was found that fits the data with the causes of {listed(district)} apart."
                 )
                 return
-        yield from geared.improve()
-        self._solver = geared
-        yield from geared.branch()
+        yield from separated.improve()
+        self._solver = separated
+        yield from separated.branch()
 
     def _contradicted(self, group: District) -> bool:
         """Whether a group's misfit is more than noise. If the comparisons alone cause it, that is an error."""
@@ -104,10 +115,10 @@ class ExactSearch(Staged):
         limits = limits_on(reduction, group)
         if limits and _fitted(reduction, {(group,): limits}).allowances[group] > ROUNDED * fit.weight.max():
             raise Contradiction
-        return contradicts(misfit, merged.fit_prices[group], errors, len(merged.allowances))
+        return contradicts(misfit, merged.fit_duals[group], errors, len(merged.allowances))
 
     def solution(self, stopped: str) -> Solution:
-        # Witnesses need laws that fit, so that much is done whatever the time.
+        # Witnesses need distributions that fit, so that much is done whatever the time.
         if not self.has_witnesses:
             finish(self._solver.fit())
         problem, solver, reduction = self.problem, self._solver, self.reduction
@@ -172,20 +183,20 @@ class ExactSearch(Staged):
         )
 
 
-def _fitted(reduction: Reduction, demands: Demands) -> Solver:
-    solver = Solver(fitting_system(reduction, demands), Interval(0, 0), 1.0, QUICK)
+def _fitted(reduction: TableReduction, constraint_sets: ConstraintSets) -> Solver:
+    solver = Solver(fitting_system(reduction, constraint_sets), Interval(0, 0), 1.0, QUICK)
     finish(solver.fit())
     return solver
 
 
-def _broken(reduction: Reduction, tied: Demands) -> frozenset[str]:
+def _broken(reduction: TableReduction, tied: ConstraintSets) -> frozenset[str]:
     """The variables whose identified factors break an assumption, and so need a programme that can move them."""
     sloped, found = {variable for variable, _ in reduction.restrictions.slopes}, frozenset[str]()
-    if shaped := {group: demands for group, demands in tied.items() if group[0] & sloped}:
+    if shaped := {group: constraint_sets for group, constraint_sets in tied.items() if group[0] & sloped}:
         found = found.union(*(key for key, gap in _fitted(reduction, shaped).allowances.items() if gap > ROUNDED))
     for row in set(reduction.rows) - {0}:
         if not any(key & reduction.touched(row) for key in reduction.unknown):
-            limit, value = limit_demand(reduction, row), 0.0
+            limit, value = limit_constraint_set(reduction, row), 0.0
             for copies, arrays in limit.products:
                 sizes = {copy.axis: reduction.sizes[copy.variable] for copy in copies}
                 value += float(contract([Array(at.axes, np.nan_to_num(at.values)) for at in arrays], (), sizes))
@@ -196,11 +207,11 @@ def _broken(reduction: Reduction, tied: Demands) -> frozenset[str]:
     return found
 
 
-def _origin(reduction: Reduction) -> float:
+def _origin(reduction: TableReduction) -> float:
     return sum(term.origin for term in reduction.asked)
 
 
-def _reported(reduction: Reduction, found: Interval, scale: float, margin: float = 0.0) -> Interval:
+def _reported(reduction: TableReduction, found: Interval, scale: float, margin: float = 0.0) -> Interval:
     """The solver's interval in the query's own units, clear of rounding dust and of a negative zero."""
     origin = _origin(reduction)
     ends = (found.lower + origin, found.upper + origin + margin)
@@ -209,29 +220,36 @@ def _reported(reduction: Reduction, found: Interval, scale: float, margin: float
 
 def _witness(
     problem: Problem,
-    reduction: Reduction,
+    reduction: TableReduction,
     system: System,
     points: Mapping[End, Points],
-    tied: Demands,
+    tied: ConstraintSets,
     end: End,
 ) -> CausalModel:
     """Only when a witness is asked for are identified districts given response types."""
     rest, solved = _fitted(reduction, tied), []
     for each, found in ((system, points[end]), (rest.system, rest.points[end])):
         for fit in each.fits.values():
-            for gearing in fit.gearings:
-                # Each view of a gear shows its whole law.
-                laws = {**fit.laws, **{name: found[name].entries[: len(fit.laws[name])] for name in gearing.unseen}}
-                solved.append(Solved(gearing, each.blocks[gearing.hub].shape, found[gearing.hub], laws))
+            for latent_split in fit.latent_splits:
+                # Each view of a finite-support latent shows its whole distribution.
+                distributions = {
+                    **fit.distributions,
+                    **{name: found[name].entries[: len(fit.distributions[name])] for name in latent_split.unseen},
+                }
+                solved.append(
+                    SolvedBlock(
+                        latent_split, each.blocks[latent_split.hub].shape, found[latent_split.hub], distributions
+                    )
+                )
     return build_witness(problem, reduction, solved)
 
 
-def _recheck(reduction: Reduction, solvers: tuple[Solver, ...], start: Interval) -> Interval:
-    """The interval that the linear programmes' prices prove, worked out afresh against every response type."""
+def _recheck(reduction: TableReduction, solvers: tuple[Solver, ...], start: Interval) -> Interval:
+    """The interval that the linear programmes' duals prove, worked out afresh against every response type."""
     proven = {
-        end: SIGNS[end] * solver.scale * solver.bound_from(end, prices)
+        end: SIGNS[end] * solver.scale * solver.bound_from(end, duals)
         for solver in solvers
-        for end, prices in solver.prices.items()
+        for end, duals in solver.duals.items()
     }
     ends = Interval(*(proven.get(end, value) for end, value in zip(ENDS, start, strict=True)))
     return _reported(reduction, ends, solvers[0].scale, reduction.margin)

@@ -1,4 +1,4 @@
-"""Both ends of one programme: laws that attain values, and bounds that no law passes."""
+"""Both ends of one programme: distributions that attain values, and bounds that no distribution passes."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import numpy as np
 
 from pyrobound.data import Floats
 from pyrobound.exact.branching import GAP, Branching, Effort
-from pyrobound.exact.linear import Point, Programme, point_of
+from pyrobound.exact.linear import LinearProgramme, Point, point_of
 from pyrobound.exact.polynomial import Fit, Points, System
 from pyrobound.exact.refining import refined
 from pyrobound.exact.samples import District
@@ -40,13 +40,13 @@ class Solver:
         self.system, self.scale, self._effort, self._origin = system, scale, effort, origin
         self._ceilings = {end: SIGNS[end] * value / scale for end, value in zip(ENDS, outer, strict=True)}
         self.points: dict[End, Points] = {}
-        self.allowances: dict[District, float] = {}  # the misfit of some law, and so at least the least
-        self.least_misfits: dict[District, float] = {}  # no law has less
-        self.fit_prices: dict[District, Floats] = {}
-        self.prices: dict[End, Floats] = {}  # the certificate of a linear programme
-        self._unmet: set[District] = set()  # where no law was found that meets every row
+        self.allowances: dict[District, float] = {}  # the misfit of some distribution, and so at least the least
+        self.least_misfits: dict[District, float] = {}  # no distribution has less
+        self.fit_duals: dict[District, Floats] = {}
+        self.duals: dict[End, Floats] = {}  # the certificate of a linear programme
+        self._unmet: set[District] = set()  # where no distribution was found that meets every row
         self._linear = len(system.blocks) == 1
-        self._programme: Programme | None = None
+        self._programme: LinearProgramme | None = None
 
     @property
     def inner(self) -> Interval:
@@ -64,32 +64,32 @@ class Solver:
 
     @property
     def nearest(self) -> bool:
-        """Whether no law has less misfit than the allowances."""
+        """Whether no distribution has less misfit than the allowances."""
         return all(map(self._is_nearest, self._unmet))
 
     @property
     def witnessed(self) -> bool:
-        """Whether both ends' laws are as near to the data as any."""
+        """Whether both ends' distributions are as near to the data as any."""
         fits = itertools.product(self.system.fits, ENDS)
         return self.nearest and all(self._allows(district, self.points[end]) for district, end in fits)
 
     def fit(self) -> Generator[str]:
-        """Find laws as near to the data as can be. Their misfit is what the ends are then allowed."""
+        """Find distributions as near to the data as can be. Their misfit is what the ends are then allowed."""
         points: dict[str, Point] = {}
         for fit in self.system.guesses:
             yield from self._approach(fit, points)
         for district, fit in self.system.fits.items():
             self._programme = programme = yield from self._approach(fit, points)
-            self.fit_prices[district], self.least_misfits[district] = programme.prices, 0.0
+            self.fit_duals[district], self.least_misfits[district] = programme.duals, 0.0
             if fit.allows(points, 0.0):
                 continue
             if len(fit.blocks) == 1:
-                self.least_misfits[district] = programme.constraints.least_misfit(programme.block, programme.prices)
+                self.least_misfits[district] = programme.constraints.least_misfit(programme.block, programme.duals)
             if self.least_misfits[district] < ROUNDED:
                 points |= min(points, refined(self.system, fit, points, 0.0), key=fit.misfit)
         self._settle(points)
         if self._linear:
-            self._certify(ENDS[0], programme.prices)
+            self._certify(ENDS[0], programme.duals)
         for district, fit in self.system.fits.items():
             if len(fit.blocks) > 1 and district in self._unmet and self._effort.allows(self.system):
                 yield from self._branch_on_misfit(district, fit)
@@ -107,18 +107,20 @@ class Solver:
             with contextlib.suppress(ArithmeticError):
                 yield from self._approach(fit, found)
         self._settle(min(start, found, key=fit.misfit))
-        # A law that passes SCIP's bound shows it to be wrong.
+        # A distribution that passes SCIP's bound shows it to be wrong.
         self.least_misfits[district] = least if least <= self.allowances[district] else 0.0
 
-    def _approach(self, fit: Fit, points: dict[str, Point]) -> Generator[str, None, Programme]:
+    def _approach(self, fit: Fit, points: dict[str, Point]) -> Generator[str, None, LinearProgramme]:
         """Move each of a fit's blocks in turn as near to its rows as it can go."""
-        for gear in {name for gearing in fit.gearings for name in gearing.unseen} - set(points):
-            points[gear] = point_of([self.system.blocks[gear].all_columns()], [np.append(1.0, fit.laws[gear])])
+        for latent in {name for latent_split in fit.latent_splits for name in latent_split.unseen} - set(points):
+            points[latent] = point_of(
+                [self.system.blocks[latent].all_columns()], [np.append(1.0, fit.distributions[latent])]
+            )
         least = np.inf
         for _ in range(MOST_PASSES if len(fit.blocks) > 1 else 1):
             for name in fit.blocks:
                 programme = self._programme_of(name, fit, points)
-                for _ in programme.fit(self._gain(ENDS[0], name, {})[0] if self._linear else None):
+                for _ in programme.fit(self._objective(ENDS[0], name, {})[0] if self._linear else None):
                     yield "matching the data"
                 points |= {name: programme.point, **fit.noted(programme.spare)}
             before, least = least, fit.misfit(points)
@@ -159,14 +161,14 @@ class Solver:
                 ended = search.advance(NODES_PER_STEP, self.tolerance / 10)
                 if (found := search.points) and self._value(end, found) > self._value(end):
                     self._offer(end, found)
-                # A law that passes SCIP's bound shows it to be wrong, and then nothing that it said is kept.
+                # A distribution that passes SCIP's bound shows it to be wrong, and then nothing that it said is kept.
                 wrong = self._value(end) > search.ceiling + self.tolerance
                 self._ceilings[end] = max(proven[end] if wrong else search.ceiling, self._value(end))
                 if ended or wrong or self._closed(end):
                     del searches[end]
 
     def _offer(self, end: End, points: Points) -> None:
-        """Keep a solver's laws as an end's, if they are better once they have been made to fit."""
+        """Keep a solver's distributions as an end's, if they are better once they have been made to fit."""
         for district in self.system.fits:
             points = self._mended(district, points)
             if not self._allows(district, points):
@@ -193,56 +195,56 @@ class Solver:
     def _boxes(self) -> Iterator[tuple[str, Floats]]:
         """The least and the most of each block's entries, under the rows that speak of that block alone."""
         for group, fit in self.system.fits.items():
-            for name in (gearing.hub for gearing in fit.gearings if not gearing.unseen):
+            for name in (latent_split.hub for latent_split in fit.latent_splits if not latent_split.unseen):
                 block, shared = (
                     self.system.blocks[name],
                     [each for each in fit.polynomials.parts if {*each.entries} - {name}],
                 )
                 own = np.setdiff1d(np.arange(len(fit.target)), np.concatenate([[], *(each.row for each in shared)]))
                 rows, box = fit.constraints(name, block, self.points[ENDS[0]]).among(own), np.zeros((2, block.size))
-                programme = Programme(block, rows, self.points[ENDS[0]][name])
+                programme = LinearProgramme(block, rows, self.points[ENDS[0]][name])
                 with contextlib.suppress(ArithmeticError):
                     for side, entry in np.ndindex(box.shape):
                         sign, allowance = 2 * side - 1, self.allowances[group]
-                        gain = sign * np.eye(1, block.size, entry)[0]
-                        finish(programme.maximise(gain, allowance))
-                        box[side, entry] = sign * rows.bound(block, gain, programme.prices, allowance)
+                        objective = sign * np.eye(1, block.size, entry)[0]
+                        finish(programme.maximise(objective, allowance))
+                        box[side, entry] = sign * rows.bound(block, objective, programme.duals, allowance)
                     yield name, box.clip(0, 1)
 
-    def bound_from(self, end: End, prices: Floats) -> float:
-        """What these prices prove of one end of a linear programme."""
+    def bound_from(self, end: End, duals: Floats) -> float:
+        """What these duals prove of one end of a linear programme."""
         ((name, block),), ((district, fit),) = self.system.blocks.items(), self.system.fits.items()
-        gain, constant = self._gain(end, name, {})
+        objective, constant = self._objective(end, name, {})
         constraints = self._programme.constraints if self._programme else fit.constraints(name, block, {})
-        return constant + constraints.bound(block, gain, prices, self.allowances[district])
+        return constant + constraints.bound(block, objective, duals, self.allowances[district])
 
     def _push(self, end: End, name: str, district: District) -> Generator[str]:
         fit = self.system.fits[district]
         programme = (
             self._programme if self._linear and self._programme else self._programme_of(name, fit, self.points[end])
         )
-        for _ in programme.maximise(self._gain(end, name, self.points[end])[0], self.allowances[district]):
+        for _ in programme.maximise(self._objective(end, name, self.points[end])[0], self.allowances[district]):
             found = {**self.points[end], name: programme.point, **fit.noted(programme.spare)}
             if self._linear:
                 self.points[end] = found
-                self._certify(end, programme.prices)
+                self._certify(end, programme.duals)
             yield f"searching for the {end} end"
         if self._linear:
             self.points[end] = self._mended(district, found)
         else:
             self._offer(end, found)
 
-    def _certify(self, end: End, prices: Floats) -> None:
-        if (bound := self.bound_from(end, prices)) <= self._ceilings[end]:
-            self._ceilings[end], self.prices[end] = bound, prices
+    def _certify(self, end: End, duals: Floats) -> None:
+        if (bound := self.bound_from(end, duals)) <= self._ceilings[end]:
+            self._ceilings[end], self.duals[end] = bound, duals
 
-    def _gain(self, end: End, name: str, points: Points) -> tuple[Floats, float]:
-        gain, constant = self.system.slopes(name, points)
-        return gain * SIGNS[end] / self.scale, constant * SIGNS[end] / self.scale
+    def _objective(self, end: End, name: str, points: Points) -> tuple[Floats, float]:
+        objective, constant = self.system.slopes(name, points)
+        return objective * SIGNS[end] / self.scale, constant * SIGNS[end] / self.scale
 
-    def _programme_of(self, name: str, fit: Fit, points: Points) -> Programme:
+    def _programme_of(self, name: str, fit: Fit, points: Points) -> LinearProgramme:
         block = self.system.blocks[name]
-        return Programme(block, fit.constraints(name, block, points), points.get(name))
+        return LinearProgramme(block, fit.constraints(name, block, points), points.get(name))
 
     def _settle(self, points: Mapping[str, Point]) -> None:
         self.allowances = {district: fit.misfit(points) for district, fit in self.system.fits.items()}

@@ -149,17 +149,23 @@ class Tables:
         return factorise(graph, [name for name in self.order if name in graph.observed], members)
 
     def c_factor(self, group: frozenset[str]) -> Array | None:
-        """The law of `group` when all else is set, by the ID algorithm, or None if the graph does not identify it."""
+        """The distribution of `group` when all else is set, by the ID algorithm, or None if it is not identified."""
         chain = descent(self.graph, group)
         if chain[-1] != group:
             return None
         source, joint = self.graph, self.shares(chain[2] | self.graph.parents(*chain[2]))
         for ancestors, component in zip(chain[1::2], chain[2::2], strict=True):
             factors = self.factors(component, source.subgraph(source.ancestors(*ancestors)))
-            law, outside = product([joint.conditional(factor) for factor in factors]), factors[-1].parents - component
+            distribution, outside = (
+                product([joint.conditional(factor) for factor in factors]),
+                factors[-1].parents - component,
+            )
             if component != group:
-                # The next step needs any one law of the inputs, so those at which this step is unknown are left out.
-                complete = law.margin(outside)
-                joint = product([Array(complete.axes, 1.0 - np.isnan(complete.values)), law, joint.margin(outside)])
+                # The next step needs any one distribution of the inputs, so those at which this step is unknown are
+                # left out.
+                complete = distribution.margin(outside)
+                joint = product(
+                    [Array(complete.axes, 1.0 - np.isnan(complete.values)), distribution, joint.margin(outside)]
+                )
                 source = self.graph.with_inputs(component)
-        return law
+        return distribution

@@ -1,4 +1,4 @@
-"""Each row's law of an outcome under each of two doses, learnt from other rows."""
+"""Each row's distribution of an outcome under each of two doses, learnt from other rows."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from scipy import special
 from pyrobound.data import Data, Floats, quantiles
 from pyrobound.fitting.regressions import Levels, MeanAndResidual
 
-# A continuous law is held at these ranks. They reach far into the tails, where rows that the fit missed will lie.
+# A continuous distribution is held at these ranks. They reach far into the tails, where rows that the fit missed will
+# lie.
 EDGES = np.concatenate([[0], special.ndtr(np.linspace(-3, 3, 47)), [1]])
 # In normal scores, over the fifth root of the rows.
 BANDWIDTH = 2.5
@@ -19,23 +20,25 @@ BANDWIDTH = 2.5
 
 @dataclass(frozen=True, eq=False)
 class Arms:
-    """By dose, row and point: the outcome's values in rising order, and their chances."""
+    """By dose, row and point: the outcome's values in rising order, and their probabilities."""
 
     points: Floats
     shares: Floats
 
 
-def fit_arms(law: Levels | MeanAndResidual, treatment: str, doses: Sequence[float]) -> Arms:
-    data, column = law.data, law.column
+def fit_arms(distribution: Levels | MeanAndResidual, treatment: str, doses: Sequence[float]) -> Arms:
+    data, column = distribution.data, distribution.column
     under = [{treatment: dose} for dose in doses]
-    if isinstance(law, Levels):
-        shares = np.array([law.held_out_shares(each) for each in under])
+    if isinstance(distribution, Levels):
+        shares = np.array([distribution.held_out_shares(each) for each in under])
         return Arms(np.broadcast_to(column.points, shares.shape), shares)
     had, outcome = np.array([data.values[treatment] == dose for dose in doses]), data.values[column.name]
-    means = np.array([law.regression.held_out(each) for each in under])
+    means = np.array([distribution.regression.held_out(each) for each in under])
     sizes = np.abs(outcome - means)
     usual = ((had * sizes) @ data.weight / (had @ data.weight))[:, None] + 1e-9 * column.spread
-    fitted = np.array([law.held_out_size(each) for each in under]) * (data.weight @ np.abs(law.residuals()))
+    fitted = np.array([distribution.held_out_size(each) for each in under]) * (
+        data.weight @ np.abs(distribution.residuals())
+    )
     spreads = np.maximum(_mix(data, had, sizes, usual + 0 * sizes, fitted), usual / 5)
     middles, standard = (EDGES[1:] + EDGES[:-1]) / 2, (outcome - means) / spreads
     shapes = np.array(
@@ -48,7 +51,7 @@ def fit_arms(law: Levels | MeanAndResidual, treatment: str, doses: Sequence[floa
 
 
 def _smoothed(scores: Floats, values: Floats, rows: float) -> Floats:
-    """Local lines through a quantile plot. They keep a normal law as it is, and take the noise out of any other."""
+    """Local lines through a quantile plot. They keep a normal distribution, and take the noise out of any other."""
     nearness = np.exp(-np.square((scores - scores[:, None]) * rows**0.2 / BANDWIDTH) / 4 - scores**2 / 4)
     return np.array([np.polyfit(scores - at, values, 1, w=each)[1] for at, each in zip(scores, nearness, strict=True)])
 

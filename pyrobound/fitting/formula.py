@@ -1,4 +1,4 @@
-"""The law of some variables under an intervention, where the graph identifies it."""
+"""The distribution of some variables under an intervention, where the graph identifies it."""
 
 from __future__ import annotations
 
@@ -11,12 +11,12 @@ import numpy as np
 from pyrobound.data import Data, Floats, Ints, Units, Values, stream
 from pyrobound.fitting.influence import Run
 from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel
-from pyrobound.fitting.overlap import SCARCE, trusted_grade
+from pyrobound.fitting.overlap import NEAR_VIOLATION, trusted_grade
 from pyrobound.graphs.factors import causal_order, factorise
 from pyrobound.graphs.identify import descent, factors
 from pyrobound.graphs.mixed import Graph
+from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.nuisance.folds import CrossFitting
-from pyrobound.uncertainty.errors import Error
 
 # A nested formula refits on rows simulated from the step before. If the data leave more than this share of those
 # rows unknown, the refit would be biased, and the formula is not used.
@@ -52,11 +52,13 @@ class Pass:
         starts |= {name: np.repeat(levels, len(first)) for name, levels in doses.items()}
         return cls(data, cell, Run(kernels, starts, unit, np.bincount(cell, data.weight)[unit, None], seed))
 
-    def of_rows(self, branches: Branches, paid: Floats) -> Error:
-        return Error.of_mean(self.data, np.bincount(self.run.unit[branches.start], branches.weight * paid)[self.cell])
+    def of_rows(self, branches: Branches, paid: Floats) -> InfluenceFunction:
+        return InfluenceFunction.of_mean(
+            self.data, np.bincount(self.run.unit[branches.start], branches.weight * paid)[self.cell]
+        )
 
-    def handed_back(self, error: Error, simulated: Units) -> Error:
-        """An error in the rows that this pass simulated, as one in the rows and the laws that it ran on."""
+    def handed_back(self, error: InfluenceFunction, simulated: Units) -> InfluenceFunction:
+        """An error in the rows that this pass simulated, as one in the rows and the distributions that it ran on."""
         if simulated not in error.scores:
             return error
         branches, scores = self.run.stages[-1], dict(error.scores)
@@ -77,7 +79,7 @@ class Formula:
     seen: Callable[[Branches], tuple[Values, Ints]]  # the outcomes that branches show, and the place of their doses
     simulations: tuple[tuple[Pass, Units], ...]
 
-    def error(self, gain: Callable[[int, Values], Floats]) -> Error:
+    def error(self, gain: Callable[[int, Values], Floats]) -> InfluenceFunction:
         """The error of a sum of means over the experiments. `gain` takes an experiment's place and its rows."""
 
         def payoff(branches: Branches) -> Floats:
@@ -96,9 +98,9 @@ class Formula:
 def apply_formula(
     graph: Graph, data: Data, treatment: str, doses: Sequence[float], outcomes: Sequence[str], settings: CrossFitting
 ) -> Formula:
-    """Follow the ID algorithm, with a kernel for each conditional law in its answer."""
+    """Follow the ID algorithm, with a kernel for each conditional distribution in its answer."""
     groups, affected = factors(graph, treatment, outcomes), graph.descendants(treatment)
-    # Whole c-factors upstream of everything else keep their joint law, so the data's own rows stand for them.
+    # Whole c-factors upstream of everything else keep their joint distribution, so the data's own rows stand for them.
     fitted = [group for group in groups if group & affected]
     while later := [g for g in groups if g not in fitted and graph.parents(*g) & frozenset().union(*fitted)]:
         fitted += later
@@ -126,8 +128,8 @@ def apply_formula(
     last = Pass.of(data, [final[node] for node in order if node in final], seed, {treatment: doses})
     branches = last.run.stages[-1]
     weight = branches.weight * last.run.weight[branches.start, 0]
-    scarce = np.bincount(branches.start // (last.cell.max() + 1), weight * (branches.doubt == SCARCE))
-    seen = functools.partial(_seen, treatment, doses, outcomes, trusted_grade(scarce.max()))
+    near_violation = np.bincount(branches.start // (last.cell.max() + 1), weight * (branches.doubt == NEAR_VIOLATION))
+    seen = functools.partial(_seen, treatment, doses, outcomes, trusted_grade(near_violation.max()))
     values, arm = seen(branches)
     experiments = [
         Experiment({name: column[arm == place] for name, column in values.items()}, weight[arm == place])
@@ -147,7 +149,7 @@ def _simulate(earlier: Pass) -> tuple[Data, bool]:
     """Rows in which only these kernels' variables depend on anything, and whether any had to be sampled."""
     data, seed, branches = earlier.data, earlier.run.seed, earlier.run.stages[-1]
     weight = branches.weight * earlier.run.weight[branches.start, 0]
-    known = branches.doubt <= trusted_grade(weight @ (branches.doubt == SCARCE))
+    known = branches.doubt <= trusted_grade(weight @ (branches.doubt == NEAR_VIOLATION))
     if weight @ ~known > MOST_UNKNOWN:
         raise NoOverlap
     columns = {name: data.columns[name] for name in data.ordered(branches.values)}

@@ -8,8 +8,8 @@ import numpy as np
 from scipy import special
 
 from pyrobound.data import Data
+from pyrobound.fitting.bases import smooth_terms, span
 from pyrobound.fitting.critic import FALSE_ALARMS, MOST_ROWS
-from pyrobound.fitting.linear import smooth_terms, span
 from pyrobound.fitting.partition import bins, renumber
 from pyrobound.graphs.factors import causal_order, factorise
 from pyrobound.graphs.mixed import Graph

@@ -1,8 +1,8 @@
-"""The error that fitted laws bring to a mean at the end of a chain.
+"""The error that fitted distributions bring to a mean at the end of a chain.
 
-A law's error at one point moves the mean by a known slope. Riesz's representer turns those slopes into a weight for
-each row's residual. The weighted residuals then give the mean's influence function, and their sum is the bias that
-the fit has left (Chernozhukov, Newey and Singh, 2022).
+A distribution's error at one point moves the mean by a known slope. Riesz's representer turns those slopes into a
+weight for each row's residual. The weighted residuals then give the mean's influence function, and their sum is the
+bias that the fit has left (Chernozhukov, Newey and Singh, 2022).
 """
 
 from __future__ import annotations
@@ -16,17 +16,18 @@ import numpy as np
 from scipy import linalg, sparse, special
 
 from pyrobound.data import Floats, Ints, Values, stream
+from pyrobound.fitting.bases import smooth_terms
+from pyrobound.fitting.distributions import Learned, Table
 from pyrobound.fitting.kernels import MOST_ROWS, Branches, Kernel, unfold
-from pyrobound.fitting.laws import Learned, Table
-from pyrobound.fitting.linear import smooth_terms
 from pyrobound.fitting.overlap import LEAST_RATIO
 from pyrobound.fitting.partition import indicators
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.groups import error_within, one_more_row
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.groups import error_within, one_more_row
 
 # Slopes are averaged over this many units, and this many branches. Their noise adds about 1% to a variance.
 MOST_UNITS, MOST_BRANCHES = 8192, 100_000
-# A continuous law errs in how often it falls between these ranks. They are finest in the tails, which move means most.
+# A continuous distribution errs in how often it falls between these ranks. They are finest in the tails, which move
+# means most.
 RANKS = np.concatenate([[0], special.ndtr(np.linspace(-2.5, 2.5, 21)), [1]])
 # A representer has at most this many terms, and at most one for so many rows.
 MOST_TERMS, ROWS_PER_TERM = 240, 12
@@ -74,9 +75,9 @@ class Run:
         last = self.stages[-1]
         return (self.weight[last.start] * last.weight[:, None] * payoff(last)).sum(0)
 
-    def errors(self, payoff: Payoff) -> list[Error]:
+    def errors(self, payoff: Payoff) -> list[InfluenceFunction]:
         """`payoff` gives each branch's value, with a column for each mean or one for all. Starts count as fixed."""
-        stages, found = self.stages, [Error()] * self.weight.shape[1]
+        stages, found = self.stages, [InfluenceFunction()] * self.weight.shape[1]
         last = stages[-1]
         value = np.broadcast_to(payoff(last), (len(last.start), len(found)))
         # Taking away each start's mean changes no slope, and removes much of their noise.
@@ -85,9 +86,9 @@ class Run:
             assert after.parent is not None
             step = Step(kernel, before, after, self.weight[after.start] * after.weight[:, None])
             parts = [step.recorded(value)] if isinstance(kernel.recorded, Learned) else []
-            if isinstance(kernel.law, Learned):
+            if isinstance(kernel.distribution, Learned):
                 parts.append(step.mean(payoff) if self.mean_last and after is last else step.whole(value))
-            found = [sum(errors, Error()) for errors in zip(found, *parts, strict=True)]
+            found = [sum(errors, InfluenceFunction()) for errors in zip(found, *parts, strict=True)]
             value = _sums(after.parent, after.weight / before.weight[after.parent], value, len(before.start))
         return found
 
@@ -113,51 +114,65 @@ class Step:
     def drawn(self) -> Floats:
         return self.after.values[self.kernel.variable]
 
-    def mean(self, payoff: Payoff) -> list[Error]:
-        """Only the law's mean matters."""
-        law, name = self.kernel.law, self.kernel.variable
-        assert isinstance(law, Learned)
-        spread = law.column.spread
+    def mean(self, payoff: Payoff) -> list[InfluenceFunction]:
+        """Only the distribution's mean matters."""
+        distribution, name = self.kernel.distribution, self.kernel.variable
+        assert isinstance(distribution, Learned)
+        spread = distribution.column.spread
         slope = payoff(replace(self.after, values={**self.after.values, name: self.drawn + spread})) - payoff(
             self.after
         )
-        return self._errors(law, 0 * self.after.start, slope / spread, law.residuals()[:, None], self._reach(law))
+        return self._errors(
+            distribution,
+            0 * self.after.start,
+            slope / spread,
+            distribution.residuals()[:, None],
+            self._reach(distribution),
+        )
 
-    def whole(self, value: Floats) -> list[Error]:
-        law, seen = self.kernel.law, ~np.isnan(self.drawn)
-        assert isinstance(law, Learned)
-        column = law.column
+    def whole(self, value: Floats) -> list[InfluenceFunction]:
+        distribution, seen = self.kernel.distribution, ~np.isnan(self.drawn)
+        assert isinstance(distribution, Learned)
+        column = distribution.column
         if column.discrete:
             mark = column.index(np.where(seen, self.drawn, column.low))
-            chance = law.shares(self.given, len(self.before.start))[self.after.parent, mark]
-            residuals = np.eye(len(column.levels))[column.index(law.data.values[column.name])] - law.own_shares()
+            probability = distribution.shares(self.given, len(self.before.start))[self.after.parent, mark]
+            residuals = (
+                np.eye(len(column.levels))[column.index(distribution.data.values[column.name])]
+                - distribution.own_shares()
+            )
         else:
-            assert self.after.chance is not None
-            mark, (low, high) = np.searchsorted(RANKS[1:-1], self.after.chance), law.ranks().clip(1e-9, 1 - 1e-9)
-            chance = np.diff(RANKS)[mark]
+            assert self.after.probability is not None
+            mark, (low, high) = (
+                np.searchsorted(RANKS[1:-1], self.after.probability),
+                distribution.ranks().clip(1e-9, 1 - 1e-9),
+            )
+            probability = np.diff(RANKS)[mark]
             below = ((RANKS - low[:, None]) / np.maximum(high - low, 1e-12)[:, None]).clip(0, 1)
             residuals = np.diff(below) - np.diff(RANKS)
-        slopes = value * (seen / np.maximum(chance, 1e-300))[:, None]
-        return self._errors(law, mark, slopes, residuals, 1.0 * column.discrete)
+        slopes = value * (seen / np.maximum(probability, 1e-300))[:, None]
+        return self._errors(distribution, mark, slopes, residuals, 1.0 * column.discrete)
 
-    def recorded(self, value: Floats) -> list[Error]:
-        law = self.kernel.recorded
-        assert isinstance(law, Learned)
-        chance = law.mean(self.given, len(self.before.start))[self.after.parent]
-        slopes = value / np.where(np.isnan(self.drawn), chance - 1, chance)[:, None]
-        return self._errors(law, 0 * self.after.start, slopes, law.residuals()[:, None], 1.0)
+    def recorded(self, value: Floats) -> list[InfluenceFunction]:
+        distribution = self.kernel.recorded
+        assert isinstance(distribution, Learned)
+        probability = distribution.mean(self.given, len(self.before.start))[self.after.parent]
+        slopes = value / np.where(np.isnan(self.drawn), probability - 1, probability)[:, None]
+        return self._errors(distribution, 0 * self.after.start, slopes, distribution.residuals()[:, None], 1.0)
 
-    def _reach(self, law: Learned) -> float:
-        return (law.column.high - law.column.low) * law.column.discrete
+    def _reach(self, distribution: Learned) -> float:
+        return (distribution.column.high - distribution.column.low) * distribution.column.discrete
 
-    def _errors(self, law: Learned, mark: Ints, slopes: Floats, residuals: Floats, reach: float) -> list[Error]:
-        """Each branch has a slope in one of the law's figures, which `mark` picks among the residuals' columns.
+    def _errors(
+        self, distribution: Learned, mark: Ints, slopes: Floats, residuals: Floats, reach: float
+    ) -> list[InfluenceFunction]:
+        """Each branch has a slope in one figure of the distribution, which `mark` picks among the residuals' columns.
 
         `reach` is the size of a residual that the rows may by chance not show.
         """
-        data, count, figures, found = law.data, len(self.before.start), residuals.shape[1], []
-        if isinstance(law, Table):
-            cells = law.locate(data.values, len(data)), law.locate(self.given, count)
+        data, count, figures, found = distribution.data, len(self.before.start), residuals.shape[1], []
+        if isinstance(distribution, Table):
+            cells = distribution.locate(data.values, len(data)), distribution.locate(self.given, count)
             own, asked = (indicators(at, max(map(np.max, cells)) + 1) for at in cells)
             mass = data.weight @ own
             inverse = sparse.diags_array(np.divide(1, mass, out=0 * mass, where=mass > 0))
@@ -165,8 +180,13 @@ class Step:
         else:
             overlap, group = self.kernel.overlap, np.zeros(len(data), int)
             assert overlap is not None
-            own = self._terms(law, data.values, overlap.own_ratio if law is self.kernel.law else None, len(data))
-            asked = self._terms(law, self.given, None, count)
+            own = self._terms(
+                distribution,
+                data.values,
+                overlap.own_ratio if distribution is self.kernel.distribution else None,
+                len(data),
+            )
+            asked = self._terms(distribution, self.given, None, count)
             inverse = linalg.pinvh((own.T * data.weight) @ own, rtol=1e-9)
             # What these terms explain is corrected, so it is no longer noise. But no row may explain itself.
             leverage = (own @ inverse * own).sum(1) * data.weight / np.maximum(data.weight * data.size, 1)
@@ -183,26 +203,28 @@ class Step:
                 data, group, data.weight * size, data.weight * (scores.sum(1) - data.weight @ scores.sum(1))
             )
             shift = float(data.weight @ (representer * residuals).sum(1))
-            if isinstance(law, Table):
+            if isinstance(distribution, Table):
                 unseen, bias = reach * np.abs(size).max() / (1 if figures > 1 else 2) / data.rows, 0.0
             else:
                 unseen = one_more_row(data, size, (representer * residuals).sum(1), reach)
                 bias = (
-                    self._misfit(law)
+                    self._misfit(distribution)
                     * float(np.sqrt(data.weight @ size**2))
-                    * (law.column.spread if figures == 1 else 0.5)
+                    * (distribution.column.spread if figures == 1 else 0.5)
                 )
             found.append(replace(error, shift=shift, unseen=unseen, bias=bias))
         return found
 
-    def _misfit(self, law: Learned) -> float:
-        """The bias is a product of two errors. The representer is taken to err no less than the law does."""
+    def _misfit(self, distribution: Learned) -> float:
+        """The bias is a product of two errors. The representer is taken to err no less than the distribution does."""
         assert self.kernel.overlap is not None
-        return law.misfit * min(max(each.misfit for each in (law, *self.kernel.overlap.laws)), 1)
+        return distribution.misfit * min(
+            max(each.misfit for each in (distribution, *self.kernel.overlap.distributions)), 1
+        )
 
-    def _terms(self, law: Learned, given: Values, ratio: Floats | None, n: int) -> Floats:
+    def _terms(self, distribution: Learned, given: Values, ratio: Floats | None, n: int) -> Floats:
         """A line in each moved input, and a curve over its density; the other inputs; and products, as room allows."""
-        data, overlap = law.data, self.kernel.overlap
+        data, overlap = distribution.data, self.kernel.overlap
         assert overlap is not None
         room = min(MOST_TERMS, data.rows / ROWS_PER_TERM)
         knots = max(2, round(min(KNOTS * data.rows**0.2, room / 2 / max(len(overlap.moved), 1))))

@@ -1,4 +1,4 @@
-"""A variable's equation as the data give it, and the law of what a chain of such equations produces."""
+"""A variable's equation as the data give it, and the distribution of what a chain of such equations produces."""
 
 from __future__ import annotations
 
@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyrobound.data import Data, Floats, Ints, Values, stream
-from pyrobound.fitting.laws import Law
+from pyrobound.fitting.distributions import Distribution
 from pyrobound.fitting.overlap import KNOWN, LEAST_RATIO, UNKNOWN, Overlap
-from pyrobound.fitting.regressions import Regression, fit_law
+from pyrobound.fitting.regressions import Regression, fit_distribution
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import CrossFitting
 
@@ -25,18 +25,18 @@ MOST_QUANTILES = 2048
 
 @dataclass(frozen=True, eq=False)
 class Kernel:
-    """One variable's law. `reads` maps each input column to the key under which its value is found."""
+    """One variable's distribution. `reads` maps each input column to the key under which its value is found."""
 
     variable: str
     reads: Mapping[str, str]
-    law: Law
-    levels: Floats  # empty unless the law has shares
+    distribution: Distribution
+    levels: Floats  # empty unless the distribution has shares
     overlap: Overlap | None = None
-    recorded: Law | None = None  # the chance that the value is not missing
+    recorded: Distribution | None = None  # the probability that the value is not missing
 
     @property
-    def laws(self) -> list[Law]:
-        return [self.law, self.recorded] if self.recorded else [self.law]
+    def distributions(self) -> list[Distribution]:
+        return [self.distribution, self.recorded] if self.recorded else [self.distribution]
 
     def given(self, values: Values) -> Values:
         return {name: values[key] for name, key in self.reads.items()}
@@ -46,13 +46,13 @@ class Kernel:
 
     def doubt(self, given: Values, n: int) -> Ints:
         graded = self.overlap.doubt(given, n) if self.overlap else np.full(n, KNOWN)
-        return np.where(self.law.empty(given, n), UNKNOWN, graded)
+        return np.where(self.distribution.empty(given, n), UNKNOWN, graded)
 
 
 def smoothness(data: Data, variable: str, inputs: Iterable[str]) -> str:
     """What a fit takes for granted, if anything."""
     numbers = sorted(name for name in inputs if not data.columns[name].discrete)
-    return f"the law of {variable} is piecewise smooth in {', '.join(numbers)}" if numbers else ""
+    return f"the distribution of {variable} is piecewise smooth in {', '.join(numbers)}" if numbers else ""
 
 
 def fit_kernel(
@@ -78,13 +78,13 @@ def _fit(
     present, recorded = ~np.isnan(data.values[variable]), None
     if not present.all():
         flag = unused_name("recorded", data.columns)
-        recorded = fit_law(data.with_column(flag, present.astype(float)), flag, names, settings, moved=changed)
+        recorded = fit_distribution(data.with_column(flag, present.astype(float)), flag, names, settings, moved=changed)
         data = data.where(present)
-    law = fit_law(data, variable, names, settings, moved=changed, mean_matters=mean_matters)
-    overlap = Overlap(data, names, changed, law.fitted, settings)
-    if isinstance(law, Regression):
-        law.target(overlap.laws, 1 / np.maximum(overlap.own_ratio, LEAST_RATIO))
-    return Kernel(variable, {}, law, data.columns[variable].points, overlap, recorded)
+    distribution = fit_distribution(data, variable, names, settings, moved=changed, mean_matters=mean_matters)
+    overlap = Overlap(data, names, changed, distribution.fitted, settings)
+    if isinstance(distribution, Regression):
+        distribution.target(overlap.distributions, 1 / np.maximum(overlap.own_ratio, LEAST_RATIO))
+    return Kernel(variable, {}, distribution, data.columns[variable].points, overlap, recorded)
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,16 +97,16 @@ class Branches:
     doubt: Ints  # the worst grade on the way
     exact: bool = True  # no variable was sampled
     parent: Ints | None = None  # each one's branch before the last variable
-    chance: Floats | None = None  # the quantile at which that variable was drawn, if it was
+    probability: Floats | None = None  # the quantile at which that variable was drawn, if it was
 
-    def split(self, variable: str, values: Floats, shares: Floats, chance: Floats | None) -> Branches:
+    def split(self, variable: str, values: Floats, shares: Floats, probability: Floats | None) -> Branches:
         """Continue each branch with each of a row of values."""
         parent, choice = np.nonzero(shares)
         grown = {name: column[parent] for name, column in self.values.items()}
         grown[variable] = np.broadcast_to(values, shares.shape)[parent, choice]
         weight = self.weight[parent] * shares[parent, choice]
-        chance = None if chance is None else chance[parent, choice.clip(max=chance.shape[1] - 1)]
-        return Branches(grown, self.start[parent], weight, self.doubt[parent], self.exact, parent, chance)
+        probability = None if probability is None else probability[parent, choice.clip(max=probability.shape[1] - 1)]
+        return Branches(grown, self.start[parent], weight, self.doubt[parent], self.exact, parent, probability)
 
 
 def expand(kernels: Sequence[Kernel], values: Values, unit: Ints, seed: int, *, mean_last: bool = False) -> Branches:
@@ -127,26 +127,28 @@ def unfold(
     branches = Branches(values, np.arange(count), np.ones(count), np.full(count, KNOWN))
     yield branches
     for place, kernel in enumerate(kernels):
-        given, n, chance = kernel.given(branches.values), len(branches.start), None
+        given, n, probability = kernel.given(branches.values), len(branches.start), None
         doubt, exact = np.maximum(branches.doubt, kernel.doubt(given, n)), branches.exact
         drawing, room = kernels[place : len(kernels) - mean_last], max(most / n, 1)
         if not drawing:
-            drawn, shares = kernel.law.mean(given, n)[:, None], np.ones((n, 1))
+            drawn, shares = kernel.distribution.mean(given, n)[:, None], np.ones((n, 1))
         elif 0 < len(kernel.levels) <= room:
-            drawn, shares = kernel.levels[None], kernel.law.shares(given, n)
+            drawn, shares = kernel.levels[None], kernel.distribution.shares(given, n)
         else:
             reserved = min(math.prod(len(later.levels) or 1 for later in drawing[1:]), math.sqrt(room))
             width, exact = min(int(room / reserved), MOST_QUANTILES), False
             # Each variable turns by its own irrational angle from branch to branch, which spreads them evenly.
             turn = (np.arange(n) - np.searchsorted(branches.start, branches.start)) * next(angles)
             offset = (rng.random(unit.max() + 1)[unit[branches.start]] + turn) % 1
-            chance = (np.arange(width) + offset[:, None]) / width
-            drawn = kernel.law.draw({name: column.repeat(width) for name, column in given.items()}, chance.ravel())
+            probability = (np.arange(width) + offset[:, None]) / width
+            drawn = kernel.distribution.draw(
+                {name: column.repeat(width) for name, column in given.items()}, probability.ravel()
+            )
             drawn, shares = drawn.reshape(n, width), np.full((n, width), 1 / width)
         if kernel.recorded:
             seen = kernel.recorded.mean(given, n)[:, None]
             drawn = np.pad(drawn, [(0, 0), (0, 1)], constant_values=np.nan)
             shares = np.hstack([shares * seen, np.where(seen < 1 - 1e-12, 1 - seen, 0)])
         branches = Branches(branches.values, branches.start, branches.weight, doubt, exact)
-        branches = branches.split(kernel.variable, drawn, shares, chance)
+        branches = branches.split(kernel.variable, drawn, shares, probability)
         yield branches

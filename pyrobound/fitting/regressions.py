@@ -1,4 +1,4 @@
-"""Conditional laws from cross-fitted stacks, for inputs that the data do not fill a table of."""
+"""Conditional distributions from cross-fitted stacks, for inputs that the data do not fill a table of."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from pyrobound.data import Data, Floats, Ints, Values
 from pyrobound.fitting.critic import unexplained
-from pyrobound.fitting.laws import Learned, Table
+from pyrobound.fitting.distributions import Learned, Table
 from pyrobound.fitting.partition import bins, renumber
 from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.nuisance.folds import CrossFitting
@@ -28,7 +28,7 @@ MOST_STACKED_LEVELS, TILTING_STEPS = 8, 12
 LEAST_ATOM = 0.05
 
 
-def fit_law(
+def fit_distribution(
     data: Data,
     variable: str,
     inputs: Sequence[str],
@@ -46,7 +46,7 @@ def fit_law(
 
 
 class Regression(Learned):
-    """What the two kinds of fitted law share: their stacks, and a shift that removes the bias of their smoothing."""
+    """What both fitted distributions share: their stacks, and a shift that removes the bias of their smoothing."""
 
     _errors: Floats  # each row's held-out residual
     _response: Floats  # how fast each row's mean moves with the shift
@@ -66,21 +66,21 @@ class Regression(Learned):
         data = self.data
         self.misfit = unexplained(data.features(self.inputs), residuals, data.weight, data.size, self._settings.seed)
 
-    def target(self, laws: Sequence[Learned], inverse_ratio: Floats) -> None:
-        """Shift the law along the moved inputs, so that no error in the others' part passes for an effect.
+    def target(self, distributions: Sequence[Learned], inverse_ratio: Floats) -> None:
+        """Shift the distribution along the moved inputs, so that no error in the others' part passes for an effect.
 
         One discrete input gets a shift at each level, under inverse propensities, which makes the average of the
-        means doubly robust. Otherwise the shift is linear, and is fitted on what the moved inputs' own `laws` leave
-        unexplained.
+        means doubly robust. Otherwise the shift is linear, and is fitted on what the moved inputs' own `distributions`
+        leave unexplained.
         """
         data = self.data
-        if not (laws and self.column.ordered):
+        if not (distributions and self.column.ordered):
             return
         terms = self._terms(data.values, len(data))
-        if len(laws) == 1 and laws[0].column.discrete:
+        if len(distributions) == 1 and distributions[0].column.discrete:
             probes = terms * inverse_ratio[:, None]
         else:
-            explained = np.hstack([np.zeros((len(data), 1)), *map(_expected_terms, laws)])
+            explained = np.hstack([np.zeros((len(data), 1)), *map(_expected_terms, distributions)])
             probes = terms - (1 - LEAST_UNEXPLAINED) * explained
         weighted = probes.T * data.weight
         self._slopes = np.linalg.lstsq(weighted * self._response @ terms, weighted @ self._errors, rcond=1e-9)[0]
@@ -102,11 +102,11 @@ class Regression(Learned):
         return np.zeros(n) if self._slopes is None else self._terms(given, n) @ self._slopes
 
 
-def _expected_terms(law: Learned) -> Floats:
-    column = law.column
+def _expected_terms(distribution: Learned) -> Floats:
+    column = distribution.column
     if column.discrete:
-        return law.own_shares() @ column.terms(column.points, by_level=True)
-    return column.terms(law.data.values[column.name] - law.residuals())
+        return distribution.own_shares() @ column.terms(column.points, by_level=True)
+    return column.terms(distribution.data.values[column.name] - distribution.residuals())
 
 
 class Levels(Regression):
@@ -165,14 +165,14 @@ class Levels(Regression):
     def mean(self, given: Values, n: int) -> Floats:
         return self.shares(given, n) @ self.column.points
 
-    def draw(self, given: Values, chance: Floats) -> Floats:
-        return self._quantiles(self.shares(given, len(chance)), chance[:, None])
+    def draw(self, given: Values, probability: Floats) -> Floats:
+        return self._quantiles(self.shares(given, len(probability)), probability[:, None])
 
-    def own_quantiles(self, levels: dict[str, float], chance: float) -> Floats:
-        return self._quantiles(self.held_out_shares(levels), chance)
+    def own_quantiles(self, levels: dict[str, float], probability: float) -> Floats:
+        return self._quantiles(self.held_out_shares(levels), probability)
 
-    def _quantiles(self, shares: Floats, chance: Floats | float) -> Floats:
-        return self.column.points[(shares.cumsum(1)[:, :-1] <= chance).sum(1)]
+    def _quantiles(self, shares: Floats, probability: Floats | float) -> Floats:
+        return self.column.points[(shares.cumsum(1)[:, :-1] <= probability).sum(1)]
 
 
 class MeanAndResidual(Regression):
@@ -237,28 +237,31 @@ class MeanAndResidual(Regression):
     def mean(self, given: Values, n: int) -> Floats:
         return self._centre(self.regression(given, n), given)
 
-    def draw(self, given: Values, chance: Floats) -> Floats:
-        fit = self.regression(given, len(chance))
-        size = self._size(given, len(chance)) if self._size else np.ones(len(chance))
-        return self._quantiles(fit, size, self._centre(fit, given), chance)
+    def draw(self, given: Values, probability: Floats) -> Floats:
+        fit = self.regression(given, len(probability))
+        size = self._size(given, len(probability)) if self._size else np.ones(len(probability))
+        return self._quantiles(fit, size, self._centre(fit, given), probability)
 
-    def own_quantiles(self, levels: dict[str, float], chance: float) -> Floats:
+    def own_quantiles(self, levels: dict[str, float], probability: float) -> Floats:
         fit = self.regression.held_out(levels)
-        return self._quantiles(fit, self.held_out_size(levels), fit, np.full(len(fit), chance))
+        return self._quantiles(fit, self.held_out_size(levels), fit, np.full(len(fit), probability))
 
-    def _quantiles(self, fit: Floats, size: Floats, mean: Floats, chance: Floats) -> Floats:
+    def _quantiles(self, fit: Floats, size: Floats, mean: Floats, probability: Floats) -> Floats:
         """Those of the pools that have this fit and this size of residual, about this mean."""
         column, coarse = self.column, np.searchsorted(self._spread_edges, size)
         place = 2 * coarse + _squash((fit - column.centre) / column.spread)
         pool = np.minimum(np.searchsorted(self._edges, place), self._last_pool[coarse])
-        residual, scale = self._residuals[self._sampler.draw(pool, chance)], mean - column.low if self._atom else 1.0
+        residual, scale = (
+            self._residuals[self._sampler.draw(pool, probability)],
+            mean - column.low if self._atom else 1.0,
+        )
         if self._mean_matters:
             room, reach = np.stack([mean - column.low, column.high - mean]), self._reach[:, pool] * scale + 1e-300
             residual = residual * (np.minimum(room, reach) / reach).min(0)
         value = column.low + scale * (1 + residual) if self._atom else mean + residual
         if column.kind == "count":
-            # The low digits of `chance` round up or down at random, which keeps the mean.
-            value = np.floor(value + chance * 2**10 % 1)
+            # The low digits of `probability` round up or down at random, which keeps the mean.
+            value = np.floor(value + probability * 2**10 % 1)
         return np.clip(value, column.low, column.high)
 
 

@@ -31,10 +31,10 @@ class InverseCDF:
         edges = [self._edges[np.searchsorted(keys, asked, side)] for side in ("left", "right")]
         return np.array(edges) - self._edges[self._first[group]]
 
-    def draw(self, group: Ints, chance: Floats) -> Ints:
+    def draw(self, group: Ints, probability: Floats) -> Ints:
         """The item that each number in [0, 1) picks from its group."""
         first = self._first[group]
-        place = np.searchsorted(self._edges, self._edges[first] + chance, side="right") - 1
+        place = np.searchsorted(self._edges, self._edges[first] + probability, side="right") - 1
         return self._items[np.clip(place, first, self._last[group])]
 
 

@@ -21,10 +21,10 @@ from numpy.typing import NDArray
 from pyrobound.data import Data, Floats
 from pyrobound.fitting.bias import left_by_smoothing, second_order_bias, too_faint_to_learn
 from pyrobound.fitting.overlap import lacks_overlap
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.groups import error_within, one_more_row
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.means import cell_of, fills_table, fit_mean
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.groups import error_within, one_more_row
 
 # A propensity is at least this, over the root of the units times their logarithm, times the treatment's own share.
 # For equal arms that is the floor of Gruber et al. (2022).
@@ -55,20 +55,22 @@ class Arm:
         mean = self.centred(target, mean)
         return self.factor * np.where(self.had, outcome, mean * ~self.unknown) + self.odds * (target - mean)
 
-    def error(self, outcome: Floats, target: Floats, mean: Floats, group: NDArray[np.int64], step: float) -> Error:
+    def error(
+        self, outcome: Floats, target: Floats, mean: Floats, group: NDArray[np.int64], step: float
+    ) -> InfluenceFunction:
         """The residuals of each `group` were centred. `step` is that of a discrete outcome."""
         data, mean = self.data, self.centred(target, mean)
         weight = self.had * self.factor + self.odds
         residuals = self.had * self.factor * (outcome - mean) + self.odds * (target - mean)
         residuals -= np.abs(weight) * (data.weight @ residuals) / (data.weight @ np.abs(weight) or 1)
         within = error_within(data, group, data.weight * weight, data.weight * residuals)
-        error = within + Error.of_mean(data, self.scores(outcome, target, mean) - residuals)
+        error = within + InfluenceFunction.of_mean(data, self.scores(outcome, target, mean) - residuals)
         return replace(error, unseen=one_more_row(data, weight, residuals, step))
 
 
 @dataclass(frozen=True, eq=False)
 class Propensity:
-    """The chance of each level of a discrete treatment, given covariates."""
+    """The probability of each level of a discrete treatment, given covariates."""
 
     data: Data
     treatment: str
@@ -76,7 +78,7 @@ class Propensity:
     settings: CrossFitting
     randomised: bool = False  # the graph says that the covariates bear on the outcome alone
 
-    def chance(self, level: float, repeats: Sequence[int] = ()) -> Floats:
+    def probability(self, level: float, repeats: Sequence[int] = ()) -> Floats:
         data, points = self.data, self.data.columns[self.treatment].points
         fitted = points[1] if len(points) == 2 and level in points else level
         mean = fit_mean(
@@ -87,21 +89,21 @@ class Propensity:
     def arm(self, level: float, factors: Mapping[float, Floats] | Floats, repeats: Sequence[int] = ()) -> Arm:
         """`factors` is h by row, or else h at each level of the treatment."""
         data, values = self.data, self.data.values[self.treatment]
-        had, chance = values == level, self.chance(level, repeats)
+        had, probability = values == level, self.probability(level, repeats)
         if isinstance(factors, Mapping):
             factor = sum(((values == at) * each for at, each in factors.items()), np.zeros(len(data)))
             others = {at: each for at, each in factors.items() if at != level and each.any()}
-            stand_in = sum((each * self.chance(at, repeats) for at, each in others.items()), np.zeros(len(data)))
+            stand_in = sum((each * self.probability(at, repeats) for at, each in others.items()), np.zeros(len(data)))
             among = np.any([np.zeros(len(data)), *others.values()], axis=0)
         else:
-            factor, stand_in, among = factors, factors * (1 - chance), factors != 0
+            factor, stand_in, among = factors, factors * (1 - probability), factors != 0
         share, units = float(data.weight @ had), max(data.size, 3)
         if fills_table(data, self.covariates):
-            lacking, floor = chance == 0, 1e-300
+            lacking, floor = probability == 0, 1e-300
         else:
-            lacking = lacks_overlap(data, self.covariates, had, chance, np.abs(factor), among)
+            lacking = lacks_overlap(data, self.covariates, had, probability, np.abs(factor), among)
             floor = max(share * min(FLOOR / math.sqrt(units) / math.log(units), 0.5), 1e-300)
-        odds = (had & ~lacking) * stand_in / np.maximum(chance, floor)
+        odds = (had & ~lacking) * stand_in / np.maximum(probability, floor)
         lacking |= not odds.any()
         # The weights are made to add up to the rows that they stand in for (Hájek).
         odds *= data.weight @ np.abs(factor * (~had & ~lacking)) / (data.weight @ np.abs(odds) or 1)
@@ -140,7 +142,7 @@ class Adjusted:
         """The standard error of the weighted residuals, which is the scale of all that the fits can do."""
         y = self.outcome
         each = [self.weights[at] * arm.odds * (y - arm.centred(y, mean)) for at, (arm, mean) in fits.items()]
-        return Error.of_mean(self.data, np.sum(each, axis=0)).spread
+        return InfluenceFunction.of_mean(self.data, np.sum(each, axis=0)).spread
 
     @cached_property
     def _repeated(self) -> tuple[int, float]:
@@ -155,7 +157,7 @@ class Adjusted:
             scores.append(self._scores(self._fits([count - 1])))
             gaps = scores - np.mean(scores, axis=0)
             # Few splits measure their own spread poorly. The rows' differences measure most of it well.
-            by_row = sum(Error.of_mean(data, each).spread ** 2 for each in gaps)
+            by_row = sum(InfluenceFunction.of_mean(data, each).spread ** 2 for each in gaps)
             noise = (by_row + np.square(gaps @ data.weight).sum()) / 2 / (count - 1) / count
             if asked is None and noise <= (SPLIT_SHARE * self._reweighting_error(first)) ** 2:
                 break
@@ -170,7 +172,7 @@ class Adjusted:
     def scores(self) -> Floats:
         return self._scores(self.fits)
 
-    def error(self, level: float, target: Floats, mean: Floats) -> Error:
+    def error(self, level: float, target: Floats, mean: Floats) -> InfluenceFunction:
         """That of one level's mean, before its weight."""
         data, arm, seen = self.data, self.fits[level][0], np.unique(self.outcome)
         group = cell_of(data, self.inputs * fills_table(data, self.inputs), data.values, len(data))
@@ -178,18 +180,18 @@ class Adjusted:
         return arm.error(self.outcome, target, mean, group, step)
 
     @cached_property
-    def allowances(self) -> list[Error]:
+    def allowances(self) -> list[InfluenceFunction]:
         """For the lower end and the upper: the noise of the splits, and the bias that the fits may have left."""
         data, fits = self.data, self.fits
         if fills_table(data, self.inputs):
-            return [Error()] * 2
+            return [InfluenceFunction()] * 2
         lines = (data.columns[name] for name in self.propensity.covariates)
         terms = np.hstack([np.ones((len(data), 1)), *(at.terms(data.values[at.name]) for at in lines if at.ordered)])
         removed, beyond = (self._moved_from(each) for each in (terms[:, :1], terms))
         error = self._reweighting_error(fits)
         shifts = [0.0, left_by_smoothing(removed, beyond, error), -self.audited_bias]
         faint = too_faint_to_learn(data, len(self.propensity.covariates) * (not self.propensity.randomised), error)
-        return [Error(variance=self._repeated[1] + faint**2, shift=pick(shifts)) for pick in (min, max)]
+        return [InfluenceFunction(variance=self._repeated[1] + faint**2, shift=pick(shifts)) for pick in (min, max)]
 
     def _moved_from(self, terms: Floats) -> float:
         """How far the estimate is from that of least squares on these terms, within each arm."""

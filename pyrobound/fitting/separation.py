@@ -24,9 +24,9 @@ LEAST_EXPLAINED = 0.4
 MOST_ROWS, MOST_ROWS_PER_TERM = 2000, 12
 
 
-def separated(data: Data, covariates: Sequence[str], had: NDArray[np.bool_], chance: Floats) -> bool:
-    """Whether the covariates decide which rows `had` a treatment. `chance` is its held-out propensity."""
-    share, errors = data.weight @ had, np.square(had - chance)
+def separated(data: Data, covariates: Sequence[str], had: NDArray[np.bool_], probability: Floats) -> bool:
+    """Whether the covariates decide which rows `had` a treatment. `probability` is its held-out propensity."""
+    share, errors = data.weight @ had, np.square(had - probability)
     if data.weight @ errors >= (1 - LEAST_EXPLAINED) * share * (1 - share):
         return False
     # The two arms of a binary treatment ask the same question.

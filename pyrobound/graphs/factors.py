@@ -1,4 +1,4 @@
-"""The conditional laws that a graph factorises into, and which of them an intervention leaves alone."""
+"""The conditional distributions that a graph factorises into, and which of them an intervention leaves alone."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from pyrobound.graphs.mixed import Graph
 
 @dataclass(frozen=True)
 class Factor:
-    """The law of `variable` given its c-component and that component's parents, among its predecessors."""
+    """The distribution of `variable` given its c-component and that component's parents, among its predecessors."""
 
     variable: str
     parents: frozenset[str]  # the parents of the component; they may also be members

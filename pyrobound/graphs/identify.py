@@ -23,7 +23,7 @@ class Hedge:
 
 
 def factors(graph: Graph, treatment: str, outcomes: Iterable[str]) -> list[Nodes]:
-    """The groups whose c-factors multiply to give the law of `outcomes` under an intervention on `treatment`."""
+    """The groups whose c-factors multiply to the distribution of `outcomes` under an intervention on `treatment`."""
     rest = graph.subgraph(set(graph.observed) - {treatment})
     return rest.subgraph(rest.ancestors(*outcomes)).components()
 
@@ -43,7 +43,7 @@ def descent(graph: Graph, factor: Nodes) -> list[Nodes]:
 
 
 def hedge(graph: Graph, treatment: str, outcomes: Iterable[str]) -> Hedge | None:
-    """What keeps a projected graph from giving the law of `outcomes` under an intervention, if anything does.
+    """What keeps a projected graph from giving the distribution of `outcomes` under an intervention, if anything does.
 
     >>> print(hedge(Graph(edges=[("x", "y")], bidirected=[("x", "y")]).project(), "x", ["y"]))
     x <-> y

@@ -39,7 +39,7 @@ class Independence:
 
 @dataclass(frozen=True)
 class Verma:
-    """An independence that holds once the law has been divided by each factor in `fixed`, in turn.
+    """An independence that holds once the distribution has been divided by each factor in `fixed`, in turn.
 
     Each division is what an intervention on that factor's variable would do.
     """
@@ -113,7 +113,7 @@ def _independences(graph: Graph, first: str, second: str) -> list[Independence]:
 
 
 def _fixable(graph: Graph, node: str) -> bool:
-    """Whether an intervention on the node only divides the law by one conditional, and is not idle."""
+    """Whether an intervention on the node only divides the distribution by one conditional, and is not idle."""
     component = graph.component(node)
     return component & graph.descendants(node) == {node} and bool(graph.parents(node) or len(component) > 1)
 

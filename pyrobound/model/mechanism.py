@@ -24,11 +24,17 @@ from pyrobound.model.tape import ancestry
 Array = NDArray[Any]
 
 # Torch has no quantile function for these.
-SCIPY_LAWS: dict[type, Any] = {
-    torch.distributions.Poisson: lambda law: scipy.stats.poisson(law.rate),
-    torch.distributions.Gamma: lambda law: scipy.stats.gamma(law.concentration, scale=1 / law.rate),
-    torch.distributions.Beta: lambda law: scipy.stats.beta(law.concentration1, law.concentration0),
-    torch.distributions.StudentT: lambda law: scipy.stats.t(law.df, law.loc, law.scale),
+SCIPY_DISTRIBUTIONS: dict[type, Any] = {
+    torch.distributions.Poisson: lambda distribution: scipy.stats.poisson(distribution.rate),
+    torch.distributions.Gamma: lambda distribution: scipy.stats.gamma(
+        distribution.concentration, scale=1 / distribution.rate
+    ),
+    torch.distributions.Beta: lambda distribution: scipy.stats.beta(
+        distribution.concentration1, distribution.concentration0
+    ),
+    torch.distributions.StudentT: lambda distribution: scipy.stats.t(
+        distribution.df, distribution.loc, distribution.scale
+    ),
 }
 
 
@@ -109,7 +115,7 @@ class KeptMechanism:
 
     def __call__(self, given: Mapping[str, Array], noise: Array, theta: Array, smooth: str = "") -> Array:
         """The value for each row of `noise`. With `smooth="mean"` its own noise is averaged out; with "steps", only
-        if its law is discrete.
+        if its distribution is discrete.
         """
         count, parts = len(noise), np.split(theta, np.cumsum([shape.numel() for shape in self._shapes]))
 
@@ -160,49 +166,50 @@ class _Steer(Messenger):
         if site_is_subsample(msg):
             msg["value"] = torch.arange(self.count) if name in dict(self.site.plates) else msg["value"]
         elif name == self.site.name:
-            law = unwrapped(msg["fn"])
+            distribution = unwrapped(msg["fn"])
             if self.site.kind == "deterministic":
                 self.result = msg["value"]
-            elif self.smooth == "mean" or (self.smooth and law.support.is_discrete):
-                self.result = _mean(law, self.noise[name])
+            elif self.smooth == "mean" or (self.smooth and distribution.support.is_discrete):
+                self.result = _mean(distribution, self.noise[name])
             else:
-                self.result = _quantile(law, self.noise[name])
+                self.result = _quantile(distribution, self.noise[name])
             raise _Reached
         elif name in self.noise:
-            law = unwrapped(msg["fn"])
-            msg["value"] = _quantile(law, self.noise[name]).to(
-                torch.long if isinstance(law, torch.distributions.Categorical) else torch.float32
+            distribution = unwrapped(msg["fn"])
+            msg["value"] = _quantile(distribution, self.noise[name]).to(
+                torch.long if isinstance(distribution, torch.distributions.Categorical) else torch.float32
             )
         elif name in self.values:
             msg["value"] = self.values[name]
 
 
-def _table(law: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """A finite law's values, and their chances along the last dimension."""
-    levels = law.enumerate_support(expand=False)
-    return levels.reshape(-1), law.log_prob(levels).exp().movedim(0, -1)
+def _table(distribution: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    """A finite distribution's values, and their probabilities along the last dimension."""
+    levels = distribution.enumerate_support(expand=False)
+    return levels.reshape(-1), distribution.log_prob(levels).exp().movedim(0, -1)
 
 
-def _mean(law: Any, chance: torch.Tensor) -> torch.Tensor:
-    if law.has_enumerate_support:
-        levels, shares = _table(law)
+def _mean(distribution: Any, probability: torch.Tensor) -> torch.Tensor:
+    if distribution.has_enumerate_support:
+        levels, shares = _table(distribution)
         return (shares * levels).sum(-1)
     with contextlib.suppress(NotImplementedError):
-        if math.isfinite(law.mean.sum()):
-            return law.mean
-    return _quantile(law, chance)
+        if math.isfinite(distribution.mean.sum()):
+            return distribution.mean
+    return _quantile(distribution, probability)
 
 
-def _quantile(law: Any, chance: torch.Tensor) -> torch.Tensor:
-    if law.has_enumerate_support and not law.event_shape:
-        levels, shares = _table(law)
-        return levels[(shares.cumsum(-1)[..., :-1] <= chance[..., None]).sum(-1)]
-    for kind, as_scipy in SCIPY_LAWS.items():
-        if isinstance(law, kind):
-            return torch.as_tensor(as_scipy(law).ppf(chance))
+def _quantile(distribution: Any, probability: torch.Tensor) -> torch.Tensor:
+    if distribution.has_enumerate_support and not distribution.event_shape:
+        levels, shares = _table(distribution)
+        return levels[(shares.cumsum(-1)[..., :-1] <= probability[..., None]).sum(-1)]
+    for kind, as_scipy in SCIPY_DISTRIBUTIONS.items():
+        if isinstance(distribution, kind):
+            return torch.as_tensor(as_scipy(distribution).ppf(probability))
     try:
-        return law.icdf(chance.float().clamp(1e-6, 1 - 1e-6))
+        return distribution.icdf(probability.float().clamp(1e-6, 1 - 1e-6))
     except NotImplementedError:
         raise TypeError(
-            f"Keep needs the quantiles of {type(law).__name__}, and has none. Write that site in terms of simpler laws."
+            f"Keep needs the quantiles of {type(distribution).__name__}, and has none. "
+            "Write that site in terms of simpler distributions."
         ) from None

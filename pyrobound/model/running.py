@@ -33,9 +33,9 @@ MOST_LEVELS = 1000
 class Site:
     """A statement of the model. `kind` is "sample", "deterministic", "factor" or "param".
 
-    `step` holds its value and `reads` all that its law was computed from. `given` is its `obs=`. `plates` holds the
-    vectorised plates, and `in_loop` tells of a sequential one. A `shared` site is a module's attribute that a plate
-    stretched over the rows.
+    `step` holds its value and `reads` all that its distribution was computed from. `given` is its `obs=`. `plates`
+    holds the vectorised plates, and `in_loop` tells of a sequential one. A `shared` site is a module's attribute that a
+    plate stretched over the rows.
     """
 
     name: str
@@ -174,7 +174,7 @@ class _Recorder(Messenger):
             self.batches[msg["name"]] = len(msg["value"])
 
     def _site(self, msg: Any) -> None:
-        name, law, tape = msg["name"], msg["fn"], self.tape
+        name, distribution, tape = msg["name"], msg["fn"], self.tape
         if name in self.names:
             raise ValueError(f"The model has several sites named {name!r}. Give each a name of its own.")
         if len(self.names) >= self.most_sites:
@@ -182,20 +182,20 @@ class _Recorder(Messenger):
         self.names.add(name)
         written, is_attribute = _as_written()
         kind = "factor" if isinstance(written, dist.Unit) else "sample"
-        kind = "deterministic" if _is_deterministic(law, msg["value"], tape) else kind
+        kind = "deterministic" if _is_deterministic(distribution, msg["value"], tape) else kind
         given = None if msg["value"] is None else tape.step_of(torch.as_tensor(msg["value"]))
-        # A mask says which rows follow this law, so it is a cause like any other.
-        parts = list(_parts(law, set()))
-        used: list[Any] = [msg["mask"], *(type(part).__name__ if _is_law(part) else part for part in parts)]
+        # A mask says which rows follow this distribution, so it is a cause like any other.
+        parts = list(_parts(distribution, set()))
+        used: list[Any] = [msg["mask"], *(type(part).__name__ if _is_distribution(part) else part for part in parts)]
         if kind == "deterministic":
             used, value = [msg["value"]], msg["value"]
         else:
-            with _forgetting([part for part in parts if _is_law(part)]):
+            with _forgetting([part for part in parts if _is_distribution(part)]):
                 value = self._draw(msg, used)
         if not isinstance(value, torch.Tensor):
             raise Unreadable(f"The site {name!r} is a {type(value).__name__}. Make it a tensor, with a site for each.")
         reads = tuple(dict.fromkeys(map(tape.step_of, tensors_in(used))))
-        support = tape.levels_of(given) if given and kind == "deterministic" else _support(law, tape)
+        support = tape.levels_of(given) if given and kind == "deterministic" else _support(distribution, tape)
         if self.evenly and support and not given:
             value = torch.tensor(support)[torch.randint(len(support), value.shape)].to(value)
         step = tape.add(Step("site", value.detach().clone(), hash(name), place=caller()[0]))
@@ -211,54 +211,56 @@ class _Recorder(Messenger):
         msg["value"], msg["done"] = step.tensor, True
 
     def _draw(self, msg: Any, used: list[Any]) -> Any:
-        """The site's value. A law may reach tensors through a closure or a network, which only using it reveals."""
-        law, calls = msg["fn"], list[Any]()
+        """The site's value. A distribution may reach tensors through a closure or a network, which only use reveals."""
+        distribution, calls = msg["fn"], list[Any]()
         if msg["value"] is None:
             with self.tape.touching(calls):
-                value = _any_value(law, msg["args"], msg["kwargs"])
+                value = _any_value(distribution, msg["args"], msg["kwargs"])
         else:
             value = torch.as_tensor(msg["value"])
-            if isinstance(law, torch.distributions.Distribution):
+            if isinstance(distribution, torch.distributions.Distribution):
                 # A plate of a fixed size must fail here, as it would in inference, if it does not fit the rows.
-                np.broadcast_shapes(law.batch_shape + law.event_shape, value.shape)
+                np.broadcast_shapes(distribution.batch_shape + distribution.event_shape, value.shape)
             copy, failures = value.clone(), (RuntimeError, NotImplementedError, IndexError, ValueError)
             with self.tape.touching(calls):
                 with contextlib.suppress(*failures):
-                    law(*msg["args"], **msg["kwargs"])
-                if not _is_built_in(law):
+                    distribution(*msg["args"], **msg["kwargs"])
+                if not _is_built_in(distribution):
                     with contextlib.suppress(*failures):
-                        law.log_prob(copy)
+                        distribution.log_prob(copy)
         known = {id(tensor): tensor for tensor in tensors_in(calls) if self.tape.knows(tensor)}
         used += [*known.values(), msg["args"], msg["kwargs"]]
         return value
 
 
-def _any_value(law: Any, args: tuple, kwargs: Mapping[str, Any]) -> Any:
-    """A draw from the law or, where it has none to give, a stand-in of the right shape."""
+def _any_value(distribution: Any, args: tuple, kwargs: Mapping[str, Any]) -> Any:
+    """A draw from the distribution or, where it has none to give, a stand-in of the right shape."""
     try:
-        return law(*args, **kwargs)
+        return distribution(*args, **kwargs)
     except NotImplementedError:
-        value = torch.distributions.transform_to(law.support)(torch.zeros(law.shape()))
-        law.log_prob(value)
+        value = torch.distributions.transform_to(distribution.support)(torch.zeros(distribution.shape()))
+        distribution.log_prob(value)
         return value
     except RuntimeError:
         # A vague prior can give a probability above 1 or an infinite rate.
-        if not _is_built_in(law):
+        if not _is_built_in(distribution):
             raise
-        return torch.zeros(law.shape(), dtype=torch.long if isinstance(law, dist.Categorical) else None)
+        return torch.zeros(
+            distribution.shape(), dtype=torch.long if isinstance(distribution, dist.Categorical) else None
+        )
 
 
-def _is_deterministic(law: Any, value: Any, tape: Tape) -> bool:
+def _is_deterministic(distribution: Any, value: Any, tape: Tape) -> bool:
     """Whether the site observes its own point mass, as `pyro.deterministic` and reparameterised sites do."""
-    law = unwrapped(law)
-    if not isinstance(law, dist.Delta) or not isinstance(value, torch.Tensor):
+    distribution = unwrapped(distribution)
+    if not isinstance(distribution, dist.Delta) or not isinstance(value, torch.Tensor):
         return False
-    point, given = tape.step_of(law.v), tape.step_of(value)
+    point, given = tape.step_of(distribution.v), tape.step_of(value)
     return (point.origin or point) is (given.origin or given)
 
 
 def _as_written() -> tuple[Any, bool]:
-    """The law as the model passed it, before any plate stretched it, and whether it is a `PyroSample`."""
+    """The distribution as the model passed it, before any plate stretched it, and whether it is a `PyroSample`."""
     frame = inspect.currentframe()
     while frame is not None and frame.f_code is not pyro.sample.__code__:
         if isinstance(handler := frame.f_locals.get("self"), DoMessenger):
@@ -269,54 +271,57 @@ def _as_written() -> tuple[Any, bool]:
     return frame.f_locals["fn"], frame.f_back.f_code is PyroModule.__getattr__.__code__
 
 
-def _is_built_in(law: Any) -> bool:
-    return _is_law(law) and type(unwrapped(law)).__module__.partition(".")[0] in ("pyro", "torch")
+def _is_built_in(distribution: Any) -> bool:
+    return _is_distribution(distribution) and type(unwrapped(distribution)).__module__.partition(".")[0] in (
+        "pyro",
+        "torch",
+    )
 
 
-def _is_law(value: Any) -> bool:
+def _is_distribution(value: Any) -> bool:
     return isinstance(value, torch.distributions.Distribution | torch.distributions.Transform | dist.Distribution)
 
 
 def _parts(value: Any, seen: set[int]) -> Iterator[Any]:
-    """A law, and the laws, transforms, tensors and constants that it holds."""
+    """A distribution, and the distributions, transforms, tensors and constants that it holds."""
     if isinstance(value, torch.Tensor | torch.Size | float | int):
         yield value
     elif isinstance(value, list | tuple):
         for member in value:
             yield from _parts(member, seen)
-    elif _is_law(value) and id(value) not in seen:
+    elif _is_distribution(value) and id(value) not in seen:
         seen.add(id(value))
         yield value
         yield from _parts([member for key, member in vars(value).items() if not key.startswith("_cached")], seen)
 
 
 @contextlib.contextmanager
-def _forgetting(laws: list[Any]) -> Iterator[None]:
-    """Drop what the laws cache meanwhile, such as `probs`, so that the model computes it on the tape if it asks."""
-    states = [dict(vars(law)) for law in laws]
+def _forgetting(distributions: list[Any]) -> Iterator[None]:
+    """Drop what the distributions cache meanwhile, such as `probs`, so that the model works it out on the tape."""
+    states = [dict(vars(distribution)) for distribution in distributions]
     yield
-    for law, state in zip(laws, states, strict=True):
-        vars(law).clear()
-        vars(law).update(state)
+    for distribution, state in zip(distributions, states, strict=True):
+        vars(distribution).clear()
+        vars(distribution).update(state)
 
 
-def unwrapped(law: Any) -> Any:
-    while isinstance(law, dist.MaskedDistribution | torch.distributions.Independent):
-        law = law.base_dist
-    return law
+def unwrapped(distribution: Any) -> Any:
+    while isinstance(distribution, dist.MaskedDistribution | torch.distributions.Independent):
+        distribution = distribution.base_dist
+    return distribution
 
 
-def _support(law: Any, tape: Tape) -> tuple:
-    """The values that the law allows, if they are few and the same for every row."""
-    law = unwrapped(law)
-    if not getattr(law, "has_enumerate_support", False) or law.event_shape:
+def _support(distribution: Any, tape: Tape) -> tuple:
+    """The values that the distribution allows, if they are few and the same for every row."""
+    distribution = unwrapped(distribution)
+    if not getattr(distribution, "has_enumerate_support", False) or distribution.event_shape:
         return ()
-    count = getattr(law, "total_count", None)
+    count = getattr(distribution, "total_count", None)
     if isinstance(count, torch.Tensor):
         is_fixed = all(step.operation not in ("site", "input", "random") for step in ancestry(tape.step_of(count)))
         if not is_fixed or count.unique().numel() != 1 or count.max() >= MOST_LEVELS:
             return ()
     try:
-        return tuple(int(level) for level in law.enumerate_support(expand=False).flatten().tolist())
+        return tuple(int(level) for level in distribution.enumerate_support(expand=False).flatten().tolist())
     except NotImplementedError:
         return ()

@@ -55,7 +55,7 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
             raise _fixed(site, flows)
         causes = {*flow.columns, *(node for cause in flow.sites for node in names.get(cause, [cause]))}
         edges.update(itertools.product(causes.difference(own), own))
-        # In a joint law, as of a treatment and an outcome, one column may set the mean of another.
+        # In a joint distribution, as of a treatment and an outcome, one column may set the mean of another.
         within = flows.into(*site.reads, reader=site).columns.intersection(own)
         edges.update((cause, node) for cause in within for node in own if node != cause)
         gap_edges.update(itertools.product(flow.gaps.difference(own), own))

@@ -13,16 +13,16 @@ from scipy import sparse
 
 from pyrobound.data import Data, Floats
 from pyrobound.fitting.partition import bins
+from pyrobound.manski.units import RowBounds
 from pyrobound.problem import Problem
-from pyrobound.programme.entries import Entries, Population
+from pyrobound.programme.entries import Entries, PopulationRows
 from pyrobound.programme.folds import Fold
 from pyrobound.programme.master import MOST_COLUMNS, Master
-from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, Terms
+from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, SplitExpression
 from pyrobound.programme.reduction import Reduction, further_outcomes, in_order
 from pyrobound.programme.strata import NOISY_GROUP, Strata, stratify
-from pyrobound.programme.types import Cells, Grid, Types, make_grid
+from pyrobound.programme.types import Cells, LevelGrid, Types, make_grid
 from pyrobound.query import Var, variables
-from pyrobound.rowwise.units import Units
 from pyrobound.solution import Unsuitable
 
 # A group of n rows supports about the root of n over this many knots before noise outweighs what they add.
@@ -40,7 +40,7 @@ FEW_TYPES = 1024
 # A function of the controls that the query reads splits the fitted strata into at most this many parts.
 MOST_SPLITS = 3
 
-Grids = Callable[[Sequence[Var], int], dict[str, Grid]]
+Grids = Callable[[Sequence[Var], int], dict[str, LevelGrid]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -52,7 +52,7 @@ class Programme:
     strata: Strata
     types: Types
     entries: Entries
-    population: Population
+    population: PopulationRows
     found: dict[str, Any] = field(default_factory=dict)  # what is worked out once for them all
     _masters: dict[Fold, Master] = field(default_factory=dict)
 
@@ -86,7 +86,9 @@ class Programme:
         return typed, payoff.observed[side] + entries.by_row(origin[entries.profile])
 
 
-def strata_for(problem: Problem, data: Data, reduction: Reduction, terms: Sequence[Terms], units: Units) -> Strata:
+def strata_for(
+    problem: Problem, data: Data, reduction: Reduction, terms: Sequence[SplitExpression], units: RowBounds
+) -> Strata:
     controls, splits = set(reduction.instruments.controls), {}
     for key, part in (each for at in terms for each in at.parts.items()):
         if all(each.name in controls for each in variables(part)):
@@ -96,8 +98,8 @@ def strata_for(problem: Problem, data: Data, reduction: Reduction, terms: Sequen
     return data.once(("strata", problem.fitting, *form), work)
 
 
-def expression_grids(problem: Problem, units: Units, expressions: Sequence[Any]) -> Grids:
-    def grids(outcomes: Sequence[Var], count: int) -> dict[str, Grid]:
+def expression_grids(problem: Problem, units: RowBounds, expressions: Sequence[Any]) -> Grids:
+    def grids(outcomes: Sequence[Var], count: int) -> dict[str, LevelGrid]:
         found, data = {}, problem.data
         for name in dict.fromkeys(each.name for each in outcomes):
             spans, seen = [units.span(each) for each in outcomes if each.name == name], ~np.isnan(data.values[name])
@@ -116,7 +118,7 @@ def expression_grids(problem: Problem, units: Units, expressions: Sequence[Any])
 
 
 def choose_types(
-    problem: Problem, reduction: Reduction, strata: Strata, units: Units, grids: Grids
+    problem: Problem, reduction: Reduction, strata: Strata, units: RowBounds, grids: Grids
 ) -> tuple[Types, Cells]:
     """The finest grids that the solver has room for, with as many levels of the treatment as there is room for then."""
     data, outcomes = strata.data, list(reduction.outcomes)
@@ -156,9 +158,9 @@ def choose_types(
 def build(
     problem: Problem,
     reduction: Reduction,
-    units: Units,
-    query: Terms,
-    limits: Sequence[Terms],
+    units: RowBounds,
+    query: SplitExpression,
+    limits: Sequence[SplitExpression],
     expressions: Sequence[Any],
 ) -> Programme:
     data, terms = problem.data, [query, *limits]
@@ -173,8 +175,8 @@ def build(
         raise Unsuitable("it speaks of a mean whose range is infinite")
     typed, observed = map(np.array, zip(*(programme.centred(each, 0) for each in payoffs[1:]), strict=True))
     scale = np.maximum(np.ptp(typed, axis=1), np.abs(observed @ data.weight))[:, None] + 1e-300
-    return replace(programme, population=Population(sparse.csr_array(typed / scale), observed / scale))
+    return replace(programme, population=PopulationRows(sparse.csr_array(typed / scale), observed / scale))
 
 
-def no_population(data: Data, entries: Entries) -> Population:
-    return Population(sparse.csr_array((0, len(entries.type))), np.zeros((0, len(data))))
+def no_population(data: Data, entries: Entries) -> PopulationRows:
+    return PopulationRows(sparse.csr_array((0, len(entries.type))), np.zeros((0, len(data))))

@@ -76,7 +76,7 @@ def constraints(
 
 
 def chain_order(data: Data, reduction: Reduction, level: Ints, name: str) -> Floats | None:
-    """By level: its combination of the other instruments, and its value of this one. Merged levels may have no order."""
+    """By level: its cell of the other instruments, and its value of this one. Merged levels may have no order."""
     first = distinct([level], len(level))[0]
     others = data.cells(set(reduction.instruments.moving) - {name})[1]
     values = data.values[name]

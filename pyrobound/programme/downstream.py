@@ -14,29 +14,29 @@ from pyrobound.assumptions import Assumption, Linear
 from pyrobound.compiler.fitted import EquationResponse, Fill, kernel_mechanism
 from pyrobound.compiler.model import MEASURED_UNITS, CausalModel, Latent, Mechanism, Part, draw_units
 from pyrobound.data import Floats, Ints, Values, distinct, stream
+from pyrobound.equations.linear import Equation
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import broken_independences
 from pyrobound.fitting.influence import Run
 from pyrobound.fitting.kernels import MOST_ROWS, Branches, expand
-from pyrobound.fitting.linear import Equation
-from pyrobound.fitting.overlap import SCARCE, overlap_note, trusted_grade
+from pyrobound.fitting.overlap import NEAR_VIOLATION, overlap_note, trusted_grade
 from pyrobound.fitting.partition import partition
 from pyrobound.fitting.regressions import MeanAndResidual
 from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.graphs.identify import hedge
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.manski.units import RowBounds
 from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme, choose_types, no_population, strata_for
-from pyrobound.programme.entries import Entries, Population
+from pyrobound.programme.entries import Entries, PopulationRows
 from pyrobound.programme.payoffs import Payoff
 from pyrobound.programme.plan import MOST_POINTS, Plan
 from pyrobound.programme.reduction import Reduction, cell_by_cell, reduce
 from pyrobound.programme.scores import Maximum
-from pyrobound.programme.types import Cells, Grid, make_grid
+from pyrobound.programme.types import Cells, LevelGrid, make_grid
 from pyrobound.query import Var
 from pyrobound.query.spans import Span
-from pyrobound.rowwise.units import Units
 from pyrobound.solution import ENDS, SIGNS, End, Solution
-from pyrobound.uncertainty.errors import Error
 
 # Knots for variables whose whole distribution is matched, and for those in which a fit's extremes are sought.
 MATCHED_KNOTS, SEARCHED_KNOTS = 17, 33
@@ -45,7 +45,7 @@ MATCHED_KNOTS, SEARCHED_KNOTS = 17, 33
 class Downstream(Payoff):
     """A context is a set of values that the equations read and that no intervention changes."""
 
-    def __init__(self, problem: Problem, plan: Plan, units: Units) -> None:
+    def __init__(self, problem: Problem, plan: Plan, units: RowBounds) -> None:
         self.problem, self.plan, self.fill = problem, plan, problem.finite_range(problem.outcome)
         data, reduction = plan.data, self._reduce()
         strata = strata_for(problem, data, reduction, [], units)
@@ -92,7 +92,9 @@ class Downstream(Payoff):
             return found
         return reduce(problem, plan.head, outcomes, [problem.treatment, *plan.context(problem.treatment).values()])
 
-    def _grids(self, reduction: Reduction, units: Units, outcomes: Sequence[Var], count: int) -> dict[str, Grid]:
+    def _grids(
+        self, reduction: Reduction, units: RowBounds, outcomes: Sequence[Var], count: int
+    ) -> dict[str, LevelGrid]:
         plan, data, found = self.plan, self.plan.data, {}
         if not reduction.constrained and count > MATCHED_KNOTS:
             count = MATCHED_KNOTS if plan.formula else 2 if plan.affine else SEARCHED_KNOTS
@@ -128,8 +130,8 @@ class Downstream(Payoff):
         if len(first) <= (most := MOST_ROWS / 2 / points / max(1, points / 40)):
             return first[context], False
         cluster = partition(data.features(names).astype(float), data.weight, most, start=kind)
-        chance = stream(self.problem.seed, "stand-ins").random(cluster.max() + 1)
-        return InverseCDF(cluster, data.weight).draw(np.arange(len(chance)), chance)[cluster], True
+        probability = stream(self.problem.seed, "stand-ins").random(cluster.max() + 1)
+        return InverseCDF(cluster, data.weight).draw(np.arange(len(probability)), probability)[cluster], True
 
     def _starts(self, plan: Plan) -> tuple[Values, Ints]:
         """What the equations read, for each context, dose and point; and the context."""
@@ -152,7 +154,7 @@ class Downstream(Payoff):
             return np.bincount(branches.start, branches.weight * amounts, len(context)).reshape(len(self.rows), 2, -1)
 
         self.weight, outcome = np.bincount(self.context, self.plan.data.weight), branches.values[self.problem.outcome]
-        self.trusted = trusted_grade(np.tensordot(self.weight, total(branches.doubt == SCARCE), 1).max())
+        self.trusted = trusted_grade(np.tensordot(self.weight, total(branches.doubt == NEAR_VIOLATION), 1).max())
         unknown = (branches.doubt > self.trusted) | np.isnan(outcome)
         self.known, self.unknown, self.exact = total(np.where(unknown, 0, outcome)), total(unknown), branches.exact
 
@@ -189,7 +191,7 @@ class Downstream(Payoff):
         cells = Cells.of(types, [(values[name][seen],) * 2 for name in self.plan.confounded], len(seen))
         return seen[cells.row], self._number(list(cells.ends[0]), 0)[cells.cell], cells.share
 
-    def _experiments(self, entries: Entries) -> Population:
+    def _experiments(self, entries: Entries) -> PopulationRows:
         """Where the graph identifies the variables' distribution at each dose, each point has at least its share."""
         plan, points = self.plan, math.prod(self.shape)
         if not plan.formula:
@@ -200,7 +202,7 @@ class Downstream(Payoff):
             shares.append(np.bincount(point, share * experiment.weight[rows], points))
         places = (self.point[:, entries.type] + [[0], [points]]).ravel(), np.tile(columns, 2)
         typed = sparse.csr_array((-np.ones(2 * len(columns)), places), (2 * points, len(columns)))
-        return Population(typed, np.broadcast_to(np.concatenate(shares)[:, None], (2 * points, len(plan.data))))
+        return PopulationRows(typed, np.broadcast_to(np.concatenate(shares)[:, None], (2 * points, len(plan.data))))
 
     def _describe(self) -> None:
         problem, plan = self.problem, self.plan
@@ -213,7 +215,9 @@ class Downstream(Payoff):
         self.gaps, self.testable = bool(lacking or self.unknown.any()), not plan.formula
         self.linear, self.replayed_units = plan.affine and not plan.formula, MEASURED_UNITS
         sampled = self.thinned or not self.exact or bool(plan.formula and not plan.formula.exact)
-        self.fitted = sampled or any(law.fitted for kernel in plan.kernels for law in kernel.laws)
+        self.fitted = sampled or any(
+            distribution.fitted for kernel in plan.kernels for distribution in kernel.distributions
+        )
         self.context_names = list(plan.context(problem.treatment).values())
         self.notes = [*plan.notes, *[overlap_note(lacking)] * (self.gaps and not missing)]
         self.relied_on = [each.smoothness(plan.data) for each in plan.kernels]
@@ -228,7 +232,7 @@ class Downstream(Payoff):
         problem, plan = self.problem, self.plan
         solution = replace(solution, scores=None)
         sampled = [*plan.downstream[:-1], *(plan.formula.kernels if plan.formula else ())]
-        if not any(isinstance(kernel.law, MeanAndResidual) for kernel in sampled):
+        if not any(isinstance(kernel.distribution, MeanAndResidual) for kernel in sampled):
             return solution
         drawn = (draw_units(witness(end), FIT_UNITS, problem.seed) for end in ENDS)
         misfit = max(distance(problem.data, each, problem.seed) for each in drawn)
@@ -242,8 +246,8 @@ class Downstream(Payoff):
         extremes = [self.fill[(weight > 0) == (end == "upper")] for weight in problem.effect.weights]
         open_ended = dict(zip(problem.doses, extremes, strict=True)) if self.unknown.any() else {}
         for kernel in self.plan.downstream:
-            if isinstance(kernel.law, Equation):
-                response = EquationResponse(kernel, kernel.law.remainder, self.plan.data.values)
+            if isinstance(kernel.distribution, Equation):
+                response = EquationResponse(kernel, kernel.distribution.remainder, self.plan.data.values)
                 found.append((None, Mechanism(kernel.variable, hypernetwork, response)))
             else:
                 fill = Fill(problem.treatment, open_ended, self.trusted) if kernel.variable == problem.outcome else None
@@ -262,18 +266,18 @@ class Downstream(Payoff):
                 found[:, dose] += (members @ shown).toarray() / len(maximum.primal)
         return found
 
-    def errors(self, maxima: Mapping[End, Maximum], scale: float) -> list[Error]:
+    def errors(self, maxima: Mapping[End, Maximum], scale: float) -> list[InfluenceFunction]:
         """What the fitted equations, the stand-ins and the experiments add to the error of each end."""
         masses = np.array([self._masses(each) for each in maxima.values()])
         weighted = (masses * np.array(self.problem.effect.weights)[:, None]).reshape(2, -1).T
-        found = self._of_equations(weighted) if self.plan.downstream else [Error()] * 2
+        found = self._of_equations(weighted) if self.plan.downstream else [InfluenceFunction()] * 2
         for side, (end, maximum) in enumerate(maxima.items()):
             if self.thinned:
                 # Each stand-in is drawn from a cluster, which is about as wide as an even grid's boxes would be.
                 narrowing = min(2 * len(self.rows) ** (-2 / len(self.plan.context(self.problem.treatment))), 1)
                 paid = (masses[side] * self._paid()[side]).sum((1, 2)) / self.weight
                 spread = self.weight @ np.square(paid - self.weight @ paid)
-                found[side] += Error(variance=float(narrowing * spread * np.square(self.weight).sum()))
+                found[side] += InfluenceFunction(variance=float(narrowing * spread * np.square(self.weight).sum()))
             if self.plan.formula:
                 duals = np.mean([each.optimum.multipliers for each in maximum.duals], axis=0).reshape(2, -1)
                 found[side] += self.plan.formula.error(functools.partial(self._charged, duals)) * (SIGNS[end] * scale)
@@ -283,7 +287,7 @@ class Downstream(Payoff):
         rows, point, share = self._shown(values)
         return -np.bincount(rows, share * duals[dose, point], len(next(iter(values.values()))))
 
-    def _of_equations(self, masses: Floats) -> list[Error]:
+    def _of_equations(self, masses: Floats) -> list[InfluenceFunction]:
         problem, plan = self.problem, self.plan
 
         def run(plan: Plan) -> Run:
@@ -298,7 +302,9 @@ class Downstream(Payoff):
         def under(old: Equation, new: Equation, step: float = 0.0) -> Floats:
             values = plan.data.values
             rest = values[old.remainder] + old.moved_part(values) - new.moved_part(values) + step
-            kernels = tuple(replace(each, law=new) if each.law is old else each for each in plan.downstream)
+            kernels = tuple(
+                replace(each, distribution=new) if each.distribution is old else each for each in plan.downstream
+            )
             data = replace(plan.data, values={**values, old.remainder: rest})
             return run(replace(plan, downstream=kernels, data=data)).means(payoff)
 
@@ -306,6 +312,6 @@ class Downstream(Payoff):
         for equation in plan.equations:
             parts.append(equation.errors(functools.partial(under, equation)))
             if plan.affine:
-                mean = Error.of_mean(plan.data, plan.data.values[equation.remainder])
+                mean = InfluenceFunction.of_mean(plan.data, plan.data.values[equation.remainder])
                 parts.append([mean * slope for slope in under(equation, equation, 1.0) - under(equation, equation)])
-        return [sum(each, Error()) for each in zip(*parts, strict=True)]
+        return [sum(each, InfluenceFunction()) for each in zip(*parts, strict=True)]

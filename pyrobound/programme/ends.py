@@ -14,6 +14,9 @@ from pyrobound.compiler.fitted import fit_bystanders, kernel_mechanism
 from pyrobound.compiler.model import CausalModel, measure
 from pyrobound.data import Floats
 from pyrobound.fitting.kernels import Kernel, smoothness
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.noise import OUTWARD, Around
+from pyrobound.manski.search import widest
 from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme
 from pyrobound.programme.constraints import chain_order
@@ -21,10 +24,7 @@ from pyrobound.programme.payoffs import Payoff
 from pyrobound.programme.reduction import saturated
 from pyrobound.programme.scores import Maximum
 from pyrobound.programme.witness import head
-from pyrobound.rowwise.search import widest
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, grade, missing_note, projection_note
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.noise import OUTWARD, Around
 
 # In spreads of the payoff, a gap or a share of the mass below this is the solver's rounding.
 ROUNDED = 1e-6
@@ -78,8 +78,8 @@ class Ends:
     def _model(self, end: End, mixed: float, bystanders: Sequence[Kernel]) -> CausalModel:
         problem, other = self.problem, ENDS[end == "lower"]
         solved = [*self.maxima[end].primal, *self.maxima[other].primal]
-        dealer, latents, mechanisms = head(problem, self.programme, solved, mixed)
-        later = [*self.payoff.mechanisms(dealer, end), *(kernel_mechanism(problem, each) for each in bystanders)]
+        network, latents, mechanisms = head(problem, self.programme, solved, mixed)
+        later = [*self.payoff.mechanisms(network, end), *(kernel_mechanism(problem, each) for each in bystanders)]
         latents += [latent for latent, _ in later if latent]
         return CausalModel(problem.data.columns, latents, [*mechanisms, *(each for _, each in later)], problem.settings)
 
@@ -104,7 +104,7 @@ class Ends:
                 values[side] = found
         return Interval(*values).hull()
 
-    def _errors(self) -> list[Error]:
+    def _errors(self) -> list[InfluenceFunction]:
         reduction = self.programme.reduction
         randomised = self.problem.graph.separated(reduction.assigned, reduction.instruments.controls)
         found = [each.error(randomised) * (SIGNS[end] * self.scale) for end, each in self.maxima.items()]

@@ -62,8 +62,8 @@ def spread(starts: Ints, chosen: Ints) -> tuple[Ints, Ints]:
 
 
 @dataclass(frozen=True, eq=False)
-class Population:
-    """The rows on the whole population: for each, the mean of `typed` at the entries plus `observed` is at most zero."""
+class PopulationRows:
+    """The rows on the population: for each, the mean of `typed` at the entries plus `observed` is at most zero."""
 
     typed: sparse.csr_array
     observed: Floats  # by row of the programme and of the data

@@ -116,11 +116,11 @@ class FittedStrata:
         first = self.data.first_half[:, None, None]
         return first * self._under(0) + (1 - first) * self._under(1)
 
-    def _lacking(self, had: NDArray[np.bool_], chance: Floats, audited: bool = True) -> NDArray[np.bool_]:
+    def _lacking(self, had: NDArray[np.bool_], probability: Floats, audited: bool = True) -> NDArray[np.bool_]:
         data, ones = self.data, np.ones(len(self.data))
-        rare = chance < LEAST_OVERLAP * (data.weight @ had)
+        rare = probability < LEAST_OVERLAP * (data.weight @ had)
         return (
-            rare | lacks_overlap(data, self.reduction.instruments.controls, had, chance, ones, ones)
+            rare | lacks_overlap(data, self.reduction.instruments.controls, had, probability, ones, ones)
             if audited
             else rare
         )
@@ -133,11 +133,11 @@ class FittedStrata:
         lacking = np.transpose([self._lacking(self.level == at, shares[:, at], self.count > 1) for at in levels])
         weight, unlimited = np.where(lacking[own], 1.0, 1 / shares[own]), np.zeros_like(lacking)
         if self.reduction.gamma is not None and (uptake := self.signals.uptake):
-            had, chance = uptake.target > 0, self._held_out[:, :, 0]
+            had, probability = uptake.target > 0, self._held_out[:, :, 0]
             for at in levels:
-                for arm, share in ((had, chance[:, at]), (~had, 1 - chance[:, at])):
+                for arm, share in ((had, probability[:, at]), (~had, 1 - probability[:, at])):
                     unlimited[:, at] |= self._lacking(arm & (self.level == at), share * shares[:, at], self.count == 1)
-            weight /= np.where(unlimited[own], 1.0, np.where(had, chance[own], 1 - chance[own]))
+            weight /= np.where(unlimited[own], 1.0, np.where(had, probability[own], 1 - probability[own]))
         return weight, lacking, unlimited
 
     def fold(self, fold: int, splits: Sequence[Floats]) -> Fold:

@@ -28,7 +28,7 @@ from pyrobound.data import Data, Floats, Ints, distinct
 from pyrobound.fitting.partition import indicators, partition
 from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.programme.constraints import constraints, treatment_levels
-from pyrobound.programme.entries import Entries, Population, spread
+from pyrobound.programme.entries import Entries, PopulationRows, spread
 from pyrobound.programme.folds import Fold
 from pyrobound.programme.reduction import Reduction
 from pyrobound.programme.smoothing import shrink
@@ -58,7 +58,7 @@ class Optimum:
     type: Ints
     mass: Floats
     value: float
-    charges: Floats  # sum_k l_k(t) a_k, by kind of row and type
+    dual_costs: Floats  # sum_k l_k(t) a_k, by kind of row and type
     multipliers: Floats  # m
     dilution: Floats  # by kind of row: the slope of the bound in the size of the sets that the constraints compare
     broken: float  # how much mass breaks the constraints
@@ -69,7 +69,7 @@ class Master:
     """The programme on one fold. A kind of row has one set of coefficients, and a unit one row of the programme."""
 
     def __init__(
-        self, data: Data, reduction: Reduction, types: Types, entries: Entries, population: Population, fold: Fold
+        self, data: Data, reduction: Reduction, types: Types, entries: Entries, population: PopulationRows, fold: Fold
     ) -> None:
         self.entries, self.population, self.fold, self._types = entries, population, fold, len(types)
         self.exact = types.exact
@@ -187,8 +187,8 @@ class Master:
         A `robust` dual does best on the worst table within noise of this one. It is for scoring other rows.
         """
         # Duals are seldom unique. Rounding keeps a change of units from tipping the solver's choice among them.
-        gain, units = payoff[self._entry].round(DIGITS), len(self._mass)
-        best = _best(gain, self._starts, 1)
+        objective, units = payoff[self._entry].round(DIGITS), len(self._mass)
+        best = _best(objective, self._starts, 1)
         if self.free:
             return self._optimum(payoff[self._entry], best, self._mass, np.zeros(0), np.zeros((2, 0)), np.zeros((2, 0)))
         solver, added = (
@@ -198,19 +198,22 @@ class Master:
             self._rows[1] // ((self.stratum.max() + 1) * self._types),
             len(self.population.observed),
         )
-        prices = np.append(np.full(len(constraint), penalty), np.full(populations, POPULATION_PENALTY))
+        penalties = np.append(np.full(len(constraint), penalty), np.full(populations, POPULATION_PENALTY))
         equal = np.append(np.array([each.equal for each in self._constraints], bool)[constraint], np.zeros(populations))
-        prices, wanted = np.array([prices, prices * equal]), np.arange(len(gain)) if self._constraints else best
+        penalties, wanted = (
+            np.array([penalties, penalties * equal]),
+            np.arange(len(objective)) if self._constraints else best,
+        )
         while True:
             yield
             if len(wanted := np.setdiff1d(wanted, np.concatenate([[], *added]))):
-                solver.add_columns(gain[wanted], self._matrix[:, wanted])
+                solver.add_columns(objective[wanted], self._matrix[:, wanted])
                 added.append(wanted)
             columns = np.concatenate(added)
-            solver.set_gains(np.concatenate([-prices.ravel(), np.zeros(2 * units), gain[columns]]))
+            solver.set_objectives(np.concatenate([-penalties.ravel(), np.zeros(2 * units), objective[columns]]))
             masses, duals = solver.solve()
             duals = duals[: self._matrix.shape[0]]
-            reduced = gain - self._matrix.T @ duals
+            reduced = objective - self._matrix.T @ duals
             reduced[columns] = 0
             wanted = _best(reduced, self._starts, NEW_COLUMNS) if reduced.max() > TOLERANCE else columns[:0]
             if not len(wanted := wanted[reduced[wanted] > TOLERANCE]):
@@ -218,12 +221,14 @@ class Master:
         self._solvers[name, robust] = solver, added
         duals, slacks = (
             np.where(equal, duals[units:], np.maximum(duals[units:], 0)),
-            masses[: prices.size].reshape(2, -1),
+            masses[: penalties.size].reshape(2, -1),
         )
-        return self._optimum(payoff[self._entry], columns, masses[prices.size + 2 * units :], duals, slacks, prices)
+        return self._optimum(
+            payoff[self._entry], columns, masses[penalties.size + 2 * units :], duals, slacks, penalties
+        )
 
     def _optimum(
-        self, gain: Floats, columns: Ints, masses: Floats, duals: Floats, slacks: Floats, prices: Floats
+        self, objective: Floats, columns: Ints, masses: Floats, duals: Floats, slacks: Floats, penalties: Floats
     ) -> Optimum:
         order = np.argsort(columns)
         used = order[masses[order] > TOLERANCE / 100]
@@ -231,11 +236,11 @@ class Master:
         unit, types = self._unit[columns], self.entries.type[self._entry[columns]]
         table = np.zeros((len(self._constraints), self.stratum.max() + 1, self._types))
         table.flat[self._rows[1]] = duals[:count]
-        charges, dilution = np.zeros((len(self.stratum), self._types * bool(count))), np.zeros(len(self.stratum))
+        dual_costs, dilution = np.zeros((len(self.stratum), self._types * bool(count))), np.zeros(len(self.stratum))
         kind = self.unit_kind[unit]
         for each, coefficients, dual in zip(self._constraints, self._coefficients, table, strict=True):
             inside = np.flatnonzero(coefficients)
-            charges[inside] += coefficients[inside, None] * dual[self.stratum[inside]][:, each.label]
+            dual_costs[inside] += coefficients[inside, None] * dual[self.stratum[inside]][:, each.label]
             paid = np.bincount(
                 kind, masses * coefficients[kind] * dual[self.stratum[kind], each.label[types]], len(dilution)
             )
@@ -246,17 +251,17 @@ class Master:
         dilution -= (
             np.bincount(self.stratum, self._kind_mass * dilution) / np.bincount(self.stratum, self._kind_mass)
         )[self.stratum]
-        slacks = slacks * (prices > 0) / len(self._mass)
-        value, penalty = float(masses @ gain[columns]), float((slacks * prices).sum())
-        return Optimum(unit, types, masses, value, charges, duals[count:], dilution, float(slacks.sum()), penalty)
+        slacks = slacks * (penalties > 0) / len(self._mass)
+        value, penalty = float(masses @ objective[columns]), float((slacks * penalties).sum())
+        return Optimum(unit, types, masses, value, dual_costs, duals[count:], dilution, float(slacks.sum()), penalty)
 
     def worst(self, payoff: Floats, optimum: Optimum) -> Floats:
         """By row: the greatest score that its kind could have, with any type and any profile."""
         best = np.full(self._types, -np.inf)
         np.maximum.at(best, self.entries.type, payoff - optimum.multipliers @ self.population.typed)
-        return ((best - optimum.charges).max(1)[self.kind] if optimum.charges.size else best.max()) + optimum.dilution[
-            self.kind
-        ]
+        return (
+            (best - optimum.dual_costs).max(1)[self.kind] if optimum.dual_costs.size else best.max()
+        ) + optimum.dilution[self.kind]
 
     def rows_of(self, unit: Ints) -> Ints:
         """A row of the data that has each unit's payoffs."""
@@ -271,8 +276,8 @@ class Master:
         """By row, without the observed parts of the payoff and of the rows on the population."""
         entry, starts, kind = self._case_entries
         net = (payoff - optimum.multipliers @ self.population.typed)[entry]
-        if optimum.charges.size:
-            net -= optimum.charges[kind, self.entries.type[entry]]
+        if optimum.dual_costs.size:
+            net -= optimum.dual_costs[kind, self.entries.type[entry]]
         return self.entries.by_row(np.maximum.reduceat(net, starts)[self._case]) + optimum.dilution[self.kind]
 
 

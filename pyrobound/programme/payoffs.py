@@ -14,13 +14,13 @@ import numpy as np
 from pyrobound.assumptions import Assumption
 from pyrobound.compiler.model import CausalModel, Latent, Mechanism, Part
 from pyrobound.data import Floats, Ints
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.manski.units import RowBounds
 from pyrobound.programme.types import Types
 from pyrobound.query import Expression, Var, variables
 from pyrobound.query.expressions import monomials, substitute
 from pyrobound.query.spans import EVERYTHING, Span, meet, minus, span
-from pyrobound.rowwise.units import Units
 from pyrobound.solution import End, Solution, Unsuitable
-from pyrobound.uncertainty.errors import Error
 
 
 class Payoff(ABC):
@@ -50,9 +50,9 @@ class Payoff(ABC):
         """Those of its equations in a witness."""
         return []
 
-    def errors(self, maxima: Mapping[End, Any], scale: float) -> list[Error]:
+    def errors(self, maxima: Mapping[End, Any], scale: float) -> list[InfluenceFunction]:
         """What those add to the error of each end."""
-        return [Error()] * 2
+        return [InfluenceFunction()] * 2
 
     def why_unused(self, assumption: Assumption) -> str | None:
         return ""
@@ -62,7 +62,7 @@ class Payoff(ABC):
 
 
 @dataclass(frozen=True, eq=False)
-class Terms:
+class SplitExpression:
     """An expression, split into the terms that the rows give and the rest, in which each such part is a variable."""
 
     observed: Any
@@ -70,7 +70,7 @@ class Terms:
     parts: dict[str, Expression]
 
     @classmethod
-    def of(cls, expression: Any, outcomes: Sequence[Var], units: Units) -> Terms:
+    def of(cls, expression: Any, outcomes: Sequence[Var], units: RowBounds) -> SplitExpression:
         typed, parts = {units.worlds.of(each): each for each in outcomes}, {}
 
         def reads_type(part: Any) -> bool:
@@ -88,7 +88,7 @@ class Terms:
 
 
 class ExpressionPayoff(Payoff):
-    def __init__(self, terms: Terms, types: Types, units: Units) -> None:
+    def __init__(self, terms: SplitExpression, types: Types, units: RowBounds) -> None:
         def by_row(found: Span) -> Span:
             ends = [np.broadcast_to(end, len(units.data)) for end in found[: 1 if found[0] is found[1] else 2]]
             return ends[0], ends[-1]

@@ -1,7 +1,8 @@
 """Which equations of a mean the data identify, and which variables are left for the programme.
 
 The identified factors downstream of the treatment are peeled off from the outcome backwards. What remains is the head.
-The programme chooses the potential outcomes of the confounded variables in it that those factors read, and nothing else.
+The programme chooses the potential outcomes of the confounded variables in it that those factors read, and nothing
+else.
 """
 
 from __future__ import annotations
@@ -14,9 +15,9 @@ import numpy as np
 
 from pyrobound.compiler.fitted import factor_kernel
 from pyrobound.data import Column, Data
+from pyrobound.equations.linear import Equation, NotIdentified, fit_equation
 from pyrobound.fitting.formula import Formula, NoOverlap, apply_formula
 from pyrobound.fitting.kernels import Kernel
-from pyrobound.fitting.linear import Equation, NotIdentified, fit_equation
 from pyrobound.graphs.factors import Factor, causal_order, peel
 from pyrobound.graphs.identify import hedge
 from pyrobound.graphs.mixed import Graph, unused_name
@@ -24,7 +25,8 @@ from pyrobound.problem import Problem
 from pyrobound.programme.reduction import with_stand_ins
 from pyrobound.query import Var
 
-# There is a response type for each pair of points of the confounded variables, so the work grows with the square of this.
+# There is a response type for each pair of points of the confounded variables, so the work grows with the square of
+# this.
 MOST_POINTS = 81
 # A fitted equation's extremes are looked for on at least this many knots of each variable.
 FEWEST_KNOTS = 9
@@ -38,17 +40,17 @@ class Plan:
     confounded: tuple[str, ...]
     downstream: tuple[Kernel, ...]
     data: Data
-    formula: Formula | None = None  # the confounded's law under each dose, where that is identified
+    formula: Formula | None = None  # the confounded's distribution under each dose, where that is identified
     notes: tuple[str, ...] = ()
     unused: tuple[str, ...] = ()  # why some linear equations were not used
 
     @property
     def linear(self) -> list[str]:
-        return [kernel.variable for kernel in self.downstream if isinstance(kernel.law, Equation)]
+        return [kernel.variable for kernel in self.downstream if isinstance(kernel.distribution, Equation)]
 
     @property
     def equations(self) -> list[Equation]:
-        return [kernel.law for kernel in self.downstream if isinstance(kernel.law, Equation)]
+        return [kernel.distribution for kernel in self.downstream if isinstance(kernel.distribution, Equation)]
 
     @property
     def affine(self) -> bool:
@@ -107,15 +109,15 @@ def make_plan(problem: Problem) -> Generator[str, None, Plan]:
         outcomes = [Var(name).do({treatment: problem.doses[0]}) for name in confounded]
         plan = replace(plan, head=with_stand_ins(problem, plan.head.observed, outcomes))
     if confounded and hedge(graph, treatment, confounded) is None:
-        yield f"fitting the law of {', '.join(confounded)}"
+        yield f"fitting the distribution of {', '.join(confounded)}"
         try:
             plan = replace(
                 plan, formula=apply_formula(graph, data, treatment, problem.doses, confounded, problem.fitting)
             )
         except NoOverlap:
             notes.append(
-                f"The graph identifies the law of {', '.join(confounded)} under the intervention, but the data lack "
-                "combinations of values that the formula needs. The bounds do without it."
+                f"The graph identifies the distribution of {', '.join(confounded)} under the intervention, but the "
+                "data lack combinations of values that the formula needs. The bounds do without it."
             )
     notes += [equation.weakness for equation in plan.equations if equation.weakness]
     return replace(plan, notes=tuple(notes), unused=tuple(unused))

@@ -13,12 +13,12 @@ from scipy import special
 from pyrobound.data import Floats, distinct, stream
 from pyrobound.fitting.bias import left_by_smoothing, too_faint_to_learn
 from pyrobound.fitting.critic import FALSE_ALARMS
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.groups import error_within
 from pyrobound.programme.building import Programme
 from pyrobound.programme.folds import Fold
 from pyrobound.programme.master import Master, Optimum
 from pyrobound.solution import finish
-from pyrobound.uncertainty.errors import Error
-from pyrobound.uncertainty.groups import error_within
 
 # The cap on a dual, in spreads of the payoff. It is far above what any needs, so the data are matched if they can be.
 PENALTY = 20.0
@@ -43,7 +43,7 @@ class Scored:
     def bound(self) -> float:
         return float(self.master.fold.scored @ self.typed + self.master.fold.plain @ self.observed)
 
-    def error(self, programme: Programme) -> Error:
+    def error(self, programme: Programme) -> InfluenceFunction:
         """Rows move the means of their groups, and the groups' shares."""
         data, fold = programme.data, self.master.fold
         weight = fold.scored if programme.strata.fitted else data.weight
@@ -51,7 +51,7 @@ class Scored:
         means = (np.bincount(fold.group, weight * self.typed) / np.bincount(fold.group, weight))[fold.group]
         varies = (np.bincount(fold.group, np.abs(self.typed - means)) > 1e-12)[fold.group]
         within = error_within(data, fold.group, weight * varies, weight * (self.typed - means))
-        return within + Error.of_mean(data, means + self.observed)
+        return within + InfluenceFunction.of_mean(data, means + self.observed)
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,11 +113,13 @@ class Maximum:
                 each.master.fold,
                 each.master.worst(self.objective.typed, each.optimum) if worst else each.typed,
             )
-            tilt = 1 if fold.centres is None else fold.scored / fold.plain
+            inverse_propensity = 1 if fold.centres is None else fold.scored / fold.plain
             means = (np.bincount(fold.group, fold.scored * each.typed) / np.bincount(fold.group, fold.scored))[
                 fold.group
             ]
-            found.append(means + tilt * (typed - means) + (each.observed.max() if worst else each.observed))
+            found.append(
+                means + inverse_propensity * (typed - means) + (each.observed.max() if worst else each.observed)
+            )
         return np.max(found, axis=0) if worst else np.mean(found, axis=0)
 
     def rechecked(self) -> float:
@@ -137,21 +139,23 @@ class Maximum:
             programme.found["folds"] = [at for _ in range((SPLITS - 1) * small) for at in programme.strata.halved(rng)]
         return [finish(self.objective.on(fold)) for fold in (*folds, *programme.found["folds"])]
 
-    def error(self, randomised: bool) -> Error:
+    def error(self, randomised: bool) -> InfluenceFunction:
         """`randomised` says that the graph has the controls bear on the outcomes alone."""
         programme, duals = self.objective.programme, self.duals
         each = [dual.error(programme) for dual in duals]
-        error = sum(each, Error()) * (1 / len(each))
+        error = sum(each, InfluenceFunction()) * (1 / len(each))
         # Two halves score each other's noise, which can double the variance of what their duals do not share.
         unshared = (1 + 4 / len(each)) * np.mean([(one + error * -1).spread ** 2 for one in each])
-        error += Error(
+        error += InfluenceFunction(
             shift=max(_mean_bound(duals) - self.bound, 0), variance=float(unshared), unseen=_unseen(duals[0], programme)
         )
         if not programme.strata.fitted or randomised:
             return error
         removed = float(np.mean([_removed(dual) for dual in duals]))
         faint = too_faint_to_learn(programme.data, len(programme.reduction.instruments.controls), error.spread)
-        return error + Error(shift=max(left_by_smoothing(removed, removed, error.spread), 0), variance=faint**2)
+        return error + InfluenceFunction(
+            shift=max(left_by_smoothing(removed, removed, error.spread), 0), variance=faint**2
+        )
 
 
 def _mean_bound(duals: Sequence[Scored]) -> float:
@@ -201,8 +205,8 @@ def contradicted(programme: Programme, seed: int) -> Generator[None, None, bool]
 
     def variance(dual: Scored) -> float:
         # A small group may by chance show one value only, so one row at the far end is allowed for.
-        error, charges, fold = dual.error(programme), dual.optimum.charges, dual.master.fold
-        reach = np.ptp(charges, axis=1)[dual.master.kind] if charges.size else np.zeros(len(data))
+        error, dual_costs, fold = dual.error(programme), dual.optimum.dual_costs, dual.master.fold
+        reach = np.ptp(dual_costs, axis=1)[dual.master.kind] if dual_costs.size else np.zeros(len(data))
         mass = np.bincount(fold.group, data.weight)[fold.group]
         return error.spread**2 + error.variance + float(data.weight @ (reach**2 / (mass * data.size + 1))) / data.size
 

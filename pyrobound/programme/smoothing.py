@@ -1,7 +1,7 @@
 """The strata's tables, shrunk towards a smooth trend across the strata (James and Stein, 1961).
 
-A dual that follows one stratum's noise scores badly on other rows. Shrinking only chooses the dual, so it cannot narrow a
-bound.
+A dual that follows one stratum's noise scores badly on other rows. Shrinking only chooses the dual, so it cannot narrow
+a bound.
 """
 
 from __future__ import annotations

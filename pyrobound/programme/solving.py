@@ -7,16 +7,16 @@ from typing import TypeVar
 
 import numpy as np
 
+from pyrobound.manski.search import row_units
 from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme, build
 from pyrobound.programme.downstream import Downstream
 from pyrobound.programme.ends import Ends
-from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, Terms
+from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, SplitExpression
 from pyrobound.programme.plan import make_plan
 from pyrobound.programme.reduction import by_level, potential_outcomes, reduce, with_stand_ins, without_controls
 from pyrobound.programme.scores import FIT_SLACK, Objective, contradicted
 from pyrobound.programme.types import bends
-from pyrobound.rowwise.search import row_units
 from pyrobound.solution import ENDS, SIGNS, Unsuitable, Work
 
 T = TypeVar("T")
@@ -36,7 +36,7 @@ def solve(problem: Problem, pooled: bool = False) -> Work:
     if not (reduction.constrained or problem.limits):
         raise Unsuitable("")
     yield "grouping the rows"
-    query, *limits = (Terms.of(each, outcomes, units) for each in expressions)
+    query, *limits = (SplitExpression.of(each, outcomes, units) for each in expressions)
     knots = [bends(problem, name, expressions) for name in reduction.responses]
     key = problem.data, problem.graph, repr((problem.restrictions, pooled, reduction.outcomes, [*query.parts], knots))
     if key not in problem.programmes:

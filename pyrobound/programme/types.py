@@ -18,17 +18,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyrobound.data import Floats, Ints, distinct, quantiles
+from pyrobound.encoding import ROUNDING
 from pyrobound.fitting.partition import hats
+from pyrobound.manski.units import RowBounds
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Var
 from pyrobound.query.expressions import COMPARISONS, bent, substitute
 from pyrobound.query.spans import Span
-from pyrobound.resolving import ROUNDING
-from pyrobound.rowwise.units import Units
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class LevelGrid:
     """A variable's levels. Each is a knot, or with `edges` a bin, which pays the most that any value in it can."""
 
     points: Floats
@@ -40,7 +40,7 @@ class Grid:
         return len(self.points)
 
     def place(self, values: Floats) -> Floats:
-        """Each value's level. A fraction is the chance of rounding up."""
+        """Each value's level. A fraction is the probability of rounding up."""
         if self.edges:
             return np.searchsorted(self.edges[1][:-1], values).astype(float)
         return np.add(*hats(values, self.points))
@@ -68,7 +68,7 @@ class Grid:
 
 def make_grid(
     problem: Problem, name: str, spans: Sequence[Span], count: int, expressions: Sequence[Any], sample: Span
-) -> Grid:
+) -> LevelGrid:
     """About `count` levels, which hold all that `spans` allow. They are quantiles of a `sample` of weighted values."""
     column, ends = problem.data.columns[name], [np.atleast_1d(end) for each in spans for end in each]
     endless = any(np.isneginf(end).any() for end in ends), any(np.isposinf(end).any() for end in ends)
@@ -79,11 +79,11 @@ def make_grid(
     inner = column.points if few else quantiles(*sample, np.linspace(0, 1, count))
     points = np.unique(np.clip([low, high, *inner], low, high))
     if few and np.isin(values[np.isfinite(values)], points).all():
-        return Grid(points, exact=True, endless=endless)
+        return LevelGrid(points, exact=True, endless=endless)
 
     thresholds, binned = bends(problem, name, expressions)
     if not binned:
-        return Grid(np.unique(np.clip([*points, *thresholds], low, high)), exact=False, endless=endless)
+        return LevelGrid(np.unique(np.clip([*points, *thresholds], low, high)), exact=False, endless=endless)
     # A value that many rows share gets a bin to itself.
     shared = inner if few else inner[1:][np.diff(inner) == 0]
     tops = np.unique(np.clip([*points[1:], *thresholds, *shared, *np.nextafter(shared, -np.inf)], low, high))
@@ -93,11 +93,11 @@ def make_grid(
         for each in (sample[1], np.multiply(*sample))
     )
     middles = np.where(mass > 0, sums / np.maximum(mass, 1e-300), tops).clip(bottoms, tops)
-    return Grid(middles, exact=False, edges=(bottoms, tops), endless=endless)
+    return LevelGrid(middles, exact=False, edges=(bottoms, tops), endless=endless)
 
 
 def bends(problem: Problem, name: str, expressions: Sequence[Any]) -> tuple[list[float], bool]:
-    """The knots that comparisons with numbers need, and whether rounding would change the expressions' means even so."""
+    """The knots that comparisons with numbers need, and whether rounding would still change the expressions' means."""
     columns, found = problem.data.columns, list[float]()
     rounded = {
         name,
@@ -126,12 +126,12 @@ class Types:
     """Every way to give each potential outcome a level, less those that a shape strikes out."""
 
     outcomes: tuple[Var, ...]
-    grids: Mapping[str, Grid]
+    grids: Mapping[str, LevelGrid]
     levels: Ints  # by outcome and type
     joint: bool = True  # whether constraints speak of the outcomes' joint distribution, or of each one's alone
 
     @classmethod
-    def of(cls, outcomes: Sequence[Var], grids: Mapping[str, Grid], units: Units) -> Types:
+    def of(cls, outcomes: Sequence[Var], grids: Mapping[str, LevelGrid], units: RowBounds) -> Types:
         sizes = [len(grids[each.name]) for each in outcomes]
         levels = np.indices(sizes).reshape(len(sizes), math.prod(sizes))
         for (first, start), (second, end) in itertools.permutations(enumerate(outcomes), 2):

@@ -23,18 +23,18 @@ from pyrobound.data import Data, Floats, Ints, Values, distinct
 from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.graphs.factors import causal_order
 from pyrobound.graphs.mixed import unused_name
+from pyrobound.manski.rules import Rule
+from pyrobound.manski.witness import Anchor, extend
 from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme
 from pyrobound.programme.constraints import chain_order
 from pyrobound.programme.scores import Scored
 from pyrobound.query.expressions import evaluate_under, variables
-from pyrobound.rowwise.rules import Rule
-from pyrobound.rowwise.witness import Anchor, extend
 
 
 @dataclass(frozen=True, eq=False)
-class Deal:
-    """What each unit was dealt. `rows` and `matched` have one line for each level; the largest level is first."""
+class CoupledUnits:
+    """What each unit was drawn. `rows` and `matched` have one line for each level; the largest level is first."""
 
     shape: torch.Size
     context: Ints  # the row that gives its instruments and controls
@@ -80,10 +80,10 @@ class Conditional:
         self._keys, group = np.unique(keys, return_inverse=True)
         self._sampler = InverseCDF(group, weight + 1e-300)
 
-    def draw(self, keys: Ints, chance: Floats) -> tuple[Ints, NDArray[np.bool_]]:
+    def draw(self, keys: Ints, probability: Floats) -> tuple[Ints, NDArray[np.bool_]]:
         """An item for each key, and whether any item has that key."""
         group = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
-        return self._sampler.draw(group, chance), self._keys[group] == keys
+        return self._sampler.draw(group, probability), self._keys[group] == keys
 
 
 class Coupling:
@@ -105,8 +105,8 @@ class Coupling:
         self.unit_cell, self.pooled = master.unit_cell, Conditional(master.unit_cell[master.piece_unit], weight)
         self.of_row = Conditional(cells.row, cells.share)
 
-    def __call__(self, context: Ints, located: Ints, chances: Floats) -> tuple[Ints, Ints, NDArray[np.bool_]]:
-        optimum, (for_type, for_unit, for_row) = self.optimum, chances
+    def __call__(self, context: Ints, located: Ints, probabilities: Floats) -> tuple[Ints, Ints, NDArray[np.bool_]]:
+        optimum, (for_type, for_unit, for_row) = self.optimum, probabilities
         if len(self.levels) == 1:
             column = self.of_unit.draw(self.piece_unit[self.of_row.draw(context, for_row)[0]], for_type)[0]
             return optimum.type[column], context[None], np.ones((1, len(context)), bool)
@@ -120,7 +120,7 @@ class Coupling:
         return optimum.type[drawn], self.piece_row[piece], matched
 
 
-class Dealer(Part):
+class CouplingNetwork(Part):
     """The hypernetwork. Its site has a number for the type, the observed cells, the rows in them, and the solution.
 
     `solved` holds a solution for each fold, and then those of the other end, which a share `mixed` of the units follow.
@@ -128,7 +128,7 @@ class Dealer(Part):
 
     def __init__(self, problem: Problem, programme: Programme, solved: Sequence[Scored], mixed: float) -> None:
         super().__init__()
-        self.mixed, self._last = mixed, list[tuple[Floats, Deal]]()
+        self.mixed, self._last = mixed, list[tuple[Floats, CoupledUnits]]()
         data, reduction = programme.data, programme.reduction
         self.data, self.programme, self.filled, moving = (
             data,
@@ -175,41 +175,43 @@ class Dealer(Part):
         reads |= {parent for parent in graph.parents(name) & moved if (name, parent) in problem.restrictions.slopes}
         return replace(rule, slopes={each: rule.slopes.get(each, (-np.inf, np.inf)) for each in sorted(reads)})
 
-    def forward(self, values: Tensors) -> Deal:
+    def forward(self, values: Tensors) -> CoupledUnits:
         shape = values[self.site].shape[:-1]
-        *chances, for_fold = values[self.site].detach().double().numpy().reshape(-1, 4).T
+        *probabilities, for_fold = values[self.site].detach().double().numpy().reshape(-1, 4).T
         context = (
             self.draw(values).ravel()
             if self.given
-            else self.draw.sampler.draw(np.zeros(len(for_fold), int), chances[1])
+            else self.draw.sampler.draw(np.zeros(len(for_fold), int), probabilities[1])
         )
         located = self.controls(flatten(values, self.controls.names, shape), context)
         # The worlds of one query are run on the same units.
-        key = np.array([*chances, for_fold, context, located])
-        for known, deal in self._last:
-            if deal.shape == shape and np.array_equal(known, key):
-                return deal
+        key = np.array([*probabilities, for_fold, context, located])
+        for known, coupled in self._last:
+            if coupled.shape == shape and np.array_equal(known, key):
+                return coupled
         # A row follows the solution of the fold that was trained on it.
         folds, (for_end, for_fold) = len(self.couplings) // 2, np.divmod(for_fold * 2**12, 1)
         fold = (for_fold < self.data.first_half[context]) * (folds - 1) + folds * (for_end + 0.5 < 2**12 * self.mixed)
         size = len(self.couplings[0].levels), len(fold)
-        deal = Deal(shape, context, fold, np.zeros(len(fold), int), np.zeros(size, int), np.zeros(size, bool))
+        coupled = CoupledUnits(
+            shape, context, fold, np.zeros(len(fold), int), np.zeros(size, int), np.zeros(size, bool)
+        )
         for place, coupling in enumerate(self.couplings):
             if len(at := np.flatnonzero(fold == place)):
-                deal.type[at], deal.rows[:, at], deal.matched[:, at] = coupling(
-                    context[at], located[at], np.array(chances)[:, at]
+                coupled.type[at], coupled.rows[:, at], coupled.matched[:, at] = coupling(
+                    context[at], located[at], np.array(probabilities)[:, at]
                 )
-        self._anchor(deal)
-        self._last = [(key, deal)]
-        return deal
+        self._anchor(coupled)
+        self._last = [(key, coupled)]
+        return coupled
 
-    def _anchor(self, deal: Deal) -> None:
-        """Each response passes through its values in the rows that were dealt, and then through those of the type."""
+    def _anchor(self, coupled: CoupledUnits) -> None:
+        """Each response passes through its values in the rows that were drawn, and then through those of the type."""
         values, types = self.data.values, self.programme.types
         for name, rule in self.rules.items():
-            deal.anchors[name] = [
+            coupled.anchors[name] = [
                 ({each: values[each][rows] for each in rule.slopes}, np.where(matched, values[name][rows], np.nan))
-                for rows, matched in zip(deal.rows, deal.matched, strict=True)
+                for rows, matched in zip(coupled.rows, coupled.matched, strict=True)
             ]
 
         read = {
@@ -218,55 +220,55 @@ class Dealer(Part):
         read |= {each for rule in self.rules.values() for each in rule.slopes}
 
         def run(held: Mapping[str, Any]) -> Values:
-            world = {name: self.filled[name][deal.context] for name in self.given}
-            world |= {name: np.broadcast_to(level, len(deal.type)) for name, level in held.items()}
+            world = {name: self.filled[name][coupled.context] for name in self.given}
+            world |= {name: np.broadcast_to(level, len(coupled.type)) for name, level in held.items()}
             for name in (each for each in self.order if each in read and each not in held):
-                world[name] = self.respond(name, deal, world)
+                world[name] = self.respond(name, coupled, world)
             return world
 
         for outcome, value in zip(types.outcomes, types.values, strict=True):
             if outcome.name in self.rules:
                 world = run({name: evaluate_under(level, run) for name, level in outcome.settings})
                 parents = {each: world[each] for each in self.rules[outcome.name].slopes}
-                deal.anchors[outcome.name].append((parents, value[deal.type]))
+                coupled.anchors[outcome.name].append((parents, value[coupled.type]))
 
     def inputs(self, name: str) -> dict[str, str]:
-        """The key of each value that a response reads. No intervention on an instrument reaches what it does not cause."""
+        """The key of each value that is read. No intervention on an instrument reaches what it does not cause."""
         if name in self.rules:
             return {each: each for each in self.rules[name].slopes}
         causes = self.programme.reduction.graph.ancestors(name)
         return {each: each if each in causes else natural(each) for each in self.instruments.names}
 
-    def respond(self, name: str, deal: Deal, given: Values) -> Floats:
+    def respond(self, name: str, coupled: CoupledUnits, given: Values) -> Floats:
         if name in self.rules:
-            return extend(self.rules[name], deal.anchors[name], given, self.filled[name][deal.first])
-        by_level = self.filled[name][deal.rows]
+            return extend(self.rules[name], coupled.anchors[name], given, self.filled[name][coupled.first])
+        by_level = self.filled[name][coupled.rows]
         if name == self.programme.reduction.treatment:
             for sign, (others, value) in self.chains:
                 for chain in np.unique(others):
                     order = np.flatnonzero(others == chain)[np.argsort(sign * value[others == chain])]
                     by_level[order] = np.maximum.accumulate(by_level[order])
-        place = self.place[deal.fold, self.instruments(given, deal.context)]
+        place = self.place[coupled.fold, self.instruments(given, coupled.context)]
         return by_level[place, np.arange(len(place))]
 
 
 class Response(Part):
-    def __init__(self, dealer: Dealer, name: str) -> None:
+    def __init__(self, network: CouplingNetwork, name: str) -> None:
         super().__init__()
-        self.respond, self.name, self.keys = dealer.respond, name, dealer.inputs(name)
+        self.respond, self.name, self.keys = network.respond, name, network.inputs(name)
         self.reads = tuple(self.keys.values())
 
-    def forward(self, deal: Deal, values: Tensors) -> torch.Tensor:
-        found = flatten(values, self.reads, deal.shape)
+    def forward(self, coupled: CoupledUnits, values: Tensors) -> torch.Tensor:
+        found = flatten(values, self.reads, coupled.shape)
         given = {name: found[key] for name, key in self.keys.items()}
-        return torch.as_tensor(self.respond(self.name, deal, given)).reshape(deal.shape)
+        return torch.as_tensor(self.respond(self.name, coupled, given)).reshape(coupled.shape)
 
 
 def head(
     problem: Problem, programme: Programme, solved: Sequence[Scored], mixed: float
-) -> tuple[Dealer, list[Latent], list[Mechanism]]:
+) -> tuple[CouplingNetwork, list[Latent], list[Mechanism]]:
     """The latent sites and the mechanisms of the variables that the programme speaks for."""
-    dealer = Dealer(problem, programme, solved, mixed)
-    latents = [uniform(dealer.site, 4), *([uniform(dealer.draw.reads[0], 1)] if dealer.given else [])]
-    mechanisms = [Mechanism(name, dealer.draw, Lookup(dealer.filled[name])) for name in dealer.given]
-    return dealer, latents, mechanisms + [Mechanism(name, dealer, Response(dealer, name)) for name in dealer.order]
+    network = CouplingNetwork(problem, programme, solved, mixed)
+    latents = [uniform(network.site, 4), *([uniform(network.draw.reads[0], 1)] if network.given else [])]
+    mechanisms = [Mechanism(name, network.draw, Lookup(network.filled[name])) for name in network.given]
+    return network, latents, mechanisms + [Mechanism(name, network, Response(network, name)) for name in network.order]

@@ -13,13 +13,13 @@ import pandas as pd
 
 from pyrobound.compiler.model import CausalModel
 from pyrobound.graphs.mixed import Graph
+from pyrobound.inference.margins import Cover, Margins
 from pyrobound.report import plots
 from pyrobound.report.posterior import Posterior
 from pyrobound.report.saving import save
 from pyrobound.report.summary import Summary
 from pyrobound.report.verification import Verification
 from pyrobound.solution import ENDS, End, Interval, Status
-from pyrobound.uncertainty.margins import Cover, Margins
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -114,7 +114,7 @@ class Bounds(ABC):
 
     @abstractmethod
     def plot_witness(self, end: End, variable: str | None = None, ax: Axes | None = None) -> Axes:
-        """One variable's law in the data and in a witness, and under the query's interventions in that witness."""
+        """One variable's distribution in the data and in a witness, and there under the query's interventions."""
 
     @abstractmethod
     def plot_progress(self, ax: Axes | None = None) -> Axes:

@@ -15,8 +15,8 @@ from pyrobound.data import Kind
 from pyrobound.graphs.marked import MarkedGraph
 from pyrobound.graphs.mixed import Graph, quoted
 from pyrobound.graphs.text import JOINED_STRINGS, parse, unquoted
+from pyrobound.inference.margins import SCORES
 from pyrobound.solution import End, Status
-from pyrobound.uncertainty.margins import SCORES
 
 FORMAT = 1
 CONTENTS = "result.json"

@@ -19,12 +19,12 @@ from pyrobound.compiler.tabulated import Population, Responses
 from pyrobound.data import Column
 from pyrobound.data.columns import Squash
 from pyrobound.graphs.mixed import Graph
+from pyrobound.inference.margins import Margins
 from pyrobound.report import formats
 from pyrobound.report.bounds import Bounds, Refuted
 from pyrobound.report.summary import Summary
 from pyrobound.report.table import BoundsTable, Sweep
 from pyrobound.solution import End, Interval
-from pyrobound.uncertainty.margins import Margins
 
 # Unpacked. A result takes some kilobytes, and witnesses with fifty continuous variables some tens of megabytes.
 MOST_BYTES, MOST_TEXT = 2**31, 2**26

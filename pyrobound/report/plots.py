@@ -146,15 +146,19 @@ def draw_band(frame: pd.DataFrame, subject: str, level: float | None, ax: Axes |
     return ax
 
 
-def draw_laws(column: Column, values: Floats, weight: Floats, others: Mapping[str, Floats], ax: Axes | None) -> Axes:
+def draw_distributions(
+    column: Column, values: Floats, weight: Floats, others: Mapping[str, Floats], ax: Axes | None
+) -> Axes:
     """Shares side by side for a discrete column, and distribution functions for another."""
     ax, seen = _axes(ax, 4), ~np.isnan(values)
-    laws = {"data": (values[seen], weight[seen])} | {name: (at, np.ones(len(at))) for name, at in others.items()}
-    for place, (name, (drawn, amounts)) in enumerate(laws.items()):
+    distributions = {"data": (values[seen], weight[seen])} | {
+        name: (at, np.ones(len(at))) for name, at in others.items()
+    }
+    for place, (name, (drawn, amounts)) in enumerate(distributions.items()):
         look: dict[str, Any] = {"label": name, "color": f"C{place - 1}" if place else "0.75"}
         if column.discrete:
             shares = np.bincount(column.index(drawn), amounts, len(column.levels)) / amounts.sum()
-            width = 0.8 / len(laws)
+            width = 0.8 / len(distributions)
             ax.bar(np.arange(len(shares)) - 0.4 + width * (place + 0.5), shares, width, **look)
         else:
             ax.ecdf(drawn, amounts, linewidth=1.5 if place else 6, linestyle="--" if place > 1 else "-", **look)

@@ -14,6 +14,9 @@ from pyrobound.assumptions import Assumption
 from pyrobound.compiler.model import CausalModel
 from pyrobound.compiler.tabulated import Population, tabulate, worlds_of
 from pyrobound.data import Data
+from pyrobound.inference.joining import Within
+from pyrobound.inference.margins import Margins
+from pyrobound.inference.noise import Noise, Sampling
 from pyrobound.isolation import isolated
 from pyrobound.problem import Problem
 from pyrobound.query import Mean, Query
@@ -23,9 +26,6 @@ from pyrobound.report.posterior import CHAINS, Posterior, as_tree, predictive_gr
 from pyrobound.report.summary import Summary, list_assumptions, summarise
 from pyrobound.report.verification import Verification, verify
 from pyrobound.solution import EVERYTHING, End, Progress, Solution
-from pyrobound.uncertainty.joining import Within
-from pyrobound.uncertainty.margins import Margins
-from pyrobound.uncertainty.noise import Noise, Sampling
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -151,7 +151,7 @@ class Solved(Bounds):
         with isolated():
             worlds = worlds_of(model, [self._asked], model.draw_latents(PLOTTED_UNITS, self._problem.seed))
         shown = {f"{end} witness{world.title(model)}": world.values[name] for world in worlds if name not in world.held}
-        return plots.draw_laws(data.columns[name], data.values[name], data.weight, shown, ax)
+        return plots.draw_distributions(data.columns[name], data.values[name], data.weight, shown, ax)
 
     def plot_progress(self, ax: Axes | None = None) -> Axes:
         return plots.draw_progress([*self._history, Progress("done", self.outer, True, self.inner)], self.query, ax)

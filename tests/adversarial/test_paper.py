@@ -10,7 +10,7 @@ from pyrobound.adversarial import paper_game
 from pyrobound.adversarial.paper import PaperSearch, Schedule
 from pyrobound.assumptions import Linear
 from pyrobound.compiler.neural import compile_neural
-from pyrobound.posing import Source
+from pyrobound.construction import Source
 from pyrobound.query.shorthands import ace
 
 BOW = "x -> y; x <-> y"

@@ -83,7 +83,7 @@ def test_an_adjusted_effect_in_a_case_control_table_spans_every_prevalence():
     assert_brackets(selected(counts, share, f"c -> {{x y}}; {CASE_CONTROL}", "cxy"), (effects.min(), effects.max()))
 
 
-def test_selection_on_a_mediator_and_the_outcome_holds_every_law_of_the_two():
+def test_selection_on_a_mediator_and_the_outcome_holds_every_distribution_of_the_two():
     counts, share = np.array([[[58, 1], [1008, 3260]], [[39, 2], [1065, 4567]]]), 0.19
     unrecorded = np.random.default_rng(0).dirichlet([0.1] * 4, 50_000).T.reshape(2, 2, -1)
     cells = share * counts[..., None] / counts.sum() + (1 - share) * (counts / counts.sum(0))[..., None] * unrecorded

@@ -49,7 +49,7 @@ def test_an_identified_effect_on_a_table_is_exact(text):
 
 
 @pytest.mark.parametrize("seed", range(60))
-def test_on_the_exact_law_of_a_random_graph_the_truth_is_inside_and_a_point_where_identified(seed):
+def test_on_the_exact_distribution_of_a_random_graph_the_truth_is_inside_and_a_point_where_identified(seed):
     rng, pairs = np.random.default_rng(seed), list(itertools.combinations("abxcdy", 2))
     edges, links = ([pair for pair in pairs if rng.random() < chance] for chance in (0.45, 0.25))
     graph = pb.Graph("abxcdy", [*edges, ("x", "d"), ("d", "y")], links).project()

@@ -45,7 +45,7 @@ def test_textbook_graphs_have_their_known_constraints(graph, expected):
     assert list(map(str, constraints(graph))) == expected
 
 
-def test_every_constraint_holds_in_a_random_model_and_no_equality_holds_in_a_random_law():
+def test_every_constraint_holds_in_a_random_model_and_no_equality_holds_in_a_random_distribution():
     rng, kinds = np.random.default_rng(0), []
     for _ in range(250):
         graph = random_diagram(rng, 6, 0.55, 0.2)

@@ -302,7 +302,7 @@ def test_finite_supports_are_reported():
     assert check(model, "z -> x -> y").supports == {"z": (0, 1, 2), "x": (0, 1, 2, 3, 4)}
 
 
-def test_the_number_of_levels_may_enter_a_law():
+def test_the_number_of_levels_may_enter_a_distribution():
     def model(z):
         levels = int(z.max()) + 1
         pyro.sample("z", dist.Categorical(torch.ones(levels) / levels), obs=z)
@@ -342,7 +342,7 @@ def test_potential_outcomes_are_hidden_sites_and_not_rows(plate):
     check(pyro.plate("rows", plate)(model) if plate else model, "{y0 y1} [latent]; {y0 y1} -> {x y}; x -> y")
 
 
-def test_laws_and_transforms_that_are_built_once_tie_no_sites_together():
+def test_distributions_and_transforms_that_are_built_once_tie_no_sites_together():
     coin, squash = dist.Bernoulli(logits=0.0), dist.transforms.ExpTransform(cache_size=1)
 
     def model():
@@ -383,7 +383,7 @@ def test_a_vague_prior_may_give_invalid_probabilities():
 
 
 @pytest.mark.parametrize("join", [torch.stack, lambda pair, dim: torch.cat([each[:, None] for each in pair], dim)])
-def test_a_joint_law_keeps_the_edge_between_its_columns(join):
+def test_a_joint_distribution_keeps_the_edge_between_its_columns(join):
     def model(a, b, y):
         law = dist.MultivariateNormal(torch.stack([a, 2 * b], -1), torch.eye(2))
         pyro.sample("both", law, obs=join([b, y], -1).double())

@@ -269,7 +269,7 @@ def test_a_tensor_that_is_recorded_as_a_site_afterwards_keeps_its_edge():
     assert graph_of(model) == parse("z -> x -> y; z -> y")
 
 
-def test_a_law_that_reads_a_variable_through_a_closure_keeps_its_edge():
+def test_a_distribution_that_reads_a_variable_through_a_closure_keeps_its_edge():
     class Shifted(dist.TorchDistribution):
         arg_constraints = {}  # noqa: RUF012
 
@@ -394,7 +394,7 @@ def test_two_raw_coins_are_tried_in_all_four_ways():
 
 
 @pytest.mark.parametrize("wrap", [lambda model: model, pyro.plate("units", 9)], ids=["unit", "plate"])
-def test_a_laws_cached_property_keeps_its_edge(wrap):
+def test_a_distributions_cached_property_keeps_its_edge(wrap):
     def model():
         law = dist.Bernoulli(logits=pyro.sample("z", dist.Normal(0.0, 1.0)))
         pyro.sample("x", law)

@@ -11,7 +11,7 @@ from scipy.special import expit
 from truth import BOW, INSTRUMENT, balke_pearl, coin, ends, instrument_counts, manski, table, trial
 
 import pyrobound as pb
-from pyrobound.estimated import chain
+from pyrobound.estimated import g_computation
 
 ACE = pb.ace("x", "y", 1, 0)
 bound = functools.partial(pb.bound, engine="adversarial")
@@ -106,7 +106,7 @@ def test_an_infinite_range_gives_an_infinite_end_only_where_an_outcome_is_unseen
     assert -1 < result.lower < 1
 
 
-def test_a_fitted_law_after_a_confounded_mediator_limits_the_outcome():
+def test_a_fitted_distribution_after_a_confounded_mediator_limits_the_outcome():
     rng = np.random.default_rng(0)
     hidden, *noise = rng.normal(size=(3, 8000))
     x = coin(rng, expit(hidden))
@@ -173,7 +173,7 @@ def test_a_witness_that_fails_its_audit_widens_the_answer_in_proportion(monkeypa
     x, (c, m, y) = rng.integers(2, size=500), rng.normal(size=(3, 500))
     data, graph = pd.DataFrame({"c": c, "x": x, "m": x + m, "y": x + m + y}), "{c x} -> m -> y"
     before = bound(graph, data, ACE)
-    monkeypatch.setattr(chain, "distance", lambda *_: misfit)
+    monkeypatch.setattr(g_computation, "distance", lambda *_: misfit)
     after = bound(graph, data, ACE)
     assert after.status == "searched"
     assert np.subtract(ends(after), ends(before)) == pytest.approx(np.array([-1, 1]) * misfit * data.y.std(ddof=0))

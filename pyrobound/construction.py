@@ -1,0 +1,272 @@
+"""From the user's arguments to a problem. The model and the data are read once, however many queries follow."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
+import pandas as pd
+
+from pyrobound.assumptions import Assumption, Compared, Mismeasured, Restrictions, Selected, restrictions_of
+from pyrobound.data import Data, Kind, Sample, Study, read_studies
+from pyrobound.encoding import Encoder, rename_mean, require_order, resolve, same_value
+from pyrobound.graphs.mixed import Graph
+from pyrobound.isolation import check_device
+from pyrobound.model import Reading, read
+from pyrobound.nuisance.folds import FOLDS, CrossFitting, Learners
+from pyrobound.problem import Problem
+from pyrobound.query import Comparison, Mean, Query, Var, summands
+from pyrobound.query.limits import refuse_intricate
+
+Sharing = Literal["cause", "component"]
+Claim = Assumption | Comparison
+Claims = Iterable[Claim] | Claim
+Inputs = Mapping[str, Hashable | Sequence[Hashable]]
+Frames: TypeAlias = pd.DataFrame | Study | Sequence[Study]
+
+
+def claims_in(assume: Claims) -> list[Claim]:
+    claims = [assume] if isinstance(assume, Assumption | Comparison | str | Query) else list(assume)
+    for entry in claims:
+        if not isinstance(entry, Assumption | Comparison):
+            raise TypeError(f"assume= holds {entry!r}. It takes assumptions, such as Range('y', 0, 1) or Linear('y').")
+    return claims
+
+
+@dataclass(frozen=True, eq=False)
+class Read:
+    """A model and data, as read under what the assumptions say of the records."""
+
+    reading: Reading
+    graph: Graph
+    data: Data
+    samples: tuple[Sample, ...]
+
+
+@dataclass(frozen=True, eq=False)
+class Source:
+    """A model and its data. `pyrobound.bound` documents the fields."""
+
+    model: Any
+    data: Frames
+    counts: str | None = None
+    weights: str | None = None
+    cluster: str | None = None
+    kinds: Mapping[str, Kind] | None = None
+    confounded: Iterable[Iterable[str]] | None = None
+    hidden: Iterable[str] = ()
+    inputs: Inputs | None = None
+    model_kwargs: Mapping[str, Any] | None = None
+    sharing: Sharing = "cause"
+    seed: int = 0
+    device: str = "cpu"
+    learners: Any = None
+    folds: int = FOLDS
+    repeats: int | None = None
+    _reads: dict[Hashable, Read] = field(default_factory=dict, init=False)
+    # A copy with another graph on the same nodes shares these.
+    _tables: dict[Hashable, tuple[Data, tuple[Sample, ...]]] = field(default_factory=dict, repr=False)
+
+    def __post_init__(self) -> None:
+        # The model is read more than once, and a generator would be empty the second time.
+        for name in ("confounded", "hidden"):
+            object.__setattr__(self, name, _replayable(getattr(self, name)))
+
+    def pose(self, query: Query, assume: Claims = ()) -> Problem:
+        """Check the inputs against one another."""
+        problem = self.draft(query, assume)
+        check_assumptions(problem)
+        return problem
+
+    def draft(self, query: Query, assume: Claims = ()) -> Problem:
+        """The same, but for whether the assumptions suit the graph."""
+        if not isinstance(query, Query):
+            raise TypeError(f"The query is a {type(query).__name__}. Pass one such as ace('x', 'y') or E(Var('y')).")
+        claims = claims_in(assume)
+        for asked in [query, *(each for claim in claims if isinstance(claim, Comparison) for each in claim.excesses)]:
+            refuse_intricate(asked)
+        found, stated, refuted = self.restricted(claims)
+        restrictions = restrictions_of(stated)
+        encode = Encoder(found.reading, found.graph, found.data, restrictions)
+        compared = [
+            Compared(each, tuple(map(encode, each.excesses))) for each in claims if isinstance(each, Comparison)
+        ]
+        kept = {name for name in restrictions.kept if len(found.data.columns[name].levels) != 2}
+        problem = Problem(
+            # A result that does not need the user's function does not hold on to it.
+            found.reading if restrictions.kept else replace(found.reading, program=None),
+            found.graph,
+            found.data,
+            found.samples,
+            query.with_means(functools.partial(rename_mean, found.reading)),
+            encode(query),
+            (*stated, *compared),
+            restrictions.linear | restrictions.additive | kept,
+            self.fitting,
+            refuted,
+            check_device(self.device),
+        )
+        _check_query(problem)
+        return problem
+
+    def restricted(self, claims: Sequence[Claim]) -> tuple[Read, list[Assumption], str]:
+        """What was read, the assumptions under their columns' names, and any range that the data contradict."""
+        found = self._read(claims, {})
+        stated = [
+            each.renamed(functools.partial(resolve, found.reading, where=repr(each)))
+            for each in claims
+            if isinstance(each, Assumption)
+        ]
+        restrictions = restrictions_of(stated)
+        sloped = [name for edge in restrictions.slopes for name in edge]
+        for name in (*restrictions.ranges, *restrictions.linear, *restrictions.additive, *sloped):
+            require_order(found.data.columns[name])
+        outside, refuted = _outside_ranges(found.data, restrictions)
+        return self._read(claims, outside), stated, refuted
+
+    @functools.cached_property
+    def fitting(self) -> CrossFitting:
+        learners = None if self.learners is None else Learners.read(self.learners)
+        return CrossFitting(self.seed, self.folds, self.repeats, learners)
+
+    @functools.cached_property
+    def studies(self) -> list[Study]:
+        options: dict[str, Any] = {"counts": self.counts, "weights": self.weights, "cluster": self.cluster}
+        listed = [self.data] if isinstance(self.data, Study) else self.data
+        if not isinstance(listed, list | tuple):
+            return [Study(listed, **options)]
+        if not listed or not all(isinstance(study, Study) for study in listed):
+            raise TypeError("The data must be a pandas DataFrame, or a list of one or more Study(frame).")
+        if given := [name for name, column in options.items() if column is not None]:
+            raise ValueError(f"With studies, {given[0]}= belongs to each: Study(frame, {given[0]}=...).")
+        return list(listed)
+
+    def reading(self, studies: Sequence[Study]) -> Reading:
+        frames = [study.frame for study in studies]
+        options = {name: getattr(self, name) for name in ("inputs", "model_kwargs", "confounded", "hidden")}
+        return read(self.model, pd.concat(frames) if len(frames) > 1 else frames[0], **options)
+
+    def _read(self, claims: Sequence[Claim], clipped: Mapping[str, tuple[float, float]]) -> Read:
+        proxies = {each.variable: each.proxy for each in claims if isinstance(each, Mismeasured) and each.proxy}
+        flags = [each.variable for each in claims if isinstance(each, Selected) and each.variable]
+        key = (*proxies.items(), *flags, *clipped.items())
+        if key in self._reads:
+            return self._reads[key]
+        if self.sharing not in ("cause", "component"):
+            raise ValueError(f"sharing={self.sharing!r} is unknown. Choose 'cause' or 'component'.")
+        if len(self.studies) > 1 and any(isinstance(each, Selected) for each in claims):
+            raise ValueError("Selected describes one sample, and there are several studies. Pass only that one.")
+        studies = _with_records(self.studies, proxies, flags)
+        reading = _with_recorded_nodes(self.reading(studies), proxies, flags)
+
+        def prepared(study: Study) -> Study:
+            frame = study.frame.rename(columns=str)
+            inside = {name: frame[name].astype(float).clip(*ends) for name, ends in clipped.items() if name in frame}
+            assigned = [resolve(reading, name, "randomized=") for name in study.assigned]
+            return replace(study, frame=frame.assign(**inside) if inside else frame, randomized=assigned)
+
+        kinds = {resolve(reading, name, "kinds="): kind for name, kind in (self.kinds or {}).items()}
+        supports = {**reading.supports, **dict.fromkeys(flags, (0, 1))}
+        if key not in self._tables:
+            ready = list(map(prepared, studies))
+            self._tables[key] = read_studies(ready, reading.graph.observed, kinds, supports, self.seed)
+        data, samples = self._tables[key]
+        graph = reading.graph.project() if self.sharing == "cause" else reading.graph.with_merged_causes()
+        return self._reads.setdefault(key, Read(reading, graph, data, samples))
+
+
+def _replayable(value: Any) -> Any:
+    return [_replayable(each) for each in value] if isinstance(value, Iterator | list) else value
+
+
+def _with_records(studies: Sequence[Study], proxies: Mapping[str, str], flags: Sequence[str]) -> Sequence[Study]:
+    """The studies, with each proxy copied under its variable's name, and a column of ones for selection."""
+    for variable, proxy in proxies.items():
+        if not any(proxy in study.frame for study in studies):
+            raise ValueError(f"Mismeasured({variable!r}) names the proxy {proxy!r}, which is not a column. Name one.")
+        if any(variable in study.frame for study in studies):
+            raise ValueError(f"{variable!r} has both a column and the proxy {proxy!r}. Drop the column, or proxy=.")
+    for name in flags:
+        if any(name in study.frame and not (study.frame[name] == 1).all() for study in studies):
+            raise ValueError(
+                f"Selected({name!r}) says that every row has {name} = 1, and some do not. If the rows that were not "
+                "selected are in the frame, leave their unknown values missing, and drop Selected."
+            )
+    if not (proxies or flags):
+        return studies
+
+    def added(frame: pd.DataFrame) -> dict[str, Any]:
+        return {name: frame[proxy] for name, proxy in proxies.items() if proxy in frame} | dict.fromkeys(flags, 1)
+
+    return [replace(study, frame=study.frame.assign(**added(study.frame))) for study in studies]
+
+
+def _with_recorded_nodes(reading: Reading, proxies: Mapping[str, str], flags: Sequence[str]) -> Reading:
+    """A variable takes its proxy's place among the observed nodes."""
+    graph = reading.graph
+    if not (proxies or flags):
+        return reading
+    for name in {*proxies, *flags} - set(graph.nodes):
+        raise ValueError(f"An assumption names {name!r}, which is not in the model. Add it, with its edges.")
+    hidden = {*graph.hidden, *(set(proxies.values()) & set(graph.nodes))} - {*proxies, *flags}
+    return replace(reading, graph=Graph(graph.nodes, graph.edges, graph.bidirected, hidden, graph.parameters))
+
+
+def _check_query(problem: Problem) -> None:
+    if isinstance(problem.encoded, Mean):
+        parts = [(weight, repr(part)) for weight, part in summands(problem.encoded.expression) if isinstance(part, Var)]
+        if len(parts) == 2 and parts[0] == (-parts[1][0], parts[1][1]):
+            raise ValueError(f"The treated and control levels are the same in {problem.query}. Give two that differ.")
+    for outcome in problem.outcomes:
+        low, high = problem.range(outcome)
+        if low == high:
+            raise ValueError(
+                f"The outcome {outcome!r} is {low:g} in every row, so the data do not show what else it can be. "
+                f"Declare that, as in assume=[Range({outcome!r}, 0, 1)]."
+            )
+
+
+def check_assumptions(problem: Problem) -> None:
+    graph, restrictions = problem.graph, problem.restrictions
+    for variable, parent in restrictions.slopes:
+        if parent not in graph.parents(variable):
+            raise ValueError(
+                f"An assumption says how {variable!r} moves with {parent!r}, which is not one of its parents "
+                f"{sorted(graph.parents(variable))}. The variable comes first, as in Monotone('outcome', 'treatment')."
+            )
+    for name in restrictions.gammas:
+        if len(problem.data.columns[name].levels) != 2:
+            raise ValueError(
+                f"Sensitivity needs a binary treatment, and {name!r} is {problem.data.columns[name].describe()}."
+            )
+        rest = graph.subgraph(set(graph.observed) - {name})
+        if not graph.component(name) & rest.ancestors(*set(problem.outcomes) - {name}):
+            raise ValueError(
+                f"No hidden cause of {name!r} bears on the query, so Sensitivity({name!r}) has nothing to limit. "
+                f"Add one, as in confounded=[{(name, problem.outcomes[0])!r}]."
+            )
+    for name in restrictions.kept if problem.reading.program is None else ():
+        raise ValueError(f"Keep({name!r}) needs a Pyro model, whose mechanism it keeps. A graph has none.")
+
+
+def _outside_ranges(data: Data, restrictions: Restrictions) -> tuple[dict[str, tuple[float, float]], str]:
+    """The declared ranges that the data leave, and what to say if that is by more than rounding."""
+    outside, refuted = {}, ""
+    for name, (low, high) in restrictions.ranges.items():
+        values = data.values[name]
+        beyond = (values < low) | (values > high)
+        if beyond.any():
+            outside[name] = (low, high)
+        for end in filter(math.isfinite, (low, high)):
+            beyond &= ~same_value(values, end)
+        if beyond.any():
+            refuted = (
+                f"Range({name!r}, {low:g}, {high:g}): {data.weight[beyond].sum():.2%} of the data lie outside it, "
+                f"as {name} runs from {np.nanmin(values):.6g} to {np.nanmax(values):.6g}. Widen the range or check "
+                "the units"
+            )
+    return outside, refuted

@@ -1,0 +1,148 @@
+"""Several valid answers to one question, as one: each end comes from the answer that is tightest there."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from pyrobound.assumptions import Assumption
+from pyrobound.compiler.calibration import Calibrated
+from pyrobound.data import Data
+from pyrobound.inference.joining import Tightest, Widest
+from pyrobound.inference.noise import Sampling
+from pyrobound.problem import Problem
+from pyrobound.solution import ENDS, EVERYTHING, SIGNS, End, Interval, Solution, Status, witness_from
+
+# From the strongest claim to the weakest.
+STATUSES: list[Status] = ["sharp", "certified", "estimated", "searched", "unconverged"]
+# An end must be tighter by this share of the query's spread to displace one that uses more.
+TIE = 2e-5
+# Two answers whose ends cross by no more than this many rough standard errors are taken to touch.
+TOUCHING_ERRORS = 12
+
+
+@dataclass(frozen=True, eq=False)
+class Found:
+    """An answer, and the relaxation of the problem that it is for."""
+
+    relaxation: Problem
+    solution: Solution
+
+    def ignored(self, problem: Problem) -> list[Assumption]:
+        """The assumptions that bear on the query, and that the relaxation does without."""
+        dropped = (
+            each
+            for each in problem.assumptions
+            if each not in self.relaxation.assumptions or repr(each) in self.solution.unused
+        )
+        return [each for each in dropped if each.bears_on(problem.relevant, problem.treatments, problem.moved)]
+
+    def rows(self, problem: Problem, end: End) -> Data | None:
+        """Those that a witness reproduces, if they are not the problem's."""
+        return self.solution.rows.get(end) or (
+            self.relaxation.data if self.relaxation.samples != problem.samples else None
+        )
+
+    def partial(self, problem: Problem) -> bool:
+        return (
+            bool(self.ignored(problem))
+            or self.relaxation.graph != problem.graph
+            or self.relaxation.samples != problem.samples
+        )
+
+
+def _rank(solution: Solution) -> int:
+    """An answer that rests on the graph says more than one that only happens to be as narrow."""
+    return ["sharp", "estimated", "searched", "certified", "unconverged"].index(solution.status)
+
+
+def weakest(*solutions: Solution, point: bool) -> Status:
+    status = max((each.status for each in solutions), key=STATUSES.index)
+    return "searched" if status == "estimated" and not point else status
+
+
+def intersect(intervals: Sequence[Interval]) -> Interval:
+    return Interval(max(each.lower for each in intervals), min(each.upper for each in intervals))
+
+
+def all_prove(solutions: Sequence[Solution]) -> Interval:
+    return intersect([each.proves() for each in solutions]).hull()
+
+
+def tightest(solutions: Sequence[Solution]) -> Sampling:
+    return solutions[0].sampling if len(solutions) == 1 else Tightest([(at.answer, at.sampling) for at in solutions])
+
+
+def _within(found: Found, proven: Sequence[Interval], touching: float) -> Found:
+    """An estimate that noise has taken just past a proven bound is put back on it."""
+    solution, (lower, upper) = found.solution, intersect([EVERYTHING, *proven])
+    value = min(max(solution.answer.lower, lower), upper)
+    if solution.status != "estimated" or lower > upper or not 0 < abs(value - solution.answer.lower) <= touching:
+        return found
+    point = Interval(value, value)
+    witness = Calibrated(solution.witness, found.relaxation.encoded, point, found.relaxation.seed)
+    return replace(found, solution=replace(solution, answer=point, inner=point, witness=witness))
+
+
+def intersection_bounds(problem: Problem, found: Sequence[Found]) -> Solution:
+    if refuted := [each for each in found if each.solution.refuted]:
+        found = refuted[:1]
+    spread = problem.spread
+    touching = TOUCHING_ERRORS * spread / math.sqrt(min(each.data.size for each in problem.samples))
+    found = [_within(each, [at.solution.answer for at in found if at.solution.proven], touching) for each in found]
+
+    def best(end: End) -> Found:
+        reach = [SIGNS[end] * getattr(each.solution.answer, end) for each in found]
+        tied = [each for each, far in zip(found, reach, strict=True) if far <= min(reach) + TIE * spread]
+        return min(tied, key=lambda each: (len(each.ignored(problem)), each.partial(problem), _rank(each.solution)))
+
+    chosen = {end: best(end) for end in ENDS}
+    lower, upper = (chosen[end].solution for end in ENDS)
+    answer, used = Interval(lower.answer.lower, upper.answer.upper), list(dict.fromkeys(chosen.values()))
+    notes = [note for each in used for note in each.solution.notes]
+    sampling = tightest([each.solution for each in found])
+    if answer.lower > answer.upper + touching:
+        notes.append(
+            f"Some of the assumptions or studies give {lower.answer}, and others give {upper.answer}. They "
+            "disagree, so the answer spans both."
+        )
+        sampling = Widest([lower.sampling, upper.sampling])
+        answer, chosen = lower.answer.hull(upper.answer), {"lower": chosen["upper"], "upper": chosen["lower"]}
+    inner = Interval(*(getattr(chosen[end].solution.inner, end) for end in ENDS))
+    sides = ENDS if inner.lower <= inner.upper else ENDS[::-1]
+    answer, source = answer.hull(inner), dict(zip(ENDS, sides, strict=True))
+    point = answer.upper - answer.lower <= TIE * spread
+    status = weakest(lower, upper, point=point)
+    if status == "sharp" and not point and any(each.partial(problem) for each in used):
+        status = "certified"
+    outer = intersect([each.solution.outer for each in found]).hull(answer)
+    return replace(
+        max(lower, upper, key=lambda each: STATUSES.index(each.status)),
+        answer=answer,
+        inner=inner.hull(),
+        outer=answer if outer.holds(answer) and answer.holds(outer, TIE * spread) else outer,
+        status=status,
+        witness=functools.partial(witness_from, {end: (chosen[at].solution, at) for end, at in source.items()}),
+        identified=any(each.solution.identified for each in found),
+        sampling=sampling,
+        recheck=functools.partial(all_prove, [each.solution for each in found]),
+        solver_trusted=any(each.solution.solver_trusted for each in found),
+        relied_on=tuple(dict.fromkeys([*lower.relied_on, *upper.relied_on])),
+        ranges_used=tuple(dict.fromkeys([*lower.ranges_used, *upper.ranges_used])),
+        notes=tuple(dict.fromkeys([*notes, *_left_out(problem, used)])),
+        rows={end: rows for end in ENDS if (rows := chosen[source[end]].rows(problem, source[end]))},
+        scores=None,
+    )
+
+
+def _left_out(problem: Problem, used: Sequence[Found]) -> list[str]:
+    notes = []
+    for end, each in zip(ENDS, used, strict=False):
+        subject = f"The {end} end and its witness do" if len(used) > 1 else "The bounds and their witnesses do"
+        hidden = sorted(set(problem.graph.observed) - set(each.relaxation.graph.observed))
+        parts = [*map(repr, each.ignored(problem)), *(f"the column {name}" for name in hidden)]
+        parts += ["the other studies"] * (len(each.relaxation.samples) < len(problem.samples))
+        notes += [f"{subject} without {', '.join(parts)}. The sharp bounds may be narrower."] * bool(parts)
+    return notes

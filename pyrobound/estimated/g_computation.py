@@ -1,0 +1,317 @@
+"""A query that the data identify one equation at a time: run the fitted equations forward from the data's rows."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import Callable, Generator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pyrobound.compiler.calibration import Calibrated
+from pyrobound.compiler.fitted import Draw, Lookup, factor_kernel, kernel_mechanism, uniform
+from pyrobound.compiler.model import CausalModel, Mechanism, Part, draw_units, natural
+from pyrobound.data import Floats, Ints
+from pyrobound.estimated.adjustment import Adjustment
+from pyrobound.fitting.bias import too_faint_to_learn
+from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
+from pyrobound.fitting.influence import Run
+from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel
+from pyrobound.fitting.overlap import NEAR_VIOLATION, overlap_note, trusted_grade
+from pyrobound.fitting.regressions import MeanAndResidual
+from pyrobound.graphs.factors import Factor, causal_order, factorise, last_factor
+from pyrobound.graphs.mixed import unused_name
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.noise import Around
+from pyrobound.manski.search import widest
+from pyrobound.nuisance.means import fills_table
+from pyrobound.problem import Problem
+from pyrobound.query import Var, evaluate, variables
+from pyrobound.query.expressions import as_observed, bent, factors, monomials, product
+from pyrobound.query.worlds import Copy, Worlds
+from pyrobound.solution import End, Interval, Solution, Unsuitable, Work, grade
+
+Kernels = Mapping[str, Kernel]
+
+
+@dataclass(frozen=True, eq=False)
+class Term:
+    weight: float
+    part: Any
+    worlds: Worlds
+    moved: tuple[Copy, ...]  # the copies that need an equation, causes first
+    sources: Mapping[Copy, Mapping[str, Copy]]  # what each of their factors is given
+    function: Any = None  # of the last copy alone; it is fitted as an outcome, and `part` holds the other factors
+
+    @property
+    def whole(self) -> Any:
+        return self.part if self.function is None else self.part * self.function
+
+    def fitted(self, copy: Copy) -> str:
+        """The name of what is fitted for this copy."""
+        return (
+            repr(as_observed(self.function)) if self.function is not None and copy is self.moved[-1] else copy.variable
+        )
+
+    def payoff(self, branches: Branches) -> Floats:
+        paid = self.weight * evaluate(self.part, lambda each: branches.values[_key(self.worlds.of(each))])
+        return paid if self.function is None else paid * branches.values[_key(self.moved[-1])]
+
+
+class GComputation:
+    """Raises `Unsuitable` unless each equation that the query runs can be read off the data, or is in `known`."""
+
+    def __init__(self, problem: Problem, known: frozenset[str] = frozenset()) -> None:
+        self.problem, self.known, self.factors = problem, known, dict[str, Factor]()
+        self._runs: dict[Term, tuple[Kernels, tuple[Run, Ints]]] = {}  # under the kernels that were last used
+        self.order = causal_order(problem.graph, list(problem.data.columns))
+        if not problem.plain or problem.data.incomplete & problem.relevant:
+            raise Unsuitable("some rows are missing values, wrong or unrecorded")
+        self.terms = [self._term(weight, part) for weight, part in monomials(problem.expression)]
+
+    def _term(self, weight: float, part: Any) -> Term:
+        graph, worlds = self.problem.graph, Worlds(self.problem.graph, part)
+        moved = [copy for copy in worlds.copies if copy.level is None and not copy.natural]
+        moved.sort(key=lambda copy: self.order.index(copy.variable))
+        names = frozenset(copy.variable for copy in moved)
+        if len(names) < len(moved):
+            raise Unsuitable("it needs the joint distribution of two potential outcomes of one variable")
+        if any(not worlds.of(each).natural for copy in worlds.copies for each in variables(copy.level)):
+            raise Unsuitable("a variable is set to a function of potential outcomes")
+        seen = {copy.variable for copy in worlds.copies if copy.natural}
+        if graph.descendants(*names) & seen:
+            raise Unsuitable("it reads a variable both as it is and as an intervention leaves it")
+        term = Term(weight, part, worlds, tuple(moved), {copy: self._sources(copy, moved, worlds) for copy in moved})
+        if not moved or self.known or self._is_mean(term, last := moved[-1]):
+            return term
+        inside = [each for each in factors(part) if last in map(worlds.of, variables(each))]
+        alone = all(worlds.of(each) is last for each in variables(product(inside)))
+        if not alone or fills_table(self.problem.data, list(self.factors[last.variable].given)):
+            return term
+        rest = [each for each in factors(part) if not any(each is other for other in inside)]
+        return replace(term, part=product(rest), function=product(inside))
+
+    def _sources(self, copy: Copy, moved: list[Copy], worlds: Worlds) -> dict[str, Copy]:
+        """A factor is the same under an intervention if all its c-component's equations see one value of each input."""
+        graph, name, place = self.problem.graph, copy.variable, moved.index(copy)
+        earlier = self.problem.relevant - graph.descendants(*(each.variable for each in moved[place:]))
+        factor, run = last_factor(graph.subgraph(earlier | {name}), name), {each.variable: each for each in moved}
+        confounded = Unsuitable(f"the equation of {name} is confounded with what the query sets or reads")
+        if name in self.known:
+            shared = graph.descendants(*(other for each in graph.causes.values() if name in each for other in each))
+            if graph.component(name) & run.keys() != {name} or any(
+                at.natural and at.variable in shared for at in worlds.copies
+            ):
+                raise confounded
+            self.factors[name] = factor
+            return dict(copy.inputs)
+        members = [run.get(member) or worlds.of(Var(member)) for member in sorted(factor.members)]
+        pairs = {(each.variable, each) for member in members for each in (member, *member.inputs.values())}
+        sources = dict(pairs | set(copy.inputs.items()))
+        clash = len(sources) < len(pairs | set(copy.inputs.items())) or self.factors.setdefault(name, factor) != factor
+        # Setting a member would cut this factor off from it in a witness.
+        cut = (
+            dict(each.settings)
+            for each in self.problem.encoded.variables(nested=True)
+            if name in graph.ancestors(each.name)
+        )
+        clash |= any(name not in held and factor.members & run.keys() & held.keys() for held in cut)
+        if clash or any(each.natural and each.variable in graph.descendants(*run) for each in sources.values()):
+            raise confounded
+        return sources
+
+    def _is_mean(self, term: Term, copy: Copy) -> bool:
+        return copy is term.moved[-1] and copy.variable not in bent(term.part, {copy.variable})
+
+    @property
+    def tabular(self) -> bool:
+        """Whether every equation is a table, so that nothing is fitted."""
+        return all(fills_table(self.problem.data, list(each.given)) for each in self.factors.values())
+
+    def fit(self) -> Generator[str, None, dict[str, Kernel]]:
+        kernels = {}
+        for term in self.terms:
+            for copy in (each for each in term.moved if each.variable not in self.known):
+                if term.fitted(copy) not in kernels:
+                    yield f"fitting {term.fitted(copy)}"
+                    function = term.function if copy is term.moved[-1] else None
+                    kernels[term.fitted(copy)] = self._kernel(copy.variable, function)
+        return kernels
+
+    def _kernel(self, name: str, function: Any = None) -> Kernel:
+        """The distribution of a variable, or the mean of a function of it."""
+        problem, data, fitted = self.problem, self.problem.data, name
+        uses = [(term, copy) for term in self.terms for copy in term.moved if copy.variable == name]
+        changed = {other for term, copy in uses for other, source in term.sources[copy].items() if not source.natural}
+        given = self.factors[name].given
+        mean = all(self._is_mean(term, copy) and term.fitted(copy) == name for term, copy in uses)
+        keys = {other: natural(other) for other in given - problem.graph.parents(name) - changed}
+        if function is not None:
+            fitted, values = unused_name(repr(as_observed(function)), data.columns), data.values[name]
+            data, mean = (
+                data.once(fitted, lambda: problem.data.with_column(fitted, evaluate(function, lambda _: values))),
+                True,
+            )
+        return fit_kernel(data, fitted, given, problem.fitting, moved=changed, keys=keys, mean_matters=mean)
+
+    def value(self, kernels: Kernels) -> tuple[float, Interval, bool]:
+        """The fitted value, what it can be where the data do not vouch for the fit, and whether nothing was sampled."""
+        value, ends, exact = zip(*(self._value(term, kernels) for term in self.terms), strict=True)
+        return float(sum(value)), Interval(*np.sum(ends, axis=0).tolist()), all(exact)
+
+    def _run(self, term: Term, kernels: Kernels) -> tuple[Run, Ints]:
+        """The term's chain, from each distinct start among the rows; and each row's start."""
+        if term not in self._runs or self._runs[term][0] is not kernels:
+            self._runs[term] = kernels, self._start(term, kernels)
+        return self._runs[term][1]
+
+    def _start(self, term: Term, kernels: Kernels) -> tuple[Run, Ints]:
+        data, worlds = self.problem.data, term.worlds
+        chain = [
+            replace(
+                kernels[term.fitted(copy)],
+                variable=_key(copy),
+                reads={name: _key(source) for name, source in term.sources[copy].items()},
+            )
+            for copy in term.moved
+        ]
+        first, cell = data.cells(copy.variable for copy in worlds.copies if copy.natural)
+        values = {_key(copy): data.values[copy.variable][first] for copy in worlds.copies if copy.natural}
+        for copy in worlds.copies:
+            if copy.level is not None:
+                level = evaluate(copy.level, lambda each: values[_key(worlds.of(each))])
+                values[_key(copy)] = np.broadcast_to(level, len(first))
+        mean_last, weight = bool(chain) and self._is_mean(term, term.moved[-1]), np.bincount(cell, data.weight)
+        return Run(chain, values, np.arange(len(first)), weight[:, None], self.problem.seed, mean_last), cell
+
+    def _value(self, term: Term, kernels: Kernels) -> tuple[float, tuple[float, float], bool]:
+        run, _ = self._run(term, kernels)
+        branches = run.stages[-1]
+        weight = branches.weight * run.weight[branches.start, 0]
+        low, high = weight @ self._payoffs(term, trusted_grade(weight @ (branches.doubt == NEAR_VIOLATION)), branches)
+        return float(np.sum(weight * term.payoff(branches))), (float(low), float(high)), branches.exact
+
+    def _payoffs(self, term: Term, trusted: int, branches: Branches) -> Floats:
+        """The least and the most that each branch pays, a column each."""
+        ends = np.array(self.problem.span(term.weight * term.whole))
+        return np.where(branches.doubt[:, None] > trusted, ends, np.reshape(term.payoff(branches), (-1, 1)))
+
+    def errors(self, kernels: Kernels) -> list[InfluenceFunction]:
+        found, confounders = [InfluenceFunction(), InfluenceFunction()], self._confounders(kernels)
+        for term in self.terms:
+            run, cell = self._run(term, kernels)
+            branches = run.stages[-1]
+            trusted = trusted_grade(
+                branches.weight * run.weight[branches.start, 0] @ (branches.doubt == NEAR_VIOLATION)
+            )
+
+            def payoffs(branches: Branches, term: Term = term, trusted: int = trusted) -> Floats:
+                # An end that is infinite needs no error.
+                return np.nan_to_num(self._payoffs(term, trusted, branches), posinf=0, neginf=0)
+
+            of_distributions = replace(run, weight=run.weight.repeat(2, axis=1)).thinned().errors(payoffs)
+            for side, paid in enumerate(payoffs(branches).T):
+                by_row = np.bincount(branches.start, branches.weight * paid)[cell]
+                found[side] += of_distributions[side] + InfluenceFunction.of_mean(self.problem.data, by_row)
+                faint = too_faint_to_learn(self.problem.data, confounders, of_distributions[side].spread)
+                found[side] += InfluenceFunction(variance=faint**2)
+        return found
+
+    def _confounders(self, kernels: Kernels) -> int:
+        """How many covariates the learners search for confounding."""
+        graph, treatments = self.problem.graph, self.problem.treatments
+        covariates = {name for each in kernels.values() if each.distribution.fitted for name in each.reads}
+        covariates = covariates.intersection(graph.observed) - graph.descendants(*treatments)
+        return 0 if graph.separated(treatments, covariates) else len(covariates)
+
+    def _lacking(self, kernels: Kernels) -> float:
+        """The largest share of any term's units that lack overlap."""
+        shares = []
+        for run, _ in (self._run(term, kernels) for term in self.terms):
+            branches = run.stages[-1]
+            weight = branches.weight * run.weight[branches.start, 0]
+            shares.append(float(weight @ (branches.doubt > trusted_grade(weight @ (branches.doubt == NEAR_VIOLATION)))))
+        return max(shares)
+
+    def _misfit(self, kernels: Kernels) -> float:
+        """How far a witness is from the data, if the answer rests on the shape of a fitted distribution."""
+        problem = self.problem
+        drawn = {copy.variable for term in self.terms for copy in term.moved if not self._is_mean(term, copy)}
+        if not any(isinstance(kernels[name].distribution, MeanAndResidual) for name in drawn):
+            return 0.0
+        values = draw_units(self.witness(kernels), FIT_UNITS, problem.seed)
+        return distance(problem.data, {name: values[name] for name in problem.relevant - self.known}, problem.seed)
+
+    def witness(self, kernels: Kernels, responses: Mapping[str, Part] | None = None) -> CausalModel:
+        """Rows give all that the equations do not affect. `responses` take the place of kernels, and read the row."""
+        problem, data, graph = self.problem, self.problem.data, self.problem.graph
+        later = graph.descendants(*self.factors)
+        order = sorted(self.order, key=later.__contains__)
+        draw = Draw(unused_name("context", data.columns), data.weight)
+        others = {each.variable: each for each in factorise(graph, order, later - set(self.factors))}
+        # The last thing that a response reads is a site of its own.
+        sites = [draw.reads[0], *(response.reads[-1] for response in (responses or {}).values())]
+        latents, mechanisms = [uniform(site, 1) for site in sites], []
+        for name in order:
+            if name not in later or name in (responses or {}):
+                mechanisms.append(Mechanism(name, draw, (responses or {}).get(name) or Lookup(data.values[name])))
+                continue
+            kernel = factor_kernel(problem, others[name]) if name in others else kernels.get(name) or self._kernel(name)
+            latent, mechanism = kernel_mechanism(problem, kernel)
+            latents.append(latent)
+            mechanisms.append(mechanism)
+        return CausalModel(data.columns, latents, mechanisms, problem.settings)
+
+    def _either_witness(self, kernels: Kernels, end: End) -> CausalModel:
+        return self.witness(kernels)
+
+    def solution(self, kernels: Kernels) -> Solution:
+        problem = self.problem
+        value, answer, exact = self.value(kernels)
+        gaps, limits = answer.lower < answer.upper, problem.span(problem.expression)
+        fitted = any(kernel.distribution.fitted for kernel in kernels.values())
+        errors: Callable[[], list[InfluenceFunction]] = functools.partial(self.errors, kernels)
+        witness: Callable[[End], CausalModel] = functools.partial(self._either_witness, kernels)
+        ends, inner = answer, Interval(value, value)
+        if fitted and not self.known:
+            # The weighted residuals make the estimate doubly robust.
+            found = errors()
+            ends = Interval(*(end + each.shift for end, each in zip(answer, found, strict=True)))
+            answer, errors = (
+                Interval(*np.clip(ends, *limits)).hull(),
+                functools.partial(list, [replace(each, shift=0.0) for each in found]),
+            )
+            inner = Interval(*[float(np.clip(value + (found[0].shift + found[1].shift) / 2, *answer))] * 2)
+            witness = Calibrated(witness, problem.encoded, inner, problem.seed)
+        answer, proven = answer.hull(inner), exact and not fitted
+        outer = answer if proven else widest(problem).hull(answer)
+        solution = Solution(
+            answer,
+            inner,
+            outer,
+            grade(not proven, not gaps, not gaps),
+            "converged",
+            witness,
+            True,
+            Around(ends, errors),
+            None if proven else functools.partial(widest, problem),
+            relied_on=tuple(dict.fromkeys(filter(None, (each.smoothness(problem.data) for each in kernels.values())))),
+            ranges_used=problem.outcomes if gaps else (),
+            notes=(overlap_note(self._lacking(kernels)),) if gaps else (),
+        )
+        misfit = self._misfit(kernels)
+        return solution.widened(misfit, problem.spread) if misfit > MOST_MISFIT else solution
+
+
+def solve(problem: Problem) -> Work:
+    chain = GComputation(problem)
+    with contextlib.suppress(Unsuitable):
+        if not chain.tabular:
+            return (yield from Adjustment(problem).solve(functools.partial(chain.witness, {})))
+    return chain.solution((yield from chain.fit()))
+
+
+def _key(copy: Copy) -> str:
+    return str(id(copy))

@@ -1,0 +1,111 @@
+"""The sampling of an answer that is made of other answers."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from operator import add
+
+import numpy as np
+
+from pyrobound.data import Floats
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.noise import OUTWARD, Draws, Noise, Sampling
+
+# A rival can be the tighter bound if its lowest draws, this share of them, pass the highest of the best.
+NEAR = 0.005
+# A rival whose estimate is this many times further out than those highest draws is not even drawn.
+FAR = 3.0
+
+
+@dataclass(frozen=True, eq=False)
+class Tightest:
+    """Several bounds that all hold. Each is given with its estimate."""
+
+    near_binding: Sequence[tuple[Sequence[float], Sampling]]
+
+    def __call__(self, noise: Noise) -> Draws:
+        found = []
+        for side, sign in enumerate(OUTWARD[:, 0]):
+            (best, first), *rest = sorted(
+                ((sign * ends[side], each) for ends, each in self.near_binding), key=lambda at: at[0]
+            )
+            draws = [sign * noise(first)[side]]
+            reach = _quantile(draws[0], 1 - NEAR) - best if np.isfinite(best) else 0.0
+            draws += [sign * noise(each)[side] for end, each in rest if end < best + FAR * reach]
+            found.append(sign * tightest_end(draws, noise))
+        return np.array(found) if noise.cautious else np.sort(found, axis=0)
+
+
+def tightest_end(near_binding: Sequence[Floats], noise: Noise) -> Floats:
+    """The least of several upper bounds.
+
+    The least of noisy estimates is too low. So cautious draws take each near rival at one common rank, which is high
+    enough for all of them at once (Chernozhukov, Lee and Rosen, 2013).
+    """
+    if not noise.cautious or len(near_binding) == 1:
+        return np.min(near_binding, axis=0)
+    ceiling = min(_quantile(each, 1 - NEAR) for each in near_binding)
+    near = [(np.sort(each), each) for each in near_binding if _quantile(each, NEAR) <= ceiling]
+    rank = np.max([np.searchsorted(ordered, each) for ordered, each in near], axis=0)
+    return np.min([ordered[rank] for ordered, _ in near], axis=0)
+
+
+def _quantile(draws: Floats, share: float) -> float:
+    return float(np.quantile(draws, share, method="higher"))
+
+
+@dataclass(frozen=True, eq=False)
+class Widest:
+    """Several bounds, of which one holds."""
+
+    choices: Sequence[Sampling]
+
+    def __call__(self, noise: Noise) -> Draws:
+        return OUTWARD * np.max([OUTWARD * noise(each) for each in self.choices], axis=0)
+
+
+@dataclass(frozen=True, eq=False)
+class Sides:
+    """The lower end of one answer, and the upper end of another."""
+
+    lower: Sampling
+    upper: Sampling
+
+    def __call__(self, noise: Noise) -> Draws:
+        return np.array([noise(self.lower)[0], noise(self.upper)[1]])
+
+
+@dataclass(frozen=True, eq=False)
+class Moved:
+    """The draws of an answer whose ends were then moved outward, from `before` to `after`."""
+
+    sampling: Sampling
+    before: Sequence[float]
+    after: Sequence[float]
+
+    def __call__(self, noise: Noise) -> Draws:
+        steps = [0.0 if new == old else abs(new - old) for old, new in zip(self.before, self.after, strict=True)]
+        return noise(self.sampling) + OUTWARD * np.array(steps)[:, None]
+
+
+@dataclass(frozen=True, eq=False)
+class Added:
+    """Draws of a single mean with a further error at each end. The two are summed row by row, so they can cancel."""
+
+    sampling: Sampling
+    errors: Callable[[], Sequence[InfluenceFunction]]
+
+    def __call__(self, noise: Noise) -> Draws:
+        return replace(noise, added=list(map(add, noise.added, self.errors())))(self.sampling)
+
+
+@dataclass(frozen=True, eq=False)
+class Within:
+    """Draws that cannot pass limits that hold whatever the data."""
+
+    sampling: Sampling
+    limits: tuple[float, float]
+
+    def __call__(self, noise: Noise) -> Draws:
+        return noise(self.sampling).clip(*self.limits)
