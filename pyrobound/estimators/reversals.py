@@ -176,7 +176,7 @@ def _support(graph: Graph | None, treatment: str, outcome: str, *sets: Sequence[
 
 
 def flipping_table(covariates: int) -> pd.DataFrame:
-    """A table of 0/1 columns x, y, z1, z2 and so on, in which x helps overall, and each further z flips that everywhere.
+    """A table of 0/1 columns x, y, z1, z2 and so on, in which x helps overall, and each further z flips that.
 
     The column `share` holds each cell's probability.
 

@@ -92,7 +92,7 @@ class Shape:
         views: Sequence[View],
         steps: Sequence[Step],
     ) -> Shape:
-        """A view or a step that holds two values of a variable needs their joint distribution, so that is kept whole."""
+        """A view or a step that holds two values of a variable needs their joint distribution, which stays whole."""
         torn = {name for view in views for name, found in sources_of(view.copies).items() if len(found) > 1}
         torn |= {step.parent for step in steps}
         shared = tuple(
