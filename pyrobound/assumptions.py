@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import Any, Self
+from typing import Any, Protocol, Self
 
 from pyrobound.query import Comparison, Query
 
@@ -30,6 +30,16 @@ class Restrictions:
     error_rates: Mapping[str, float] = field(default_factory=dict)
 
 
+class Scope(Protocol):
+    """What a query reaches. `Problem` documents these."""
+
+    @property
+    def moved(self) -> frozenset[str]: ...
+    @property
+    def changed(self) -> frozenset[str]: ...
+    def is_exogenous(self, parent: str, variable: str) -> bool: ...
+
+
 class Assumption(ABC):
     """A claim beyond the graph."""
 
@@ -40,8 +50,8 @@ class Assumption(ABC):
     def renamed(self, column_of: Callable[[str], str]) -> Self:
         return self
 
-    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
-        """Whether its loss could widen a query that has these causes, sets these, and reruns these equations."""
+    def bears_on(self, query: Scope) -> bool:
+        """Whether doing without it could widen the bounds."""
         return False
 
 
@@ -92,8 +102,8 @@ class Range(About):
 class OfEquation(About):
     """A claim about one variable's equation."""
 
-    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
-        return self.variable in moved
+    def bears_on(self, query: Scope) -> bool:
+        return self.variable in query.moved
 
 
 @dataclass(frozen=True)
@@ -138,8 +148,10 @@ class Sloped(About):
     @abstractmethod
     def slopes(self) -> Ends: ...
 
-    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
-        return self.variable in relevant and bool(treatments)
+    def bears_on(self, query: Scope) -> bool:
+        if self.parent in query.changed:
+            return self.variable in query.moved
+        return self.variable in query.changed and query.is_exogenous(self.parent, self.variable)
 
     def renamed(self, column_of: Callable[[str], str]) -> Self:
         return replace(super().renamed(column_of), parent=column_of(self.parent))
@@ -209,8 +221,8 @@ class Sensitivity(About):
     def __post_init__(self) -> None:
         _require(self, self.gamma, 1, 1e12, "a finite gamma of 1 or more")
 
-    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
-        return self.variable in relevant and bool(moved)
+    def bears_on(self, query: Scope) -> bool:
+        return self.variable in query.changed and bool(query.moved)
 
     def restrict(self, restrictions: Restrictions) -> Restrictions:
         gamma = float(min(self.gamma, restrictions.gammas.get(self.variable, math.inf)))
@@ -258,7 +270,7 @@ class Compared(Assumption):
     comparison: Comparison
     excesses: tuple[Query, ...]
 
-    def bears_on(self, relevant: Set[str], treatments: Set[str], moved: Set[str]) -> bool:
+    def bears_on(self, query: Scope) -> bool:
         return True
 
     def restrict(self, restrictions: Restrictions) -> Restrictions:

@@ -16,7 +16,7 @@ from pyrobound.data import Column, Data, Floats
 from pyrobound.graphs.mixed import Graph
 from pyrobound.model import Reading
 from pyrobound.query import Along, Apply, Expression, Mean, Query, Var
-from pyrobound.query.expressions import summands, ARITHMETIC, COMPARISONS, LOGIC
+from pyrobound.query.expressions import ARITHMETIC, COMPARISONS, LOGIC, summands
 
 # Single precision's relative error. Data and interventions pass through float32 tensors, so closer values are equal.
 ROUNDING = 2.0**-23

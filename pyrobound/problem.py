@@ -182,6 +182,18 @@ class Problem:
         """The variables whose equations the query runs at other inputs."""
         return self.relevant & self.graph.descendants(*self.graph.children(*self.treatments))
 
+    @cached_property
+    def changed(self) -> frozenset[str]:
+        """Those, and the treatments."""
+        return self.moved | self.treatments
+
+    def is_exogenous(self, parent: str, variable: str) -> bool:
+        """Whether `parent`, but for its edge into `variable`, would be an instrument given the other covariates."""
+        graph, outcomes = self.graph, self.moved.intersection(self.outcomes)
+        edges = [(parent, variable), *((name, child) for name in self.treatments for child in graph.children(name))]
+        others = self.relevant - graph.descendants(*self.treatments) - {parent}
+        return bool(outcomes) and graph.subgraph(graph.observed, without=edges).separated([parent], outcomes, others)
+
     @property
     def spread(self) -> float:
         """A rough unit for a single mean: the standard deviation of its largest part."""

@@ -67,6 +67,18 @@ class Progress:
 
 
 @dataclass(frozen=True)
+class Mixtures:
+    """Witnesses for any values within `attained`: a share of the units follows the model of the other end."""
+
+    build: Callable[[End, float], Any]
+    attained: Interval
+
+    def __call__(self, wanted: Interval, end: End) -> Any:
+        gap = abs(getattr(wanted, end) - getattr(self.attained, end))
+        return self.build(end, gap and gap / (self.attained.upper - self.attained.lower))
+
+
+@dataclass(frozen=True)
 class Solution:
     """An engine's answer. `witness` builds the Pyro model for one end when it is asked for."""
 
@@ -92,6 +104,7 @@ class Solution:
     exhaustive: bool = False  # with enough rows its ends would be sharp, so no other solver has anything to add
     # By end and row, scores whose mean is that end: as they are, or if the outcome were this value, or with NaN any.
     scores: Scores | None = None
+    mixtures: Mixtures | None = None
 
     @property
     def proven(self) -> bool:

@@ -16,11 +16,14 @@ from pyrobound.estimated.g_computation import GComputation
 from pyrobound.graphs.identify import hedge
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.inference.errors import InfluenceFunction
-from pyrobound.problem import Problem
+from pyrobound.problem import Contrast, Problem
 from pyrobound.programme.reduction import cell_by_cell, potential_outcomes, reduce
 from pyrobound.query import Apply, Expression, Mean, Query, Var, evaluate, variables
 from pyrobound.query.expressions import conjuncts
 from pyrobound.solution import Interval, Unsuitable
+
+# With fewer rows than this at a level of the instrument, that none of them is treated may be an accident.
+FEWEST_UNOFFERED = 50
 
 Written = Callable[[Interval], list[InfluenceFunction]]
 
@@ -136,10 +139,42 @@ def _on_treated(problem: Problem, expression: Expression, events: Sequence[Expre
         return None
     weights, share = dict(zip(contrast.doses, contrast.weights, strict=True)), data.weight @ chosen
     seen = outcome * np.where(chosen, weights[found[0][1]], -weights[other[0]]) + contrast.constant * chosen
+    if sum(contrast.weights) == 0 and (unoffered := _unoffered(problem, contrast, float(other[0]))):
+        effect = (Var(contrast.outcome) - Var(contrast.outcome).do(dict([unoffered]))) * (
+            Var(unoffered[0]) != unoffered[1]
+        )
+        encoded = Mean(float(weights[found[0][1]] / share) * effect + contrast.constant)
+        written = functools.partial(_written, data, contrast.constant * chosen / share, chosen / share)
+        return Restated(replace(problem, encoded=encoded), written=written)
     unseen = Var(contrast.outcome).do({contrast.treatment: float(other[0])})
     encoded = Mean(float(weights[other[0]] / share) * unseen + float(data.weight @ seen / share))
     written = functools.partial(_written, data, seen / share, chosen / share)
     return Restated(replace(problem, encoded=encoded), written=written)
+
+
+def _unoffered(problem: Problem, contrast: Contrast, level: float) -> tuple[str, float] | None:
+    """An instrument and a value of it at which everyone has this level. Setting the one is then setting the other."""
+    data, treatment = problem.data, contrast.treatment
+    for name in data.ordered(problem.graph.parents(treatment)):
+        if len(data.columns[name].levels) == 2 and _acts_through(problem, name, treatment, contrast.outcome):
+            for value in data.columns[name].points.tolist():
+                if (
+                    len(had := data.values[treatment][data.values[name] == value]) >= FEWEST_UNOFFERED
+                    and (had == level).all()
+                ):
+                    return name, value
+    return None
+
+
+def _acts_through(problem: Problem, instrument: str, treatment: str, outcome: str) -> bool:
+    """Whether the data identify the instrument's effects, all of which pass through the treatment.
+
+    Tables need no such restatement, and are then tested for defiers too.
+    """
+    graph, data = problem.graph, problem.data
+    aside = graph.subgraph(graph.observed, without=[(instrument, treatment)]).descendants(instrument)
+    identified = not data.incomplete and hedge(graph, instrument, [treatment, outcome]) is None
+    return identified and not aside & {treatment, outcome} and not data.discrete(problem.relevant)
 
 
 def _written(data: Data, seen: Floats, chosen: Floats, answer: Interval) -> list[InfluenceFunction]:
@@ -150,8 +185,8 @@ def _written(data: Data, seen: Floats, chosen: Floats, answer: Interval) -> list
 
 
 def _on_compliers(problem: Problem, expression: Expression, events: Sequence[Expression]) -> Query | None:
-    """Imbens and Angrist's ratio. Tables need none, and are then tested for defiers too."""
-    graph, contrast, found = problem.graph, problem.asking(expression).contrast, [*map(_level, events)]
+    """Imbens and Angrist's ratio."""
+    contrast, found = problem.asking(expression).contrast, [*map(_level, events)]
     if contrast is None or contrast.weights[0] != -contrast.weights[1] or len(found) != 2 or None in found:
         return None
     treatment, outcome = contrast.treatment, contrast.outcome
@@ -164,14 +199,10 @@ def _on_compliers(problem: Problem, expression: Expression, events: Sequence[Exp
     (instrument, first), (_, second) = settings
     least, most = problem.restrictions.slopes.get((treatment, instrument), (-1, 1))
     rises = (first - second) * (contrast.doses[0] - contrast.doses[1]) > 0
-    aside = graph.subgraph(graph.observed, without=[(instrument, treatment)]).descendants(instrument)
     # Where no one is treated unoffered, there can be no defiers.
     unoffered = problem.data.values[treatment][problem.data.values[instrument] == second]
     defiers = (least < 0 if rises else most > 0) and not (len(unoffered) and (unoffered == contrast.doses[1]).all())
-    if defiers or aside & {treatment, outcome}:
-        return None
-    identified = not problem.data.incomplete and hedge(graph, instrument, [treatment, outcome]) is None
-    if not identified or problem.data.discrete(problem.relevant):
+    if defiers or not _acts_through(problem, instrument, treatment, outcome):
         return None
     top, bottom = (
         Var(name).do({instrument: first}) - Var(name).do({instrument: second}) for name in (outcome, treatment)

@@ -7,6 +7,8 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from pyrobound.assumptions import Assumption
 from pyrobound.compiler.calibration import Calibrated
 from pyrobound.data import Data
@@ -37,7 +39,7 @@ class Found:
             for each in problem.assumptions
             if each not in self.relaxation.assumptions or repr(each) in self.solution.unused
         )
-        return [each for each in dropped if each.bears_on(problem.relevant, problem.treatments, problem.moved)]
+        return [each for each in dropped if each.bears_on(problem)]
 
     def rows(self, problem: Problem, end: End) -> Data | None:
         """Those that a witness reproduces, if they are not the problem's."""
@@ -102,7 +104,9 @@ def intersection_bounds(problem: Problem, found: Sequence[Found]) -> Solution:
     lower, upper = (chosen[end].solution for end in ENDS)
     answer, used = Interval(lower.answer.lower, upper.answer.upper), list(dict.fromkeys(chosen.values()))
     notes = [note for each in used for note in each.solution.notes]
-    sampling = tightest([each.solution for each in found])
+    # A point's own interval is only widened by setting far looser bounds beside it, unless shapes made those.
+    near = used if lower.identified and lower is upper and not problem.restrictions.slopes else found
+    sampling = tightest([each.solution for each in near])
     if answer.lower > answer.upper + touching:
         notes.append(
             f"Some of the assumptions or studies give {lower.answer}, and others give {upper.answer}. They "
@@ -110,12 +114,18 @@ def intersection_bounds(problem: Problem, found: Sequence[Found]) -> Solution:
         )
         sampling = Widest([lower.sampling, upper.sampling])
         answer, chosen = lower.answer.hull(upper.answer), {"lower": chosen["upper"], "upper": chosen["lower"]}
+    elif obeying := _obeying(problem, found, used, answer):
+        chosen, used = dict.fromkeys(ENDS, obeying), [obeying]
     inner = Interval(*(getattr(chosen[end].solution.inner, end) for end in ENDS))
     sides = ENDS if inner.lower <= inner.upper else ENDS[::-1]
     answer, source = answer.hull(inner), dict(zip(ENDS, sides, strict=True))
     point = answer.upper - answer.lower <= TIE * spread
     status = weakest(lower, upper, point=point)
-    if status == "sharp" and not point and any(each.partial(problem) for each in used):
+    if (
+        status == "sharp"
+        and not point
+        and (any(each.partial(problem) for each in used) or not inner.holds(answer, TIE * spread))
+    ):
         status = "certified"
     outer = intersect([each.solution.outer for each in found]).hull(answer)
     return replace(
@@ -134,7 +144,21 @@ def intersection_bounds(problem: Problem, found: Sequence[Found]) -> Solution:
         notes=tuple(dict.fromkeys([*notes, *_left_out(problem, used)])),
         rows={end: rows for end in ENDS if (rows := chosen[source[end]].rows(problem, source[end]))},
         scores=None,
+        mixtures=None,
     )
+
+
+def _obeying(problem: Problem, found: Sequence[Found], used: Sequence[Found], answer: Interval) -> Found | None:
+    """If an end does without an assumption: the answer that uses them all, with witnesses that lie within this one."""
+    for each in found[::-1] if any(at.ignored(problem) for at in used) else ():
+        mixtures = each.solution.mixtures
+        if mixtures and not each.partial(problem):
+            inner = Interval(*np.clip(answer.hull(), *mixtures.attained).tolist())
+            if answer.hull().holds(inner):
+                return replace(
+                    each, solution=replace(each.solution, inner=inner, witness=functools.partial(mixtures, inner))
+                )
+    return None
 
 
 def _left_out(problem: Problem, used: Sequence[Found]) -> list[str]:

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyrobound.assumptions import Mismeasured, Selected
-from pyrobound.data import Data, Floats, quantiles
+from pyrobound.data import Data, Floats, distinct, quantiles
 from pyrobound.engines.intersection import STATUSES
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.joining import Added, Moved, Sides
@@ -29,6 +29,8 @@ Solver = Callable[[Problem], Work]
 
 # The damaged rows' outcomes are tried at no more values than this.
 MOST_TRIED = 33
+# They are matched to complete rows on their treatment and its binary causes, up to this many in all.
+MOST_MATCHED = 4
 # With a larger share of damaged rows, their cost is beyond that of taking each row by itself.
 MOST_DAMAGED = 0.5
 
@@ -118,6 +120,7 @@ def contaminated(solve: Solver, problem: Problem, outcomes: bool = False) -> Wor
         notes=(*found.notes, note),
         rows=dict.fromkeys(ENDS, damage.complete.data),
         scores=None,
+        mixtures=None,
     )
 
 
@@ -175,7 +178,7 @@ class Damage:
         return self.recorded * rows, np.where(np.isnan(rest), math.inf, rest)
 
     def _furthest(self, scores: Scores) -> Floats:
-        """For each lost row, the furthest score of any complete row with its treatment, if that had its outcome."""
+        """For each lost row, the furthest score of any complete row like it, if that had its outcome."""
         problem, data, lost, whole = self.problem, self.problem.data, self.lost, self.complete.data
         outcome = data.values[self.responses[0]][lost] if len(self.responses) == 1 else np.full(lost.sum(), math.nan)
         knots = np.unique(outcome[~np.isnan(outcome)])
@@ -187,11 +190,14 @@ class Damage:
         def among(alike: Floats) -> Floats:
             return tried[..., alike].max(2)[np.where(np.isnan(outcome), -1, around)].max(0).T
 
-        found = among(np.ones(len(whole), bool))
-        if len(problem.treatments) == 1 and data.discrete(problem.treatments):
-            own, theirs = (each.values[min(problem.treatments)] for each in (data, whole))
-            for level in np.intersect1d(own[lost], theirs):
-                found = np.where(own[lost] == level, among(theirs == level), found)
+        found, parents = among(np.ones(len(whole), bool)), problem.graph.parents(*problem.treatments)
+        names = [*problem.treatments, *(name for name in parents if len(data.columns[name].levels) == 2)]
+        names = [name for name in data.ordered(names) if data.discrete([name])][:MOST_MATCHED]
+        first, pattern = distinct([data.values[name][lost] for name in names], len(outcome))
+        for place, row in enumerate(np.flatnonzero(lost)[first[: len(outcome)]]):
+            differs = [np.abs(whole.values[name] - data.values[name][row]) > 0 for name in names]
+            if (alike := ~np.any([np.zeros(len(whole), bool), *differs], axis=0)).any():
+                found = np.where(pattern == place, among(alike), found)
         return found
 
 

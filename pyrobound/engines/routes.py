@@ -65,6 +65,7 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
     restrictions, studies = problem.restrictions, functools.cache(lambda: list(single_studies(problem)))
     discrete = problem.data.discrete(problem.relevant)
     first = [problem] if damaged(problem) else []
+    limited = restrictions.gammas and (problem.treatments.intersection(restrictions.gammas) or restrictions.excesses)
     if restrictions.additive and not restrictions.linear:
         # Where covariates block every back door, each row's own function of its parents is one more regression.
         yield from (Route(using(each, Additive), _adjusted) for each in studies())
@@ -73,7 +74,7 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         yield from (Route(using(each, Linear, Additive, Sloped), manski.solve) for each in studies())
     if restrictions.kept:
         yield from (Route(using(each, Keep), kept.solve) for each in studies())
-    for relaxation in (first or studies()) if restrictions.gammas and (problem.moved or restrictions.excesses) else ():
+    for relaxation in (first or studies()) if limited else ():
         yield Route(using(relaxation, Sensitivity), _by_quantiles)
         yield Route(using(relaxation, Sloped, Compared, Sensitivity), _programme)
     if exact and discrete:
@@ -87,8 +88,10 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         yield Route(using(study, Sloped, Linear, Sensitivity), programme.solve_downstream)
         yield Route(using(study, Sloped, Sensitivity), programme.solve_downstream)
         yield Route(using(study, Sloped, Compared), _pooled)
-        yield Route(using(study, Sloped, Compared), programme.solve)
-    yield from (Route(using(each, Sloped, Compared), _programme) for each in first if not problem.plain)
+        yield Route(using(study, Sloped, Compared), _programme)
+        yield Route(using(study, Sloped, Sensitivity), _programme)
+        yield Route(using(study, Sloped), _programme)
+    yield from (Route(using(each, Sloped, Compared), _programme) for each in first)
     if exact:
         # Less to work with can still prove more, where the solver cannot finish the whole.
         for relaxation in (
@@ -163,7 +166,7 @@ def _with_equations(problem: Problem) -> Work:
         found = manski.solve(whole)
         if found.scores is None:
             raise Unsuitable(next(iter(found.unused.values()), ""))
-        return found
+        return replace(found, scores=functools.partial(found.scores, damaged=problem))  # type: ignore[call-arg]
 
     return contaminated(solve, problem, outcomes=True)
 
@@ -211,7 +214,9 @@ class Routed(Staged):
                 relaxation.samples,
                 tuple(map(id, relaxation.assumptions)),
             )
-            if key in taken:
+            # Those equations are the ones that an adjustment has fitted, with less care for overlap.
+            adjusted = any(each.solution.exhaustive and each.solution.identified for each in self._found)
+            if key in taken or (adjusted and start is programme.solve_downstream):
                 continue
             try:
                 found = Found(relaxation, (yield from self._take(route)))
@@ -224,8 +229,8 @@ class Routed(Staged):
             self._found.append(found)
             solution = found.solution
             if solution.refuted or self._settles(found):
-                if solution.exhaustive:
-                    # A dual that noise has led astray can do worse than none.
+                if solution.mixtures or (solution.scores and relaxation.restrictions.slopes):
+                    # A dual that noise has led astray can do worse than none, and shapes limit a fit's interval.
                     alone = using(relaxation, Sloped)
                     self._found.append(Found(alone, manski.solve(alone)))
                 return
@@ -239,7 +244,7 @@ class Routed(Staged):
         solution, restrictions = found.solution, found.relaxation.restrictions
         if ignored := found.ignored(self.problem):
             # Limits on slopes have been tried row by row before any estimate, and no programme narrows a point.
-            tried = all(isinstance(each, Sloped) for each in ignored) and len(self.problem.samples) == 1
+            tried = all(isinstance(each, Sloped | Sensitivity) for each in ignored) and len(self.problem.samples) == 1
             return tried and solution.status == "estimated" and not (restrictions.additive or restrictions.linear)
         if solution.status == "searched" and (restrictions.additive or restrictions.kept):
             # With no range, the other routes have nothing to add to a finite answer.
@@ -268,8 +273,12 @@ class Routed(Staged):
         solution = intersection_bounds(problem, found)
         if not self.done:
             return solution.cut_short(stopped)
-        reasons = self._reasons | {name: why for each in found[::-1] for name, why in each.solution.unused.items()}
+        reasons = self._reasons | {
+            name: why for each in found[::-1] for name, why in each.solution.unused.items() if why
+        }
         ignored = [each for each in problem.assumptions if all(each in at.ignored(problem) for at in found)]
         # Nothing could narrow a point, unless it was to come from a mechanism of the user's own.
-        needed = (each for each in ignored if not is_point(solution.answer) or isinstance(each, Keep))
+        needed = (
+            each for each in ignored if not (is_point(solution.answer) or solution.identified) or isinstance(each, Keep)
+        )
         return replace(solution, unused={repr(each): reasons.get(repr(each), NO_SOLVER) for each in needed})

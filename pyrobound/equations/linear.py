@@ -38,6 +38,13 @@ class Equation(Distribution):
         form = self.sampling.form
         return self.sampling.outcome.spread * form.variables[:, 0] / np.sqrt(form.weight)
 
+    @property
+    def leverage(self) -> float:
+        """The most that a row within the observed ranges adds to the first stage, over its share of the rows."""
+        form, count = self.sampling.form, self.sampling.count
+        pulls = np.abs(form.instruments @ form.probes[:, :count]).T / np.sqrt(form.weight)
+        return float(pulls.max(1) @ (np.abs(form.variables[:, 1 : 1 + count]).T / np.sqrt(form.weight)).max(1))
+
     def errors(self, values: Callable[[Equation], Floats]) -> list[InfluenceFunction]:
         """The errors that the slopes bring to some values, which are given for any slopes."""
         cuts = np.cumsum([len(slope) for _, slope in self.slopes])[:-1]

@@ -202,6 +202,7 @@ class Adjustment:
             Around(ends.tolist(), functools.partial(self._errors, open_ends)),
             functools.partial(widest, problem),
             relied_on=tuple(filter(None, (smoothness(data, at, self.propensity.covariates) for at in self.outcomes))),
+            exhaustive=True,
             scores=functools.partial(self._scores, open_ends),
         )
         if not gaps:

@@ -15,10 +15,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pyrobound.assumptions import Additive, Linear
-from pyrobound.data import Floats, Values
+from pyrobound.assumptions import Additive, Ends, Linear
+from pyrobound.data import Floats, Values, quantiles
 from pyrobound.equations.additive import Curve, fit_curve
 from pyrobound.equations.linear import Equation, NotIdentified, fit_equation
+from pyrobound.fitting.partition import hats
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.problem import Problem
 from pyrobound.query.expressions import bent
@@ -27,6 +28,8 @@ from pyrobound.query.expressions import bent
 MOST_OPEN = 4
 # A query that is not linear in the slope is tried at this many values of it.
 TRIED_SLOPES = 33
+# A curve that a shape limits is joined by lines at this many quantiles of its parent, and at the query's doses.
+CURVE_KNOTS = 49
 
 
 @dataclass(frozen=True, eq=False)
@@ -50,6 +53,47 @@ class Corner:
 
     def errors(self, values: Callable[[Corner], Floats]) -> list[InfluenceFunction]:
         return self.rest.errors(lambda rest: values(replace(self, rest=rest))) if self.rest else [InfluenceFunction()]
+
+
+class ShapedCurve:
+    """A fitted curve in one parent, with each of its small steps cut to the limits on the slope."""
+
+    def __init__(self, curve: Curve, knots: Floats, slopes: Ends) -> None:
+        self._curve, self._knots, self._slopes, self._name = curve, knots, slopes, curve.moved[0].name
+        self._known: tuple[Values, Floats] | None = None
+
+    def _heights(self, given: Values) -> Floats:
+        """By knot and row."""
+        others, rows = {name: at for name, at in given.items() if name != self._name}, len(given[self._name])
+        if not self._known or not all(np.array_equal(at, self._known[0][name]) for name, at in others.items()):
+            fits = [
+                self._curve.evaluate({**others, self._name: np.full(rows if others else 1, at)}) for at in self._knots
+            ]
+            steps = np.clip(np.diff(fits, axis=0), *np.multiply.outer(self._slopes, np.diff(self._knots))[..., None])
+            self._known = others, np.vstack([0 * steps[:1], steps.cumsum(0)])
+        return np.broadcast_to(self._known[1], (len(self._knots), rows))
+
+    def moved_part(self, given: Values) -> Floats:
+        values, heights = given[self._name], self._heights(given)
+        (below, share), rows = hats(values, self._knots), np.arange(len(values))
+        found = heights[below, rows] * (1 - share) + heights[below + 1, rows] * share
+        return np.where((self._knots[0] <= values) & (values <= self._knots[-1]), found, np.nan)
+
+
+def shaped(problem: Problem, name: str, equation: Shared | None) -> Shared | ShapedCurve | None:
+    """The equation as a rule runs it. Any but a curve in one number has each of its changes cut, and needs no more."""
+    if not isinstance(equation, Curve) or len(equation.moved) != 1:
+        return equation
+    (column,), data = equation.moved, problem.data
+    if (slopes := problem.restrictions.slopes.get((name, column.name))) is None:
+        return equation
+    spread = np.linspace(0, 1, CURVE_KNOTS)
+    inner = column.points if column.discrete else quantiles(data.values[column.name], data.weight, spread)
+    knots = np.unique([column.low, column.high, *inner, *problem.settings.get(column.name, [])]).clip(
+        column.low, column.high
+    )
+    key = "shaped", equation, slopes, knots.tobytes()
+    return data.once(key, lambda: ShapedCurve(equation, np.unique(knots), slopes))
 
 
 Shared = Equation | Curve | Corner

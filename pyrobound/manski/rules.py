@@ -11,7 +11,7 @@ import numpy as np
 from pyrobound.assumptions import ANY, Ends
 from pyrobound.data import Floats
 from pyrobound.encoding import ROUNDING
-from pyrobound.manski.equations import Shared
+from pyrobound.manski.equations import ShapedCurve, Shared, shaped
 from pyrobound.problem import Problem
 from pyrobound.query.spans import Span, plus, times
 
@@ -23,20 +23,26 @@ class Rule:
     """With no equation and no limit on a slope, any change in that parent can take the variable anywhere."""
 
     slopes: Mapping[str, Ends]  # for each parent
-    equation: Shared | None
+    equation: Shared | ShapedCurve | None
     limits: Ends
     levels: Floats  # the values that it must keep to, if there are such
-    shaped: bool = True  # whether the limits on slopes cut what the equation gives
+    cut: bool = True  # whether the limits on slopes cut what the equation gives
 
     @classmethod
-    def of(cls, problem: Problem, name: str, equation: Shared | None, finite: bool, shaped: bool = True) -> Rule:
+    def of(cls, problem: Problem, name: str, equation: Shared | None, finite: bool, cut: bool = True) -> Rule:
         column, restrictions = problem.data.columns[name], problem.restrictions
         slopes = {
             parent: restrictions.slopes.get((name, parent), ANY) for parent in sorted(problem.graph.parents(name))
         }
         free = name in problem.rangeless or (name in restrictions.ranges and not column.labelled)
         limits = problem.finite_range(name) if finite else problem.range(name)
-        return cls(slopes, equation, limits, column.points[: 0 if free else None], shaped)
+        return cls(
+            slopes,
+            shaped(problem, name, equation) if cut else equation,
+            limits,
+            column.points[: 0 if free else None],
+            cut,
+        )
 
     def step(self, start: Spans, end: Spans, gaps: Spans) -> Span:
         """The change in the variable, when its parents go from `start` to `end`, by `gaps`."""
@@ -46,7 +52,7 @@ class Rule:
             change = self._moved_part(end) - self._moved_part(start)
         loose = (np.equal(low, high) for low, high in (*start.values(), *end.values()) if low is not high)
         known = functools.reduce(np.logical_and, loose, ~np.isnan(change))
-        if self.shaped and any(each != ANY for each in self.slopes.values()):
+        if self.cut and any(each != ANY for each in self.slopes.values()):
             change = np.clip(change, *self._by_slopes(gaps))
         if known.all():
             return change, change

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from pyrobound.assumptions import Assumption, Sloped
 from pyrobound.data import Data, Floats
 from pyrobound.equations.additive import Curve
 from pyrobound.equations.linear import Equation
@@ -93,12 +94,21 @@ def solve(problem: Problem) -> Solution:
         ranges_used=() if point else problem.data.ordered((moved | problem.data.incomplete) & {*problem.outcomes}),
         notes=tuple(notes),
         refuted=next(filter(None, (equation.contradiction for equation in equations.values())), refuted),
-        unused=unused,
+        unused=unused | {repr(each): "" for each in problem.assumptions if _across_rows(problem, each, equations)},
         scores=functools.partial(_scores, problem, choices) if equations else None,
     )
 
 
 BEYOND = "where the intervention goes beyond the data, the outcome stays within three times its observed range"
+
+
+def _across_rows(problem: Problem, assumption: Assumption, equations: Equations) -> bool:
+    """A shape in a parent that the query leaves alone says nothing to one row, unless all rows share the equation."""
+    return (
+        isinstance(assumption, Sloped)
+        and assumption.parent not in problem.changed
+        and assumption.variable not in equations
+    )
 
 
 def _endless(equations: Equations) -> bool:
@@ -128,7 +138,9 @@ def _sampling(problem: Problem, choices: Sequence[Equations], answer: Interval, 
     return sampling, ""
 
 
-def _scores(problem: Problem, choices: Sequence[Equations], value: float | None) -> Floats:
+def _scores(
+    problem: Problem, choices: Sequence[Equations], value: float | None, damaged: Problem | None = None
+) -> Floats:
     """Each row's part in the ends, and what its residual adds through the equations. See `Solution.scores`."""
     data, found = problem.data, []
     for end, equations in itertools.product(ENDS, (each for each in choices if not _endless(each))):
@@ -138,6 +150,8 @@ def _scores(problem: Problem, choices: Sequence[Equations], value: float | None)
             values, column, residuals = data.values[name], data.columns[name], equation.residuals
             known = value is not None and not math.isnan(value) and problem.outcomes == (name,)
             ends = (value, value) if known else problem.restrictions.ranges.get(name, (column.low, column.high))
+            if value is not None and math.isinf(np.ptp(ends)):
+                return OUTWARD * np.full((2, len(data)), math.inf)
             tried = [values] if value is None else [np.full(len(data), at) for at in ends]
             changed = (
                 _units(problem, replace(data, values={**data.values, name: at}), equations, True, False) for at in tried
@@ -158,8 +172,33 @@ def _scores(problem: Problem, choices: Sequence[Equations], value: float | None)
                 [lever * (at - fit) for at in tried for fit in ([fits] if value is None else [fits.min(), fits.max()])],
                 axis=0,
             )
-        found.append(own + gain)
+        centre, stretch = data.weight @ own, 1.0 if value is None or damaged is None else _stretch(damaged, equations)
+        found.append(
+            centre + stretch * (own + gain - centre) if math.isfinite(stretch) else np.full(len(data), math.inf)
+        )
     return OUTWARD * np.reshape(found, (2, -1, len(data))).max(1)
+
+
+def _stretch(problem: Problem, equations: Equations) -> float:
+    """How far past the complete rows' scores a damaged row's can lie, if it may lack a parent or an instrument.
+
+    Such a value may be anywhere in a declared range. Those rows can also cancel a share of the first stage.
+    """
+    data, restrictions, wider = problem.data, problem.restrictions, {}
+    doubted = problem.relevant if restrictions.selected else data.incomplete.union(restrictions.error_rates)
+    for name in problem.relevant.intersection(doubted).difference(equations):
+        column = data.columns[name]
+        ends, seen = np.array([restrictions.ranges.get(name, (column.low, column.high)), (column.low, column.high)])
+        wider[name] = max(np.abs(ends - column.centre).max() / (np.abs(seen - column.centre).max() or 1), 1.0)
+    if not wider:
+        return 1.0
+    share = data.weight @ np.isnan([data.values[name] for name in wider]).any(0)
+    share += sum(restrictions.error_rates.get(name, 0) for name in wider)
+    share += 1 - restrictions.selected.shares[0] if restrictions.selected else 0
+    lines = [each for at in equations.values() if isinstance(each := getattr(at, "rest", at), Equation)]
+    stretch = math.prod(sorted(wider.values())[-2:])
+    cancelled = share * stretch * max((each.leverage for each in lines), default=0.0)
+    return stretch / (1 - cancelled) if cancelled < 1 else math.inf
 
 
 def widest(problem: Problem) -> Interval:
@@ -206,7 +245,7 @@ def _error_of_rows(problem: Problem, equations: Equations, goal: Expression, fin
         values = values + np.maximum(gain - gain[wrong < data.weight - 1e-15].max(initial=0), 0)
     room = problem.span(goal).upper - data.weight @ values
     # Only a table's values can be bunched so that none shows how far they reach.
-    unseen = room / data.rows if math.isfinite(room) and len(np.unique(values)) <= FEW_VALUES else 0.0
+    unseen = room / data.rows if math.isfinite(room) and not equations and len(np.unique(values)) <= FEW_VALUES else 0.0
     return replace(InfluenceFunction.of_mean(data, values), unseen=unseen) * (selected.shares[0] if selected else 1.0)
 
 

@@ -171,8 +171,6 @@ def build(
     programme = Programme(data, reduction, strata, types, entries, no_population(data, entries))
     if not limits:
         return programme
-    if any(np.isinf(each(entries.row, entries.type, finite=False)[0]).any() for each in payoffs[1:]):
-        raise Unsuitable("it speaks of a mean whose range is infinite")
     typed, observed = map(np.array, zip(*(programme.centred(each, 0) for each in payoffs[1:]), strict=True))
     scale = np.maximum(np.ptp(typed, axis=1), np.abs(observed @ data.weight))[:, None] + 1e-300
     return replace(programme, population=PopulationRows(sparse.csr_array(typed / scale), observed / scale))

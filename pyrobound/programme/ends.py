@@ -12,7 +12,7 @@ import numpy as np
 from pyrobound.assumptions import Assumption, Compared, Range, Sensitivity, Sloped
 from pyrobound.compiler.fitted import fit_bystanders, kernel_mechanism
 from pyrobound.compiler.model import CausalModel, measure
-from pyrobound.data import Floats
+from pyrobound.data import Floats, Ints
 from pyrobound.fitting.kernels import Kernel, smoothness
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import OUTWARD, Around
@@ -24,10 +24,11 @@ from pyrobound.programme.payoffs import Payoff
 from pyrobound.programme.reduction import saturated
 from pyrobound.programme.scores import Maximum
 from pyrobound.programme.witness import head
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, grade, missing_note, projection_note
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Mixtures, Solution, grade, missing_note, projection_note
 
 # In spreads of the payoff, a gap or a share of the mass below this is the solver's rounding.
 ROUNDED = 1e-6
+UNLISTED = "a shape in a parent that the query does not change needs that parent to have at most three levels"
 RELAXED = (
     "The programme lets one hidden cause act on all the variables whose equations are not identified, and lets the "
     "treatment act on each of its effects directly. The witnesses do the same. The graph claims more, so its sharp "
@@ -72,8 +73,8 @@ class Ends:
         """Without the variables that the query cannot see."""
         return self._model(end, 0.0, [])
 
-    def _witness(self, mixed: Mapping[End, float], end: End) -> CausalModel:
-        return self._model(end, mixed[end], self._bystanders)
+    def _witness(self, end: End, mixed: float) -> CausalModel:
+        return self._model(end, mixed, self._bystanders)
 
     def _model(self, end: End, mixed: float, bystanders: Sequence[Kernel]) -> CausalModel:
         problem, other = self.problem, ENDS[end == "lower"]
@@ -113,7 +114,21 @@ class Ends:
         ]
 
     def _scores(self, value: float | None) -> Floats:
-        return OUTWARD * self.scale * [each.by_row(worst=value is not None) for each in self.maxima.values()]
+        """A row with a given outcome has the observed cell of a row with its treatment and an outcome either side."""
+        data, reduction = self.programme.data, self.programme.reduction
+
+        def found(like: Ints | None) -> Floats:
+            return OUTWARD * self.scale * [each.by_row(value is not None, like) for each in self.maxima.values()]
+
+        names, scores = data.ordered(reduction.treatments), found(None)
+        if value is None or math.isnan(value) or len(reduction.responses) != 1 or not data.discrete(names):
+            return scores
+        gaps, arm = data.values[reduction.responses[0]] - value, data.cells(names)[1]
+        for inside in (arm == each for each in np.unique(arm)):
+            sides = [np.flatnonzero(inside & side) for side in (gaps <= 0, gaps >= 0)]
+            if all(map(len, sides)):
+                scores = np.where(inside, found(np.array([at[np.abs(gaps[at]).argmin()] for at in sides])), scores)
+        return scores
 
     def _why_unused(self, assumption: Assumption) -> str | None:
         programme, reduction = self.programme, self.programme.reduction
@@ -123,6 +138,8 @@ class Ends:
         if not isinstance(assumption, Sloped):
             return None if isinstance(assumption, Range | Compared) else self.payoff.why_unused(assumption)
         used = assumption.variable in reduction.graph.observed
+        if assumption.variable != reduction.treatment and assumption.parent not in self.problem.changed:
+            return None if used and assumption.parent in reduction.treatments else UNLISTED
         if assumption.variable == reduction.treatment and assumption.parent in reduction.instruments.moving:
             order = chain_order(programme.data, reduction, programme.strata.folds[0].level, assumption.parent)
             one_way = assumption.parent in dict(reduction.no_defiers) and 0 in assumption.slopes
@@ -135,11 +152,11 @@ class Ends:
         fitted, point = strata.fitted or payoff.fitted, payoff.identified and not payoff.gaps
         inner = self._inner(faithful=not reduction.outcomes or (self._exact and not fitted and not self.broken))
         bounds = self._interval([each.bound for each in self.maxima.values()])
-        bounds, mixed = Interval(*np.clip(bounds, *problem.span(problem.expression))), np.zeros(2)
-        if not strata.whole and not payoff.gaps and inner.lower < inner.upper:
-            # Noise in a table can take its solution past the held-out bound. A mix with the other end's is as valid.
-            reached = np.clip(bounds.hull(), *inner)
-            inner, mixed = Interval(*reached.tolist()), np.abs(reached - inner) / np.ptp(inner)
+        bounds, reaching = Interval(*np.clip(bounds, *problem.span(problem.expression))), Mixtures(self._witness, inner)
+        mixable = not payoff.gaps and inner.lower < inner.upper
+        if mixable and not strata.whole:
+            # Noise in a table can take its solution past the held-out bound.
+            inner = Interval(*np.clip(bounds.hull(), *inner).tolist())
         answer = self._unbounded(bounds.hull(inner))
         allowed = reduction.complete and saturated(problem, reduction, payoff.context_names)
         attained = inner.holds(answer, ROUNDED * self.scale) and (point or (self._exact and allowed))
@@ -151,7 +168,8 @@ class Ends:
             outer=widest(problem).hull(answer) if fitted else answer,
             status=grade(fitted, point, attained),
             stopped="converged",
-            witness=functools.partial(self._witness, dict(zip(ENDS, mixed.tolist(), strict=True))),
+            witness=functools.partial(reaching, inner),
+            mixtures=reaching if mixable else None,
             identified=payoff.identified,
             sampling=Around(answer, self._errors),
             recheck=functools.partial(widest, problem) if fitted else self.recheck,
@@ -161,7 +179,9 @@ class Ends:
             refuted=self._refutation() if refuted else payoff.contradiction,
             unused={name: why for name, why in reasons.items() if why is not None},
             scores=self._scores,
-            exhaustive=allowed,
+            # Some assumptions can lead the duals astray, or coarsen the types, and are then worth doing without too.
+            exhaustive=allowed
+            and not (reduction.instruments.moving and (reduction.gamma or (problem.limits and not payoff.linear))),
         )
 
     def _ranges_used(self) -> tuple[str, ...]:

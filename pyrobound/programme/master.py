@@ -42,7 +42,7 @@ MOST_PRICED, MOST_UNITS, NEW_COLUMNS = 2_000_000, 500, 4
 # Rows that only the other half has get this share of a usual row's mass, so that the dual prices them too.
 LEAST_MASS = 1e-4
 # Payoffs are scaled to a spread of one, so this is far below any difference that matters.
-TOLERANCE, DIGITS = 1e-7, 10
+TOLERANCE = 1e-7
 # The cap on the dual of a row on the population, in spreads of the payoff. It is far above what any needs.
 POPULATION_PENALTY = 20.0
 # A robust dual allows for each cell's share being off by this many of its standard errors, and by more the more
@@ -90,7 +90,8 @@ class Master:
         self._entry, self._starts = spread(entries.starts, profile)
         self._unit, self._mass = np.arange(len(mass)).repeat(np.diff(self._starts)), mass * len(mass)
         if fold.trained is not fold.scored:
-            self._mass = np.maximum(self._mass.round(DIGITS - 3), LEAST_MASS)
+            # Uneven nudges make each unit's dual unique, so that no rounding error picks among several.
+            self._mass = self._mass + LEAST_MASS * (1 + _evenly_spread(len(mass)))
         self._kind_mass = np.bincount(self.unit_kind, self._mass) / len(mass)
         found = constraints(data, reduction, types, fold, rows, had[rows])
         pairs = [(each, at) for each in found if (at := each.coefficients(self.stratum, self._kind_mass)).any()]
@@ -126,7 +127,7 @@ class Master:
             start = distinct([cell_arm, width == width.max()], len(width))[1]
             label = partition(self.entries.points[profile], weight, share * len(first), start)
             each = np.arange(label.max() + 1)
-            chosen = InverseCDF(label, weight).draw(each, (each + 0.5) * (5**0.5 - 1) / 2 % 1)
+            chosen = InverseCDF(label, weight).draw(each, _evenly_spread(len(each)))
             cell, cell_arm, profile = label[cell], cell_arm[chosen], profile[chosen]
         self.unit_cell, starts = spread(np.searchsorted(cell_arm, np.arange(arm.max() + 2)), arm)
         self.unit_kind = np.arange(len(arm)).repeat(np.diff(starts))
@@ -186,11 +187,10 @@ class Master:
 
         A `robust` dual does best on the worst table within noise of this one. It is for scoring other rows.
         """
-        # Duals are seldom unique. Rounding keeps a change of units from tipping the solver's choice among them.
-        objective, units = payoff[self._entry].round(DIGITS), len(self._mass)
+        objective, units = payoff[self._entry], len(self._mass)
         best = _best(objective, self._starts, 1)
         if self.free:
-            return self._optimum(payoff[self._entry], best, self._mass, np.zeros(0), np.zeros((2, 0)), np.zeros((2, 0)))
+            return self._optimum(objective, best, self._mass, np.zeros(0), np.zeros((2, 0)), np.zeros((2, 0)))
         solver, added = (
             self._solvers.pop((name, robust)) if (name, robust) in self._solvers else (self._start(robust), [])
         )
@@ -223,9 +223,7 @@ class Master:
             np.where(equal, duals[units:], np.maximum(duals[units:], 0)),
             masses[: penalties.size].reshape(2, -1),
         )
-        return self._optimum(
-            payoff[self._entry], columns, masses[penalties.size + 2 * units :], duals, slacks, penalties
-        )
+        return self._optimum(objective, columns, masses[penalties.size + 2 * units :], duals, slacks, penalties)
 
     def _optimum(
         self, objective: Floats, columns: Ints, masses: Floats, duals: Floats, slacks: Floats, penalties: Floats
@@ -255,13 +253,14 @@ class Master:
         value, penalty = float(masses @ objective[columns]), float((slacks * penalties).sum())
         return Optimum(unit, types, masses, value, dual_costs, duals[count:], dilution, float(slacks.sum()), penalty)
 
-    def worst(self, payoff: Floats, optimum: Optimum) -> Floats:
-        """By row: the greatest score that its kind could have, with any type and any profile."""
-        best = np.full(self._types, -np.inf)
-        np.maximum.at(best, self.entries.type, payoff - optimum.multipliers @ self.population.typed)
-        return (
-            (best - optimum.dual_costs).max(1)[self.kind] if optimum.dual_costs.size else best.max()
-        ) + optimum.dilution[self.kind]
+    def worst(self, payoff: Floats, optimum: Optimum, like: Ints | None = None) -> Floats:
+        """By row: the greatest score of its kind, with any profile; or with the observed cells of the rows `like`."""
+        entries, best = self.entries, np.full(self._types, -np.inf)
+        cell = entries.cells.cell[entries.piece].repeat(np.diff(entries.starts))
+        kept = slice(None) if like is None else np.isin(cell, entries.cells.cell[np.isin(entries.cells.row, like)])
+        np.maximum.at(best, entries.type[kept], (payoff - optimum.multipliers @ self.population.typed)[kept])
+        found = (best - optimum.dual_costs).max(1) if optimum.dual_costs.size else best.max()
+        return (found + optimum.dilution)[self.kind]
 
     def rows_of(self, unit: Ints) -> Ints:
         """A row of the data that has each unit's payoffs."""
@@ -279,6 +278,11 @@ class Master:
         if optimum.dual_costs.size:
             net -= optimum.dual_costs[kind, self.entries.type[entry]]
         return self.entries.by_row(np.maximum.reduceat(net, starts)[self._case]) + optimum.dilution[self.kind]
+
+
+def _evenly_spread(count: int) -> Floats:
+    """Multiples of the golden ratio, modulo one."""
+    return (np.arange(count) + 0.5) * (5**0.5 - 1) / 2 % 1
 
 
 def _best(values: Floats, starts: Ints, count: int) -> Ints:

@@ -24,6 +24,8 @@ from pyrobound.solution import Unsuitable
 FEW_CELLS, ROWS_PER_CELL, MOST_CELLS = 8, 50, 2000
 # A treatment rule that gives no more levels than this is written as a sum over them.
 MOST_RULE_LEVELS = 4
+# Each level of a parent that a shape names multiplies the outcomes in a type.
+MOST_SHAPED_LEVELS = 3
 # Past this gamma the solver's rows lose their digits. They are left out, which widens the bounds by next to nothing.
 MOST_GAMMA = 1e6
 
@@ -58,6 +60,21 @@ class Reduction:
     @property
     def constrained(self) -> bool:
         return bool(self.instruments.moving) or self.gamma is not None
+
+
+def with_shaped_parents(problem: Problem, expression: Any) -> Any:
+    """Each outcome, with any exogenous parent that a shape names set to its own value. Types then hold its levels."""
+    data, edges = problem.data, problem.restrictions.slopes
+
+    def held(part: Expression) -> Var | None:
+        if not isinstance(part, Var) or not part.settings:
+            return None
+        parents = [parent for name, parent in edges if name == part.name and parent not in problem.changed]
+        few = (each for each in parents if 0 < len(data.columns[each].levels) <= MOST_SHAPED_LEVELS)
+        kept = [each for each in few if each not in data.incomplete and problem.is_exogenous(each, part.name)]
+        return part.do({each: Var(each) for each in kept})
+
+    return substitute(expression, held)
 
 
 def by_level(problem: Problem, expression: Any) -> Any:

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from pyrobound.data import Floats, distinct, stream
+from pyrobound.data import Floats, Ints, distinct, stream
 from pyrobound.fitting.bias import left_by_smoothing, too_faint_to_learn
 from pyrobound.fitting.critic import FALSE_ALARMS
 from pyrobound.inference.errors import InfluenceFunction
@@ -105,22 +105,18 @@ class Maximum:
         own = [each.bound + each.optimum.paid for each in self.primal if self.objective.programme.strata.whole]
         return max([*own, *([_mean_bound(self.held_out)] if self.held_out else [])])
 
-    def by_row(self, worst: bool) -> Floats:
-        """Each row's score, uncentred. With `worst`, the most that any row of its kind could have."""
+    def by_row(self, worst: bool, like: Ints | None = None) -> Floats:
+        """Each row's score, uncentred. With `worst`, the most that a row of its kind could have: see `Master.worst`."""
         found = []
         for each in self.held_out or self.primal:
-            fold, typed = (
-                each.master.fold,
-                each.master.worst(self.objective.typed, each.optimum) if worst else each.typed,
-            )
-            inverse_propensity = 1 if fold.centres is None else fold.scored / fold.plain
-            means = (np.bincount(fold.group, fold.scored * each.typed) / np.bincount(fold.group, fold.scored))[
-                fold.group
-            ]
-            found.append(
-                means + inverse_propensity * (typed - means) + (each.observed.max() if worst else each.observed)
-            )
-        return np.max(found, axis=0) if worst else np.mean(found, axis=0)
+            fold = each.master.fold
+            typed = each.master.worst(self.objective.typed, each.optimum, like) if worst else each.typed
+            weight = 1 if fold.centres is None else fold.scored / fold.plain
+            means = np.bincount(fold.group, fold.scored * each.typed) / np.bincount(fold.group, fold.scored)
+            observed = each.observed.max() if worst else each.observed
+            found.append(means[fold.group] + weight * (typed - means[fold.group]) + observed)
+        # A row is scored in one fold, which is either with equal probability.
+        return np.mean(found, axis=0)
 
     def rechecked(self) -> float:
         """The bound, worked out afresh from the duals and the rows."""

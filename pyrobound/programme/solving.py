@@ -2,24 +2,38 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Generator
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
 
-from pyrobound.manski.search import row_units
+from pyrobound.assumptions import Range
+from pyrobound.inference.joining import Moved
+from pyrobound.manski.search import row_units, widest
 from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme, build
 from pyrobound.programme.downstream import Downstream
 from pyrobound.programme.ends import Ends
 from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, SplitExpression
 from pyrobound.programme.plan import make_plan
-from pyrobound.programme.reduction import by_level, potential_outcomes, reduce, with_stand_ins, without_controls
+from pyrobound.programme.reduction import (
+    by_level,
+    potential_outcomes,
+    reduce,
+    with_shaped_parents,
+    with_stand_ins,
+    without_controls,
+)
 from pyrobound.programme.scores import FIT_SLACK, Objective, contradicted
 from pyrobound.programme.types import bends
-from pyrobound.solution import ENDS, SIGNS, Unsuitable, Work
+from pyrobound.solution import ENDS, EVERYTHING, SIGNS, Interval, Unsuitable, Work
 
 T = TypeVar("T")
+
+# Stand-ins for an infinite range lie these many observed ranges away. An end is steady to this share of the spread.
+REACHES, STEADY = (2.0, 200.0), 0.01
 
 
 def solve(problem: Problem, pooled: bool = False) -> Work:
@@ -28,13 +42,17 @@ def solve(problem: Problem, pooled: bool = False) -> Work:
     With `pooled` it does without the controls, if they need fits and the instruments are valid without them.
     """
     _require_one_sample(problem)
-    expressions = [by_level(problem, each) for each in (problem.expression, *problem.limits)]
+    expressions = [
+        by_level(problem, with_shaped_parents(problem, each)) for each in (problem.expression, *problem.limits)
+    ]
     outcomes, units = potential_outcomes(problem.graph, expressions), row_units(problem)
     reduction = reduce(problem, with_stand_ins(problem, problem.involved, outcomes), outcomes)
     if pooled:
         reduction = without_controls(problem, reduction)
     if not (reduction.constrained or problem.limits):
         raise Unsuitable("")
+    if any(math.isinf(problem.span(each).lower) for each in problem.limits):
+        return (yield from _without_ends(problem, pooled))
     yield "grouping the rows"
     query, *limits = (SplitExpression.of(each, outcomes, units) for each in expressions)
     knots = [bends(problem, name, expressions) for name in reduction.responses]
@@ -43,6 +61,27 @@ def solve(problem: Problem, pooled: bool = False) -> Work:
         problem.programmes[key] = build(problem, reduction, units, query, limits, expressions)
     programme = problem.programmes[key]
     return (yield from _solve(problem, programme, ExpressionPayoff(query, programme.types, units)))
+
+
+def _without_ends(problem: Problem, pooled: bool) -> Work:
+    """A comparison of means that have no range. An end is infinite if it moves as stand-ins for the ranges move out."""
+    found = []
+    for reach in REACHES:
+        ranges = []
+        for name in (
+            each for each in problem.data.ordered(problem.involved) if math.isinf(np.ptp(problem.range(each)))
+        ):
+            column = problem.data.columns[name]
+            step = reach * (column.high - column.low or 1.0)
+            ranges.append(Range(name, column.low - step, column.high + step))
+        found.append((yield from solve(replace(problem, assumptions=(*problem.assumptions, *ranges)), pooled)))
+    near, far = found
+    answer = Interval(
+        *np.where(np.isclose(near.answer, far.answer, 0, STEADY * problem.spread), near.answer, EVERYTHING)
+    )
+    outer = widest(problem).hull(answer)
+    sampling = Moved(near.sampling, near.answer, answer)
+    return replace(near, answer=answer, outer=outer, status="searched", sampling=sampling, recheck=None, scores=None)
 
 
 def solve_downstream(problem: Problem) -> Work:
