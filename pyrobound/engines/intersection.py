@@ -149,8 +149,12 @@ def intersection_bounds(problem: Problem, found: Sequence[Found]) -> Solution:
 
 
 def _obeying(problem: Problem, found: Sequence[Found], used: Sequence[Found], answer: Interval) -> Found | None:
-    """If an end does without an assumption: the answer that uses them all, with witnesses that lie within this one."""
-    for each in found[::-1] if any(at.ignored(problem) for at in used) else ():
+    """If an end does without something: the answer that uses it all, with witnesses that lie within this one."""
+    for each in (
+        found[::-1]
+        if any(at.ignored(problem) or not (at.solution.exhaustive or at.solution.status == "sharp") for at in used)
+        else ()
+    ):
         mixtures = each.solution.mixtures
         if mixtures and not each.partial(problem):
             inner = Interval(*np.clip(answer.hull(), *mixtures.attained).tolist())

@@ -33,6 +33,7 @@ from pyrobound.manski import search as manski
 from pyrobound.nuisance.means import ROWS_PER_CELL, SMALL_TABLE, fills_table
 from pyrobound.problem import Problem
 from pyrobound.programme import solving as programme
+from pyrobound.programme.fitted_strata import AMPLE_ROWS
 from pyrobound.programme.strata import NOISY_GROUP
 from pyrobound.relaxations import single_studies
 from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitable, Work
@@ -75,7 +76,10 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
     if restrictions.kept:
         yield from (Route(using(each, Keep), kept.solve) for each in studies())
     for relaxation in (first or studies()) if limited else ():
-        yield Route(using(relaxation, Sensitivity), _by_quantiles)
+        alone = not (restrictions.slopes or restrictions.excesses or _has_instrument(relaxation))
+        # Beside other constraints, the closed form adds something only where few rows leave the duals noisy.
+        if alone or relaxation.data.size < AMPLE_ROWS:
+            yield Route(using(relaxation, Sensitivity), _by_quantiles)
         yield Route(using(relaxation, Sloped, Compared, Sensitivity), _programme)
     if exact and discrete:
         yield Route(exact_relaxation(problem), functools.partial(_exact, filled=True))
@@ -107,6 +111,11 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
                 or relaxation.restrictions.excesses
             ):
                 yield from _coarse(relaxation)
+
+
+def _has_instrument(problem: Problem) -> bool:
+    parents = ((parent, name) for name in problem.treatments for parent in problem.graph.parents(name))
+    return any(problem.is_exogenous(*edge) for edge in parents)
 
 
 def _exact(problem: Problem, filled: bool = False) -> ExactSearch:

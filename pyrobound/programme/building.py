@@ -28,7 +28,8 @@ from pyrobound.solution import Unsuitable
 # A group of n rows supports about the root of n over this many knots before noise outweighs what they add.
 ROOT_ROWS_PER_KNOT, FEWEST_KNOTS, MOST_KNOTS = 4.0, 7, 25
 # The knots of all the levels of the instruments together. The time of a solve grows with about the cube of this.
-MOST_MATCHED = 100
+# A discrete variable may keep more of its own levels, as the answer is then exact.
+MOST_MATCHED, MOST_MATCHED_LEVELS = 100, 300
 # A bin errs by its width, where a knot errs by the square of that. So there are this many times more of them.
 BINS_PER_KNOT = 2
 # No more types than the first are listed, and no more pairs of a cell and a type than the second.
@@ -124,9 +125,10 @@ def choose_types(
     data, outcomes = strata.data, list(reduction.outcomes)
     groups = int(strata.folds[0].group.max()) + 1 if reduction.constrained else 0
     count = int(np.clip(math.sqrt(data.size / max(groups, 1) / 2) / ROOT_ROWS_PER_KNOT, FEWEST_KNOTS, MOST_KNOTS))
+    offers = int(strata.folds[0].level.max()) + 1
     levels = [len(data.columns[name].levels) for name in reduction.responses if not strata.fitted]
-    count = max([count if groups else MOST_KNOTS, *(each for each in levels if each <= MOST_KNOTS)])
-    count = max(min(count, MOST_MATCHED // (int(strata.folds[0].level.max()) + 1)), 2)
+    levels = [each for each in levels if each <= min(MOST_KNOTS, MOST_MATCHED_LEVELS // offers)]
+    count = max([min(count if groups else MOST_KNOTS, MOST_MATCHED // offers), *levels, 2])
 
     def tried(outcomes: Sequence[Var], count: int, joint: bool) -> tuple[Types, Cells] | None:
         found = grids(outcomes, count)

@@ -40,6 +40,8 @@ from pyrobound.solution import ENDS, SIGNS, End, Solution
 
 # Knots for variables whose whole distribution is matched, and for those in which a fit's extremes are sought.
 MATCHED_KNOTS, SEARCHED_KNOTS = 17, 33
+# A point's share is worth at most the payoff's spread. A higher cap on its dual would only blow up a misfit by noise.
+SHARE_PENALTY = 1.25
 
 
 class Downstream(Payoff):
@@ -202,7 +204,9 @@ class Downstream(Payoff):
             shares.append(np.bincount(point, share * experiment.weight[rows], points))
         places = (self.point[:, entries.type] + [[0], [points]]).ravel(), np.tile(columns, 2)
         typed = sparse.csr_array((-np.ones(2 * len(columns)), places), (2 * points, len(columns)))
-        return PopulationRows(typed, np.broadcast_to(np.concatenate(shares)[:, None], (2 * points, len(plan.data))))
+        return PopulationRows(
+            typed, np.broadcast_to(np.concatenate(shares)[:, None], (2 * points, len(plan.data))), SHARE_PENALTY
+        )
 
     def _describe(self) -> None:
         problem, plan = self.problem, self.plan

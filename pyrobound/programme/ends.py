@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -21,7 +21,7 @@ from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme
 from pyrobound.programme.constraints import chain_order
 from pyrobound.programme.payoffs import Payoff
-from pyrobound.programme.reduction import saturated
+from pyrobound.programme.reduction import further_outcomes, saturated
 from pyrobound.programme.scores import Maximum
 from pyrobound.programme.witness import head
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Mixtures, Solution, grade, missing_note, projection_note
@@ -94,6 +94,11 @@ class Ends:
         programme, types = self.programme, self.programme.types
         whole = all(not at.merged and (at.fold.comparable & at.fold.limited).all() for at in programme.primal)
         means_only = self.payoff.linear and not programme.reduction.constrained
+        listed = replace(programme.reduction, outcomes=types.outcomes)
+        if listed.constrained and (
+            further_outcomes(self.problem, listed) or not programme.data.discrete(listed.treatments)
+        ):
+            return False
         return whole and not programme.strata.merged and (types.exact or means_only)
 
     def _inner(self, faithful: bool) -> Interval:
@@ -150,7 +155,8 @@ class Ends:
         problem, programme, payoff = self.problem, self.programme, self.payoff
         reduction, strata = programme.reduction, programme.strata
         fitted, point = strata.fitted or payoff.fitted, payoff.identified and not payoff.gaps
-        inner = self._inner(faithful=not reduction.outcomes or (self._exact and not fitted and not self.broken))
+        allowed = reduction.complete and saturated(problem, reduction, payoff.context_names)
+        inner = self._inner(not reduction.outcomes or (allowed and self._exact and not fitted and not self.broken))
         bounds = self._interval([each.bound for each in self.maxima.values()])
         bounds, reaching = Interval(*np.clip(bounds, *problem.span(problem.expression))), Mixtures(self._witness, inner)
         mixable = not payoff.gaps and inner.lower < inner.upper
@@ -158,7 +164,6 @@ class Ends:
             # Noise in a table can take its solution past the held-out bound.
             inner = Interval(*np.clip(bounds.hull(), *inner).tolist())
         answer = self._unbounded(bounds.hull(inner))
-        allowed = reduction.complete and saturated(problem, reduction, payoff.context_names)
         attained = inner.holds(answer, ROUNDED * self.scale) and (point or (self._exact and allowed))
         reasons = {repr(each): self._why_unused(each) for each in problem.assumptions}
         smooth = [smoothness(problem.data, name, reduction.instruments.controls) for name in reduction.assigned]

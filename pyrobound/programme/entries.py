@@ -67,3 +67,4 @@ class PopulationRows:
 
     typed: sparse.csr_array
     observed: Floats  # by row of the programme and of the data
+    penalty: float = 20.0  # the cap on their duals, in spreads of the payoff; this one is far above what any needs

@@ -43,8 +43,6 @@ MOST_PRICED, MOST_UNITS, NEW_COLUMNS = 2_000_000, 500, 4
 LEAST_MASS = 1e-4
 # Payoffs are scaled to a spread of one, so this is far below any difference that matters.
 TOLERANCE = 1e-7
-# The cap on the dual of a row on the population, in spreads of the payoff. It is far above what any needs.
-POPULATION_PENALTY = 20.0
 # A robust dual allows for each cell's share being off by this many of its standard errors, and by more the more
 # levels an instrument has, since the luckiest of them would otherwise set the bound.
 ROBUSTNESS, PER_LOG_LEVEL = 0.25, 0.5
@@ -170,7 +168,7 @@ class Master:
 
         Further columns let each unit's mass move within its group, by its sampling error if the solve is `robust`.
         """
-        solver, units, rows = Simplex(), len(self._mass), self._matrix.shape[0]
+        solver, units, rows = Simplex(dual_start=True), len(self._mass), self._matrix.shape[0]
         wanted, groups = -self.population.observed @ self.fold.trained * units, int(self._group.max()) + 1
         solver.add_rows(np.concatenate([self._mass, np.zeros(len(self._rows[1])), wanted, np.zeros(groups)]))
         slacks = sparse.eye_array(rows, rows - units, k=-units)
@@ -198,7 +196,7 @@ class Master:
             self._rows[1] // ((self.stratum.max() + 1) * self._types),
             len(self.population.observed),
         )
-        penalties = np.append(np.full(len(constraint), penalty), np.full(populations, POPULATION_PENALTY))
+        penalties = np.append(np.full(len(constraint), penalty), np.full(populations, self.population.penalty))
         equal = np.append(np.array([each.equal for each in self._constraints], bool)[constraint], np.zeros(populations))
         penalties, wanted = (
             np.array([penalties, penalties * equal]),

@@ -84,9 +84,8 @@ def test_a_hidden_cause_that_could_hide_any_slope_leaves_no_confident_answer():
 
     u, noise = np.random.default_rng(0).normal(size=(2, 2000))
     data = pd.DataFrame({"x": u + noise, "y": 3 * u + noise})
-    result = pb.bound(model, data, pb.ace("x", "y", 1, 0), assume=pb.Keep("y"))
-    assert ends(result) == (-np.inf, np.inf)
-    assert any("has no instrument" in note for note in result.notes)
+    with pytest.raises(pb.Unused, match="has no instrument"):
+        pb.bound(model, data, pb.ace("x", "y", 1, 0), assume=pb.Keep("y"))
 
 
 def regression(X, t, y=None):

@@ -171,7 +171,7 @@ def test_a_valid_instrument_on_the_edge_of_its_inequalities_is_not_refuted(seed)
 def test_a_witness_that_fails_its_audit_widens_the_answer_in_proportion(monkeypatch, misfit):
     rng = np.random.default_rng(0)
     x, (c, m, y) = rng.integers(2, size=500), rng.normal(size=(3, 500))
-    data, graph = pd.DataFrame({"c": c, "x": x, "m": x + m, "y": x + m + y}), "{c x} -> m -> y"
+    data, graph = pd.DataFrame({"c": c, "x": x, "m": x + m, "y": x + m + y}), "{c x} -> m -> y; x <-> y"
     before = bound(graph, data, ACE)
     monkeypatch.setattr(g_computation, "distance", lambda *_: misfit)
     after = bound(graph, data, ACE)

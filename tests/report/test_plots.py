@@ -41,10 +41,12 @@ def test_an_infinite_end_runs_to_the_edge():
 
 
 def test_the_progress_ends_at_the_answer():
-    result = pb.bound(INSTRUMENT, trial().assign(y=lambda frame: frame.y > 0), ACE)
-    lower, upper = (line.get_ydata() for line in result.plot_progress().lines)
+    result = pb.bound(INSTRUMENT, trial(), ACE)
+    ax = result.plot_progress()
+    lower, upper = (line.get_ydata() for line in ax.lines)
     assert (lower[-1], upper[-1]) == result.inner
-    assert np.nanmin(np.diff(upper[:-1])) > -1e-6
+    step, height = ax.collections[0].get_paths()[0].vertices.T
+    assert np.ptp(height[step == step.max()]) < np.ptp(height[step == step.min()])
 
 
 def test_a_witness_is_drawn_beside_the_data_and_under_each_intervention():

@@ -33,7 +33,7 @@ def test_the_summary_lists_every_site_and_names_the_confounding_that_blocks():
 
 def test_smoothness_is_listed_where_a_fit_relies_on_it():
     assert (
-        "the law of y is piecewise smooth in c (a default)"
+        "the distribution of y is piecewise smooth in c (a default)"
         in pb.bound("c -> x -> y; c -> y", trial(500), ACE).assumptions
     )
 
