@@ -24,6 +24,8 @@ from pyrobound.programme.reduction import Reduction
 
 # The squared bias of coarse strata and the noise of their duals balance at about the cube root of the rows over this.
 CUBE_ROOT_PER_STRATUM = 3.0
+# A witness takes its rows from among about this many that are alike.
+ROWS_PER_DETAIL = 100
 # A row whose probability of some group is below this share of that group's own cannot be weighted to it.
 LEAST_OVERLAP = 0.05
 # With this many rows, the fits on halves that chose the strata give the weights too, unless more folds were asked for.
@@ -161,8 +163,9 @@ class FittedStrata:
         centres = (indicators(stratum).T @ (data.weight[:, None] * outlook)) / np.bincount(stratum, data.weight)[
             :, None
         ]
+        detail = partition(outlook, data.weight, data.size / ROWS_PER_DETAIL, stratum)
         return Fold(
-            stratum, level, group, training, scoring, scored / scored.sum(), comparable, limited, start, centres
+            stratum, level, group, training, scoring, scored / scored.sum(), comparable, limited, start, centres, detail
         )
 
     def _balanced(self, weight: Floats, plain: Floats, stratum: Ints, group: Ints, moved: NDArray[np.bool_]) -> Floats:

@@ -34,6 +34,7 @@ class Fold:
     limited: NDArray[np.bool_]  # whether its two levels of the treatment can
     block: Ints  # the strata of a block differ only in what the regressions predict
     centres: Floats | None = None  # those predictions, by stratum
+    detail: Ints | None = None  # finer strata, within which a witness matches its rows to the controls
 
 
 def groups_of(data: Data, reduction: Reduction, stratum: Ints, level: Ints) -> Ints:

@@ -216,6 +216,11 @@ def saturated(problem: Problem, reduction: Reduction, context: Iterable[str]) ->
     responses, given = frozenset(reduction.responses) - {treatment}, {*instruments.moving, *instruments.controls}
     if not responses:
         return not reduction.outcomes
+    # Types leave out the ties between a variable's values in worlds that set different things.
+    worlds = {(each.name, *sorted(dict(each.settings))) for each in reduction.outcomes}
+    nested = any(isinstance(level, Expression) for each in reduction.outcomes for _, level in each.settings)
+    if nested or len(worlds) > len(reduction.responses):
+        return False
     read = frozenset.intersection(*(head.parents(name) for name in responses))
     rest = set(head.observed) - given - set(instruments.idle)
     if treatment is None:

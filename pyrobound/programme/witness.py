@@ -78,7 +78,10 @@ class Conditional:
 
     def __init__(self, keys: Ints, weight: Floats) -> None:
         self._keys, group = np.unique(keys, return_inverse=True)
-        self._sampler = InverseCDF(group, weight + 1e-300)
+        self._sampler, order = InverseCDF(group, weight + 1e-300), np.argsort(group, kind="stable")
+        # By item: its share of its key's weight, and that of the items before it.
+        self.share, self.below = (weight + 1e-300) / np.bincount(group, weight + 1e-300)[group], np.zeros(len(keys))
+        self.below[order] = self.share[order].cumsum() - self.share[order] - group[order]
 
     def draw(self, keys: Ints, probability: Floats) -> tuple[Ints, NDArray[np.bool_]]:
         """An item for each key, and whether any item has that key."""
@@ -103,6 +106,8 @@ class Coupling:
         self.in_stratum, self.at_level, self.of_type = (Conditional(key, optimum.mass) for key in keys)
         self.of_unit, self.pieces = Conditional(optimum.unit, optimum.mass), Conditional(master.piece_unit, weight)
         self.unit_cell, self.pooled = master.unit_cell, Conditional(master.unit_cell[master.piece_unit], weight)
+        detail = master.fold.stratum if master.fold.detail is None else master.fold.detail
+        self.detail, self.alike = detail, Conditional(detail[cells.row] * count + master.fold.level[cells.row], weight)
         self.of_row = Conditional(cells.row, cells.share)
 
     def __call__(self, context: Ints, located: Ints, probabilities: Floats) -> tuple[Ints, Ints, NDArray[np.bool_]]:
@@ -110,14 +115,27 @@ class Coupling:
         if len(self.levels) == 1:
             column = self.of_unit.draw(self.piece_unit[self.of_row.draw(context, for_row)[0]], for_type)[0]
             return optimum.type[column], context[None], np.ones((1, len(context)), bool)
-        stratum = self.fold.stratum[located]
-        drawn, place = self.in_stratum.draw(stratum, for_type)[0], stratum * self.count + self.levels[:, None]
-        column, matched = self.of_type.draw(place * self.types + optimum.type[drawn], for_unit)
+        # The type is that of a row at the largest level with like controls, if there is one.
+        stratum, (twin, found) = (
+            self.fold.stratum[located],
+            self.alike.draw(self.detail[located] * self.count + self.levels[0], for_row),
+        )
+        found &= self.fold.comparable[self.piece_row[twin]]
+        drawn = np.where(
+            found, self.of_unit.draw(self.piece_unit[twin], for_type)[0], self.in_stratum.draw(stratum, for_type)[0]
+        )
+        place, chosen = stratum * self.count + self.levels[:, None], self._quantile(drawn, for_unit)
+        column, matched = self.of_type.draw(place * self.types + optimum.type[drawn], np.where(found, chosen, for_unit))
         other, present = self.at_level.draw(place, for_unit)
-        column = np.where(matched, column, np.where(present, other, drawn))
-        piece, own = self.pieces.draw(optimum.unit[column], for_row)
-        piece = np.where(own, piece, self.pooled.draw(self.unit_cell[optimum.unit[column]], for_row)[0])
+        column, for_piece = np.where(matched, column, np.where(present, other, drawn)), for_row * 2**20 % 1
+        piece, own = self.pieces.draw(optimum.unit[column], for_piece)
+        piece = np.where(own, piece, self.pooled.draw(self.unit_cell[optimum.unit[column]], for_piece)[0])
+        piece[0] = np.where(found, twin, piece[0])
         return optimum.type[drawn], self.piece_row[piece], matched
+
+    def _quantile(self, column: Ints, within: Floats) -> Floats:
+        """A number that would draw this column among those of its type and level. The other levels then share it."""
+        return self.of_type.below[column] + within * self.of_type.share[column]
 
 
 class CouplingNetwork(Part):

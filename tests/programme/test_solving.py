@@ -11,7 +11,7 @@ from scipy.special import expit
 from truth import BOW, INSTRUMENT, balke_pearl, coin, ends, instrument_counts, manski, table, trial
 
 import pyrobound as pb
-from pyrobound.estimated import g_computation
+from pyrobound.programme import downstream
 
 ACE = pb.ace("x", "y", 1, 0)
 bound = functools.partial(pb.bound, engine="adversarial")
@@ -171,9 +171,12 @@ def test_a_valid_instrument_on_the_edge_of_its_inequalities_is_not_refuted(seed)
 def test_a_witness_that_fails_its_audit_widens_the_answer_in_proportion(monkeypatch, misfit):
     rng = np.random.default_rng(0)
     x, (c, m, y) = rng.integers(2, size=500), rng.normal(size=(3, 500))
-    data, graph = pd.DataFrame({"c": c, "x": x, "m": x + m, "y": x + m + y}), "{c x} -> m -> y; x <-> y"
+    data, graph = (
+        pd.DataFrame({"c": c, "x": x, "w": x ^ (c > 1), "m": x / 4 + m, "y": m + y}),
+        "x -> w -> m -> y; c -> m; x <-> w",
+    )
     before = bound(graph, data, ACE)
-    monkeypatch.setattr(g_computation, "distance", lambda *_: misfit)
+    monkeypatch.setattr(downstream, "distance", lambda *_: misfit)
     after = bound(graph, data, ACE)
     assert after.status == "searched"
     assert np.subtract(ends(after), ends(before)) == pytest.approx(np.array([-1, 1]) * misfit * data.y.std(ddof=0))
