@@ -17,6 +17,7 @@ from pyrobound.graphs.identify import hedge
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.problem import Contrast, Problem
+from pyrobound.programme.fitted_strata import AMPLE_ROWS
 from pyrobound.programme.reduction import cell_by_cell, potential_outcomes, reduce
 from pyrobound.query import Apply, Expression, Mean, Query, Var, evaluate, variables
 from pyrobound.query.expressions import conjuncts
@@ -97,7 +98,7 @@ def _are_controls(problem: Problem, names: set[str]) -> bool:
     found = reduce(problem, problem.graph, outcomes)
     controls = found.instruments.controls
     return (
-        bool(found.treatment and found.instruments.moving)
+        bool(found.treatment and (found.instruments.moving or (found.gamma and problem.data.size >= AMPLE_ROWS)))
         and names <= set(controls)
         and not cell_by_cell(problem.data, controls)
     )
