@@ -1,0 +1,54 @@
+"""A few damaged rows cost about their share, and never an assumption or a covariate."""
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy.special import expit
+from truth import INSTRUMENT, ends
+
+import pyrobound as pb
+
+ACE, ROWS = pb.ace("x", "y", 1, 0), 4000
+ADJUSTED = "c -> {x y}; x -> y"
+PROBLEMS = {
+    "adjustment": (ADJUSTED, []),
+    "sensitivity": (f"{ADJUSTED}; x <-> y", [pb.Sensitivity("x", 1.5)]),
+    "instrument": (f"{ADJUSTED}; x <-> y; z -> x", [pb.Monotone("y", "x")]),
+}
+
+
+@pytest.fixture(scope="module")
+def frame():
+    rng = np.random.default_rng(0)
+    c, noise = rng.normal(size=(2, ROWS))
+    z = 1.0 * rng.integers(2, size=ROWS)
+    x = 1.0 * (rng.random(ROWS) < expit(c + 2 * z - 1))
+    return pd.DataFrame({"c": c, "z": z, "x": x, "y": expit(c + x + noise)})
+
+
+@pytest.mark.parametrize("column", ["c", "x", "y"])
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_one_missing_cell_changes_next_to_nothing(frame, problem, column):
+    graph, assume = PROBLEMS[problem]
+    damaged = frame.assign(**{column: frame[column].mask(frame.index == 7)})
+    whole, found = (pb.bound(graph, data, ACE, assume=[pb.Range("y", 0, 1), *assume]) for data in (frame, damaged))
+    assert ends(found) == pytest.approx(ends(whole), abs=0.015)
+
+
+def test_outcomes_that_go_missing_when_they_are_high_leave_the_full_answer_inside(frame):
+    hidden = frame.assign(y=frame.y.mask((frame.x == 1) & (frame.y > frame.y.quantile(0.98))))
+    whole, found = (pb.bound(ADJUSTED, data, ACE, assume=pb.Range("y", 0, 1)) for data in (frame, hidden))
+    assert found.lower < whole.lower - 0.01
+    assert whole.upper <= found.upper + 0.003
+    assert found.upper - found.lower < 0.05
+
+
+@pytest.mark.parametrize("column", ["x", "y", "z"])
+def test_a_missing_cell_does_not_set_linear_aside(column):
+    rng = np.random.default_rng(0)
+    z, u, noise = rng.normal(size=(3, ROWS))
+    whole = pd.DataFrame({"z": z, "x": z + u, "y": 3 * (z + u) + u + noise})
+    damaged = whole.assign(**{column: whole[column].mask(whole.index == 7)})
+    result = pb.bound(INSTRUMENT, damaged, ACE, assume=pb.Linear("y"))
+    slope = np.cov(z, whole.y)[0, 1] / np.cov(z, whole.x)[0, 1]
+    assert slope - 0.05 < result.lower <= slope <= result.upper < slope + 0.05
