@@ -114,6 +114,15 @@ def natural(strength):
     return 0.1 * seen - (1 - seen), 0.1 * seen + (1 - seen)
 
 
+def lipschitz(strength, slope):
+    """Compliers gain 0.1. The rest move by the slope, or as far as the range lets them."""
+
+    def room(*shape):
+        return stats.beta(*shape).expect(lambda gap: min(gap, slope)) * (1 - strength) / 2
+
+    return 0.1 * strength - room(2, 2) - room(2, 3), 0.1 * strength + room(2, 2) + room(3, 2)
+
+
 def linear(strength, instruments, rng, rows):
     """`strength` gives the first stage's mean F statistic, less one, at any number of rows."""
     z, (hidden, noise) = rng.normal(size=(instruments, rows)), rng.normal(size=(2, rows))
@@ -144,12 +153,17 @@ def given(draw, *settings):
 
 
 CONTROLLED, UNIT = "c -> {z x y}; " + INSTRUMENT, {"assume": [pb.Range("y", 0, 1)]}
+MONOTONE, LIPSCHITZ = (
+    {"assume": [*UNIT["assume"], each]} for each in (pb.Monotone("y", "x"), pb.Lipschitz("y", "x", 0.3))
+)
 STEP, LINEAR = pb.ace("x", "y", 1, 0), {"assume": [pb.Linear("y")]}
 # With normal residuals, the marginal sensitivity model moves each unseen mean by this much at gamma = 2.
 TILT = 1.5 * stats.norm.pdf(stats.norm.ppf(2 / 3))
 CONTINUOUS = [
     Design("effect at an end", CONTROLLED, given(encouraged, 0.6), natural(0.6), options=UNIT, regular=True),
     Design("tie", CONTROLLED, given(encouraged, 0.0), natural(0.0), options=UNIT),
+    Design("instrument, Monotone", CONTROLLED, given(encouraged, 0.6), (0.06, natural(0.6)[1]), options=MONOTONE),
+    Design("instrument, Lipschitz", CONTROLLED, given(encouraged, 0.6), lipschitz(0.6, 0.3), options=LIPSCHITZ),
     Design("point", "{a b} -> x; {a b c x} -> y", adjusted, (1, 1), regular=True),
     Design("Linear", "z0 -> x -> y; x <-> y", given(linear, 0, 1), (0.5, 0.5), STEP, LINEAR, regular=True),
     Design("weak instrument", "z0 -> x -> y; x <-> y", given(linear, 2, 1), (0.5, 0.5), STEP, LINEAR),

@@ -94,6 +94,18 @@ def continuous(seed, rows):
     return f"{name}, {kind}", truth, (graph, frame, queries[name]), {"assume": assume}
 
 
+def bound_with_usable(*arguments, assume, **options):
+    """The bounds, and how many assumptions were left out as `pb.Unused` asked."""
+    try:
+        return pb.bound(*arguments, assume=assume, **options), 0
+    except pb.Unused as error:
+        rest = [each for each in assume if not str(error).startswith(repr(each))]
+        if len(rest) == len(assume):
+            raise
+        result, left_out = bound_with_usable(*arguments, assume=rest, **options)
+        return result, left_out + 1
+
+
 def check(seed):
     """What became of one problem, and a line about it."""
     rows, start = np.random.default_rng([seed, 1]).choice([300, 2000, 20_000]), time.perf_counter()
@@ -102,7 +114,7 @@ def check(seed):
     if np.isnan(truth):
         return "the query has no value", title
     try:
-        result = pb.bound(*arguments, **options, seed=seed, time_limit=SECONDS, progress=False)
+        result, left_out = bound_with_usable(*arguments, **options, seed=seed, time_limit=SECONDS, progress=False)
         interval = result.confidence(LEVEL)
     except pb.Refuted as error:
         return "falsely refuted", f"{title} {error}"
@@ -113,7 +125,8 @@ def check(seed):
         return "refused" if refused else "crashed", f"{title} {traceback.format_exc(-3)}"
     held = interval.lower - 1e-6 <= truth <= interval.upper + 1e-6
     line = f"{title} {truth:.4f}, {result}, {interval}, {time.perf_counter() - start:.1f} s"
-    return ("held, though stopped" if result.stopped == "time limit" else "held") if held else "missed", line
+    remarks = ", though stopped" * (result.stopped == "time limit") + ", without an unusable assumption" * bool(left_out)
+    return "held" + remarks if held else "missed", line
 
 
 def main():

@@ -281,7 +281,8 @@ class Routed(Staged):
             found = found or [Found(using(problem), _exact(using(problem)).solution(stopped))]
         solution = intersection_bounds(problem, found)
         if not self.done:
-            return solution.cut_short(stopped)
+            # The solvers that would have used an assumption may not have had their turn.
+            return replace(solution, unused={}).cut_short(stopped)
         reasons = self._reasons | {
             name: why for each in found[::-1] for name, why in each.solution.unused.items() if why
         }

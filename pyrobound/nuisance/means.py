@@ -19,7 +19,7 @@ ROWS_PER_CELL = 20
 
 def fills_table(data: Data, inputs: Sequence[str]) -> bool:
     cells = math.prod(len(data.columns[name].levels) for name in inputs)
-    return data.discrete(inputs) and cells <= max(SMALL_TABLE, data.size / ROWS_PER_CELL)
+    return data.discrete(inputs) and bool(cells <= max(SMALL_TABLE, data.size / ROWS_PER_CELL))
 
 
 def cell_of(data: Data, inputs: Sequence[str], given: Values, n: int) -> Ints:

@@ -28,7 +28,10 @@ from pyrobound.solution import ENDS, SIGNS, End, Interval, Mixtures, Solution, g
 
 # In spreads of the payoff, a gap or a share of the mass below this is the solver's rounding.
 ROUNDED = 1e-6
-UNLISTED = "a shape in a parent that the query does not change needs that parent to have at most three levels"
+UNLISTED = (
+    "a shape in a parent that the query does not change is used only for the confounded treatment's instruments, or "
+    "for a confounded outcome and a parent that nothing confounds, with at most three levels"
+)
 RELAXED = (
     "The programme lets one hidden cause act on all the variables whose equations are not identified, and lets the "
     "treatment act on each of its effects directly. The witnesses do the same. The graph claims more, so its sharp "

@@ -68,7 +68,7 @@ def test_a_witness_obeys_every_shape(end):
     taken = witness.sample(4000, do={"z": 1}, seed=0).x - witness.sample(4000, do={"z": 0}, seed=0).x
     assert gain.between(-1e-6, 0.25 + 1e-6).all()
     assert (taken >= 0).all()
-    assert gain.mean() == pytest.approx(getattr(result, end), abs=0.02)
+    assert gain.mean() == pytest.approx(getattr(result.inner, end), abs=0.01)
 
 
 def test_monotone_selection_bounds_an_outcome_that_has_no_range():
