@@ -1,4 +1,9 @@
-"""The linear programme of one block, with types brought in as they are needed."""
+"""The linear programme of one block, with types brought in as they are needed.
+
+    maximise c'z   subject to   w'|Az + Su - t| <= a,   z a distribution over the types in each stratum,   0 <= u <= 1,
+
+where A and t are the data's rows and targets, u says what the damaged records were, and a is the misfit allowed.
+"""
 
 from __future__ import annotations
 

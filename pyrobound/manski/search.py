@@ -1,4 +1,9 @@
-"""Each row's least and greatest value of the query, averaged."""
+"""Manski bounds: each row's least and greatest value of the query, averaged.
+
+    upper = sum over rows i of  weight(i) * max c(i, t),  over the potential outcomes t that row i allows
+
+This is the programme's score with no duals. An equation that all units share is fitted first, and fixes its part of t.
+"""
 
 from __future__ import annotations
 
