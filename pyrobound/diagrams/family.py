@@ -20,6 +20,7 @@ from pyrobound.graphs.projections import admg, mag
 from pyrobound.graphs.walks import ARROW, CIRCLE
 from pyrobound.problem import Problem
 from pyrobound.query import Along, Apply, Comparison, Query, Var
+from pyrobound.solution import Unused
 
 # A problem with continuous variables can take a second or two. Beyond this many, wider diagrams stand in for them all.
 MOST_PROBLEMS = 32
@@ -162,19 +163,18 @@ class _Asked:
                 return self._node(each.variable) not in found.rewritten
             return not isinstance(each, Sensitivity)
 
+        for each in self.claims:
+            if isinstance(each, Assumption) and not holds(each):
+                raise Unused(
+                    f"{each!r} cannot be used. {reason} Wider diagrams stand in, and they change the parents of its "
+                    "variable. Leave it out, or pass one diagram."
+                )
         problems = {_identity(problem): problem for problem in map(self._pose, map(admg, found.diagrams))}.values()
-        notes = [
+        note = (
             f"{reason} So the bounds and their witnesses are for wider diagrams, which keep at once every edge that "
-            "it leaves open. The sharp bounds may be narrower.",
-            *(
-                f"{each!r} was not used, because the wider diagrams change the parents of its variable."
-                for each in self.claims
-                if isinstance(each, Assumption) and not holds(each)
-            ),
-        ]
-        return Family(
-            self.graph, _applicable([each.assuming(holds) for each in problems]), False, frozenset(), tuple(notes)
+            "it leaves open. The sharp bounds may be narrower."
         )
+        return Family(self.graph, _applicable([*problems]), False, frozenset(), (note,))
 
     def _pose(self, diagram: Graph) -> Problem:
         """Every node is read, so that all the problems share the data and what is fitted to them."""

@@ -225,7 +225,7 @@ class Routed(Staged):
             )
             # Those equations are the ones that an adjustment has fitted, with less care for overlap.
             adjusted = any(each.solution.exhaustive and each.solution.identified for each in self._found)
-            if key in taken or (adjusted and start is programme.solve_downstream):
+            if key in taken or (adjusted and start is programme.solve_downstream) or self._outdone(route):
                 continue
             try:
                 found = Found(relaxation, (yield from self._take(route)))
@@ -248,6 +248,15 @@ class Routed(Staged):
                 f"No engine can bound {self.problem.query} on these data. With continuous variables, one study must "
                 "hold all that the query names, and must not randomise any that it leaves to take its own value."
             )
+
+    def _outdone(self, route: Route) -> bool:
+        """Rounding the outcome adds nothing to an answer that is near sharp under the same assumptions."""
+        return route.start is coarse.solve and any(
+            each.solution.exhaustive
+            and each.relaxation.samples == route.relaxation.samples
+            and not each.ignored(route.relaxation)
+            for each in self._found
+        )
 
     def _settles(self, found: Found) -> bool:
         solution, restrictions = found.solution, found.relaxation.restrictions

@@ -158,9 +158,10 @@ def test_diagrams_that_all_adjust_for_the_same_covariates_are_one_problem():
 def test_past_the_count_the_answer_is_not_called_sharp(monkeypatch):
     monkeypatch.setattr(family, "MOST_PROBLEMS", 2)
     data, _ = population("w -> {x y}; x -> y")
-    result = pb.bound("pag { w o-o x o-o y o-o w }", data, ACE, counts="n", assume=pb.Monotone("y", "x"))
+    result = pb.bound("pag { w o-o x o-o y o-o w }", data, ACE, counts="n")
     assert (ends(result), result.status) == (manski(data), "certified")
-    assert "was not used" in result.notes[2]
+    with pytest.raises(pb.Unused, match=r"Monotone.* change the parents"):
+        pb.bound("pag { w o-o x o-o y o-o w }", data, ACE, counts="n", assume=pb.Monotone("y", "x"))
 
 
 @pytest.mark.parametrize("edges", ["z -> x -> y -> z", "z o-o x o-o y o-o w o-o z"])
