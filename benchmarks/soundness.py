@@ -125,7 +125,9 @@ def check(seed):
         return "refused" if refused else "crashed", f"{title} {traceback.format_exc(-3)}"
     held = interval.lower - 1e-6 <= truth <= interval.upper + 1e-6
     line = f"{title} {truth:.4f}, {result}, {interval}, {time.perf_counter() - start:.1f} s"
-    remarks = ", though stopped" * (result.stopped == "time limit") + ", without an unusable assumption" * bool(left_out)
+    remarks = ", though stopped" * (result.stopped == "time limit") + ", without an unusable assumption" * bool(
+        left_out
+    )
     return "held" + remarks if held else "missed", line
 
 

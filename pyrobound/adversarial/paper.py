@@ -9,7 +9,7 @@ from typing import NoReturn
 import numpy as np
 import torch
 
-from pyrobound.adversarial.paper_game import SLACK, Game, Sample, Schedule, effect
+from pyrobound.adversarial.paper_game import SLACK, CriticSample, Game, Schedule, effect
 from pyrobound.compiler.model import CausalModel
 from pyrobound.compiler.neural import compile_neural
 from pyrobound.graphs.identify import hedge
@@ -54,7 +54,7 @@ class PaperSearch:
     def __init__(self, problem: Problem, schedule: Schedule = _DEFAULT_SCHEDULE) -> None:
         _refuse_missing_outcomes(problem)
         self.problem, self.schedule = problem, schedule
-        sample, generator = Sample.of(problem), torch.Generator().manual_seed(problem.seed)
+        sample, generator = CriticSample.of(problem), torch.Generator().manual_seed(problem.seed)
         self._games = {end: Game(problem, sample, self._compile(), _SIGNS[end], generator) for end in ENDS}
         self._units = self._games["lower"].model.draw_latents(schedule.units, problem.seed)
         self._rounds = dict.fromkeys(ENDS, 0)

@@ -55,7 +55,7 @@ class Schedule:
 
 
 @dataclass(frozen=True)
-class Sample:
+class CriticSample:
     """The data as the critic sees them."""
 
     columns: Mapping[str, Column]
@@ -64,7 +64,7 @@ class Sample:
     cumulative: torch.Tensor
 
     @classmethod
-    def of(cls, problem: Problem) -> Sample:
+    def of(cls, problem: Problem) -> CriticSample:
         data = problem.data
         values = {name: torch.tensor(column) for name, column in data.values.items()}
         weight = torch.tensor(data.weight)
@@ -79,7 +79,7 @@ class Game:
     """Minimises `sign` times the effect, subject to the critic's distance being at most `SLACK`."""
 
     def __init__(
-        self, problem: Problem, sample: Sample, model: CausalModel, sign: float, generator: torch.Generator
+        self, problem: Problem, sample: CriticSample, model: CausalModel, sign: float, generator: torch.Generator
     ) -> None:
         self.problem, self.sample, self.model, self.sign, self.generator = problem, sample, model, sign, generator
         self.critic = Perceptron([sample.features.shape[1], HIDDEN_UNITS, HIDDEN_UNITS, 1], generator, CRITIC_LEAK)

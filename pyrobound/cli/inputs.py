@@ -17,14 +17,14 @@ import pyrobound as pb
 from pyrobound.cli.cells import Spelling
 from pyrobound.cli.files import Layout, read_grid
 from pyrobound.cli.header import tidy
-from pyrobound.cli.table import Table
+from pyrobound.cli.table import FileTable
 from pyrobound.graphs.text import parse
 from pyrobound.model.names import unknown
 
 Options = Mapping[str, Any]
 
 
-def open_table(options: Options, variables: Iterable[str]) -> Table:
+def open_table(options: Options, variables: Iterable[str]) -> FileTable:
     """The file, in which these variables and the columns that the options name are looked for."""
     wanted = [*variables, *_named_columns(options)]
     expected = [*wanted, *filter(None, map(options.get, ("treatment", "outcome")))]
@@ -35,7 +35,7 @@ def open_table(options: Options, variables: Iterable[str]) -> Table:
     labels += filter(None, [options.get("cluster")])
     stated = {name: options[name] for name in ("decimal", "missing", "not_missing", "codes", "decode")}
     spelling = Spelling(labels=labels, orders=orders, **stated)
-    table = Table(read_grid(options["data"], layout).respelled(wanted), spelling)
+    table = FileTable(read_grid(options["data"], layout).respelled(wanted), spelling)
     for flag in ("counts", "weights", "cluster"):
         require_columns(table, flag, filter(None, [options.get(flag)]))
     for flag in ("labels", "codes", "decode"):
@@ -55,12 +55,12 @@ def _named_columns(options: Options) -> list[str]:
     ]
 
 
-def require_columns(table: Table, flag: str, names: Iterable[str]) -> None:
+def require_columns(table: FileTable, flag: str, names: Iterable[str]) -> None:
     for name in (name for name in names if name not in table.names):
         raise ValueError(str(unknown(f"--{flag}", name, "a column", table.names)).replace("= names", " names", 1))
 
 
-def notes_on(table: Table, used: Iterable[str], *others: str) -> list[str]:
+def notes_on(table: FileTable, used: Iterable[str], *others: str) -> list[str]:
     """Tell the user how these columns were read, wherever that might surprise."""
     names = dict.fromkeys(used)
     met = {mark for name in names for mark in table.met.get(name, ())}
@@ -78,7 +78,7 @@ class Inputs:
     model: Any
     frame: pd.DataFrame
     keywords: dict[str, Any]
-    table: Table
+    table: FileTable
     notes: list[str]
 
 
@@ -103,7 +103,7 @@ def read_inputs(options: Options) -> Inputs:
     if text is None:
         model, columns = _load_model(options["model"]), [column for _, column in options["input"]]
         sites = _sites(model, table.frame(columns, tried=True), reading["inputs"] or {}, options)
-        table = Table(table.grid.respelled([*sites, *_named_columns(options)]), table.spelling)
+        table = FileTable(table.grid.respelled([*sites, *_named_columns(options)]), table.spelling)
         graph = pb.graph(model, table.frame(columns, tried=True), **reading)
     observed = _measured(graph, options)
     used = [*observed, *filter(None, rows.values())]

@@ -17,7 +17,7 @@ from pyrobound.cli.value_labels import shown
 
 
 @dataclass(frozen=True, eq=False)
-class Table:
+class FileTable:
     """A grid's columns, each converted when it is first asked for. A fault in an unused column stops nothing."""
 
     grid: Grid

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from pyrobound.compiler.fitted import Noise
+from pyrobound.compiler.fitted import OwnNoise
 from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors, measure
 from pyrobound.data import Column
 from pyrobound.query import Query
@@ -93,7 +93,7 @@ class Calibrated:
             response, moves = old.response_net, list[Callable[[float], Part]]()
             if isinstance(response, Movable):
                 moves = [response.moved]
-            elif isinstance(old.hypernetwork, Noise):
+            elif isinstance(old.hypernetwork, OwnNoise):
                 read = [model.columns[name] for name in response.reads if name in self.query.named]
                 pairs = (each for each in itertools.combinations(read, 2) if treatments & {at.name for at in each})
                 ways = itertools.product((False, True), [(), *((each,) for each in read), *pairs])

@@ -51,7 +51,7 @@ class Lookup(Part):
         return torch.as_tensor(self.column[row])
 
 
-class Noise(Part):
+class OwnNoise(Part):
     """A hypernetwork that passes on a variable's own latent site."""
 
     def __init__(self, site: str) -> None:
@@ -115,7 +115,7 @@ def noise_site(problem: Problem, variable: str) -> Latent:
 
 def kernel_mechanism(problem: Problem, kernel: Kernel, fill: Fill | None = None) -> tuple[Latent, Mechanism]:
     latent = noise_site(problem, kernel.variable)
-    return latent, Mechanism(kernel.variable, Noise(latent.name), KernelResponse(kernel, fill))
+    return latent, Mechanism(kernel.variable, OwnNoise(latent.name), KernelResponse(kernel, fill))
 
 
 def factor_kernel(problem: Problem, factor: Factor, *, mean_matters: bool = False) -> Kernel:

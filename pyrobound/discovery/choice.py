@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 from scipy import special
 
-from pyrobound.discovery.columns import Columns
+from pyrobound.discovery.columns import CodedColumns
 from pyrobound.discovery.discrete import Discrete
 from pyrobound.discovery.gaussian import Gaussian
 from pyrobound.discovery.independence import IndependenceTest
@@ -39,10 +39,10 @@ def choose_test(
         raise ValueError(
             f"test={test!r} is unknown. Choose from {', '.join(map(repr, kinds))}, or pass a test in place of the data."
         )
-    return kinds[test](Columns.read(data, counts, weights))  # type: ignore[operator]
+    return kinds[test](CodedColumns.read(data, counts, weights))  # type: ignore[operator]
 
 
-def _suited(columns: Columns) -> IndependenceTest:
+def _suited(columns: CodedColumns) -> IndependenceTest:
     levels = np.array([len(pd.unique(values)) for values in columns.values])
     if (np.array(columns.labelled) | (levels <= MOST_TABLED_LEVELS)).all():
         return Discrete(columns)
@@ -51,7 +51,7 @@ def _suited(columns: Columns) -> IndependenceTest:
     return Gaussian(columns)
 
 
-def _normal(columns: Columns) -> bool:
+def _normal(columns: CodedColumns) -> bool:
     """Whether every column has a normal's skew and kurtosis, and no column's square bears on another column."""
     share = columns.weight / columns.size
     centred = columns.values - (columns.values @ share)[:, None]

@@ -13,7 +13,7 @@ from pyrobound.data.table import read_rows
 
 
 @dataclass(frozen=True, eq=False)
-class Columns:
+class CodedColumns:
     """`values` has a row for each variable, in the order of their names. `weight` sums to the rows' worth."""
 
     names: tuple[str, ...]
@@ -22,7 +22,7 @@ class Columns:
     weight: Floats
 
     @classmethod
-    def read(cls, data: pd.DataFrame, counts: str | None = None, weights: str | None = None) -> Columns:
+    def read(cls, data: pd.DataFrame, counts: str | None = None, weights: str | None = None) -> CodedColumns:
         require_frame(data)
         labels = sorted((label for label in data.columns if label not in (counts, weights)), key=str)
         names = tuple(map(str, labels))

@@ -11,7 +11,7 @@ from scipy import special
 
 from pyrobound.data import Floats, Ints
 from pyrobound.data.columns import MOST_LABELS
-from pyrobound.discovery.columns import Columns
+from pyrobound.discovery.columns import CodedColumns
 from pyrobound.discovery.independence import IndependenceTest
 
 # With fewer rows than this for each cell that is given, times the degrees of freedom, a table hides any dependence.
@@ -34,8 +34,10 @@ class Discrete(IndependenceTest):
     4.5e-05
     """
 
-    def __init__(self, data: pd.DataFrame | Columns, *, counts: str | None = None, weights: str | None = None) -> None:
-        columns = data if isinstance(data, Columns) else Columns.read(data, counts, weights)
+    def __init__(
+        self, data: pd.DataFrame | CodedColumns, *, counts: str | None = None, weights: str | None = None
+    ) -> None:
+        columns = data if isinstance(data, CodedColumns) else CodedColumns.read(data, counts, weights)
         super().__init__(columns.names)
         self._codes = [columns.codes(place) for place in range(len(self.names))]
         self._levels = np.array([codes.max() + 1 for codes in self._codes])

@@ -7,7 +7,7 @@ import pandas as pd
 from scipy import special
 
 from pyrobound.data import Floats, Ints
-from pyrobound.discovery.columns import Columns
+from pyrobound.discovery.columns import CodedColumns
 from pyrobound.discovery.independence import IndependenceTest
 
 # A variable with less than this share of its variance left is a function of those that are given.
@@ -23,8 +23,10 @@ class Gaussian(IndependenceTest):
     True
     """
 
-    def __init__(self, data: pd.DataFrame | Columns, *, counts: str | None = None, weights: str | None = None) -> None:
-        columns = data if isinstance(data, Columns) else Columns.read(data, counts, weights)
+    def __init__(
+        self, data: pd.DataFrame | CodedColumns, *, counts: str | None = None, weights: str | None = None
+    ) -> None:
+        columns = data if isinstance(data, CodedColumns) else CodedColumns.read(data, counts, weights)
         super().__init__(columns.names)
         for name in np.compress(columns.labelled, columns.names).tolist():
             raise ValueError(f"Column {name!r} holds unordered labels, which have no correlation. Use test='mixed'.")

@@ -13,7 +13,7 @@ from scipy import interpolate, special
 from pyrobound.data import Floats, Ints
 from pyrobound.data.columns import MOST_ORDINAL_LEVELS
 from pyrobound.data.table import distinct
-from pyrobound.discovery.columns import Columns
+from pyrobound.discovery.columns import CodedColumns
 from pyrobound.discovery.independence import IndependenceTest
 
 # A number is tested through polynomials in its rank up to this degree: a trend, a bend, and a wave.
@@ -48,8 +48,10 @@ class Mixed(IndependenceTest):
     True
     """
 
-    def __init__(self, data: pd.DataFrame | Columns, *, counts: str | None = None, weights: str | None = None) -> None:
-        columns = data if isinstance(data, Columns) else Columns.read(data, counts, weights)
+    def __init__(
+        self, data: pd.DataFrame | CodedColumns, *, counts: str | None = None, weights: str | None = None
+    ) -> None:
+        columns = data if isinstance(data, CodedColumns) else CodedColumns.read(data, counts, weights)
         super().__init__(columns.names)
         self._weight, self._size = columns.weight, columns.size
         self.most_tests = min(self.most_tests, MOST_WORK // len(self._weight))
@@ -159,7 +161,7 @@ class _Terms:
     continuous: bool
 
     @classmethod
-    def of(cls, columns: Columns, place: int) -> _Terms:
+    def of(cls, columns: CodedColumns, place: int) -> _Terms:
         codes, values = columns.codes(place), columns.values[place]
         share, scores = np.bincount(codes, columns.weight), _scores(codes, columns.weight)
         continuous = not columns.labelled[place] and len(share) > MOST_ORDINAL_LEVELS

@@ -162,7 +162,7 @@ class Composite(Staged):
         def fold(mean: Mean) -> Mean:
             if (probability := probabilities.get(repr(mean.given))) is None:
                 return mean
-            # Measured from its least value, so that the noise in the chance does not grow with the origin.
+            # Measured from its least value, so that the noise in the probability does not grow with the origin.
             origin = least if math.isfinite(least := problem.span(mean.expression).lower) else 0.0
             scaled = Apply("*", (mean.expression - origin) * mean.given if origin else mean.numerator, probability)
             return Mean(scaled + origin if origin else scaled)

@@ -16,7 +16,7 @@ import numpy as np
 from pyrobound.data import Data, Floats
 from pyrobound.equations.linear import NotIdentified
 from pyrobound.equations.sieve import Expansion, Product, crossed, evaluate, finest, saturated, width
-from pyrobound.equations.tikhonov import Block, orthonormal, partialled
+from pyrobound.equations.tikhonov import PenalisedTerms, orthonormal, partialled
 
 Expansions = Mapping[str, Expansion]
 
@@ -60,7 +60,7 @@ class Design:
     """The function's terms, with the free ones first; and orthonormal bases, scaled by the roots of the weights."""
 
     products: Sequence[Product]
-    blocks: Sequence[Block]
+    blocks: Sequence[PenalisedTerms]
     instruments: Floats
     controls: Floats
     # Terms that are too fine to fit, by the place of the block whose size they share.
@@ -80,7 +80,7 @@ def table_design(data: Data, variables: Variables, pooled: bool) -> Design:
         return saturated([Expansion.by_level(data, name) for name in (*leading, *others)], len(leading))
 
     products = cells(variables.explained, variables.modifiers)
-    blocks = [Block(width(group)) for order, group in itertools.groupby(products, len) if order > 1 and pooled]
+    blocks = [PenalisedTerms(width(group)) for order, group in itertools.groupby(products, len) if order > 1 and pooled]
     controls = _controls(data, cells(variables.controls))
     instruments = _rows(data, cells(variables.instruments, variables.controls))
     return Design(products, blocks, orthonormal(partialled(instruments, controls)), controls)
@@ -93,11 +93,11 @@ def smooth_design(data: Data, variables: Variables, terms: Expansions) -> Design
     blocks, unfitted = [], {}
     for square, process, finer in (each.bends for each in explained if each.bends):
         products += [[square], [process]]
-        blocks += [Block(square.width, leaning=False), Block(process.width, curve=True)]
+        blocks += [PenalisedTerms(square.width, leaning=False), PenalisedTerms(process.width, curve=True)]
         unfitted[len(blocks) - 1] = finer
     triples = [[each.first(1), *pair] for each in explained for pair in _modifier_pairs(data, variables, terms)]
     products += [*surfaces, *triples]
-    blocks += [Block(count) for count in (*(width([each]) for each in surfaces), width(triples)) if count]
+    blocks += [PenalisedTerms(count) for count in (*(width([each]) for each in surfaces), width(triples)) if count]
     if width(products) > MOST_TERMS or width(finest(surfaces, 0)) > data.rows / 2:
         raise NotIdentified("it has too many parents for a function of them all to be fitted")
 

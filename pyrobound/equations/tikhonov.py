@@ -41,7 +41,7 @@ LEAST_CONCENTRATION, LEAST_ERRORS = 10.0, 4.14
 
 
 @dataclass(frozen=True)
-class Block:
+class PenalisedTerms:
     """Terms with one prior size. One that is not `leaning` gets the likeliest: it only keeps others from growing."""
 
     width: int
@@ -79,7 +79,7 @@ def regularised(
     data: Data,
     outcome: Floats,
     terms: Floats,
-    blocks: Sequence[Block],
+    blocks: Sequence[PenalisedTerms],
     instruments: Floats,
     controls: Floats,
     penalty: float | None = None,
@@ -162,7 +162,7 @@ def _weak(data: Data, free: Floats, fitted: Floats, instruments: Floats) -> bool
 
 
 def _sizes(
-    parts: Sequence[Floats], blocks: Sequence[Block], moments: Floats, noise: float, start: Floats
+    parts: Sequence[Floats], blocks: Sequence[PenalisedTerms], moments: Floats, noise: float, start: Floats
 ) -> tuple[Floats, Floats]:
     """For each block in turn, given the others: its likeliest size, and the largest that is plausible."""
     likeliest, largest = start.copy(), np.full(len(parts), SIZES[-1])

@@ -83,7 +83,7 @@ def _bins(problem: Problem, name: str) -> tuple[Floats, Floats]:
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class TransportBounds:
     problem: Problem
     pair: Pair
     arms: Arms
@@ -170,7 +170,7 @@ def solve(problem: Problem) -> Work:
     )
     unknown = unknown | np.any([each.had & (each.odds == 0) for each in weights], axis=0) * unknown.any()
     profile = np.hstack([*arms.shares] if isinstance(distribution, Levels) else [*arms.points[:, :, ::8]])
-    fitted = Fitted(problem, pair, arms, inverse_propensity, unknown, partition(profile, data.weight, GROUPS))
+    fitted = TransportBounds(problem, pair, arms, inverse_propensity, unknown, partition(profile, data.weight, GROUPS))
     rows, outcomes = {}, {}
     for end in ENDS:
         yield f"pricing the {end} end"

@@ -17,7 +17,7 @@ from pyrobound.data import Floats, Ints
 from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.fitting.bias import too_faint_to_learn
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
-from pyrobound.fitting.influence import Run
+from pyrobound.fitting.influence import ForwardRun
 from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel
 from pyrobound.fitting.overlap import NEAR_VIOLATION, overlap_note, trusted_grade
 from pyrobound.fitting.regressions import MeanAndResidual
@@ -37,7 +37,7 @@ Kernels = Mapping[str, Kernel]
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class WeightedPart:
     weight: float
     part: Any
     worlds: Worlds
@@ -65,13 +65,13 @@ class GComputation:
 
     def __init__(self, problem: Problem, known: frozenset[str] = frozenset()) -> None:
         self.problem, self.known, self.factors = problem, known, dict[str, Factor]()
-        self._runs: dict[Term, tuple[Kernels, tuple[Run, Ints]]] = {}  # under the kernels that were last used
+        self._runs: dict[WeightedPart, tuple[Kernels, tuple[ForwardRun, Ints]]] = {}  # under the last kernels
         self.order = causal_order(problem.graph, list(problem.data.columns))
         if not problem.plain or problem.data.incomplete & problem.relevant:
             raise Unsuitable("some rows are missing values, wrong or unrecorded")
         self.terms = [self._term(weight, part) for weight, part in monomials(problem.expression)]
 
-    def _term(self, weight: float, part: Any) -> Term:
+    def _term(self, weight: float, part: Any) -> WeightedPart:
         graph, worlds = self.problem.graph, Worlds(self.problem.graph, part)
         moved = [copy for copy in worlds.copies if copy.level is None and not copy.natural]
         moved.sort(key=lambda copy: self.order.index(copy.variable))
@@ -83,7 +83,9 @@ class GComputation:
         seen = {copy.variable for copy in worlds.copies if copy.natural}
         if graph.descendants(*names) & seen:
             raise Unsuitable("it reads a variable both as it is and as an intervention leaves it")
-        term = Term(weight, part, worlds, tuple(moved), {copy: self._sources(copy, moved, worlds) for copy in moved})
+        term = WeightedPart(
+            weight, part, worlds, tuple(moved), {copy: self._sources(copy, moved, worlds) for copy in moved}
+        )
         if not moved or self.known or self._is_mean(term, last := moved[-1]):
             return term
         inside = [each for each in factors(part) if last in map(worlds.of, variables(each))]
@@ -122,7 +124,7 @@ class GComputation:
             raise confounded
         return sources
 
-    def _is_mean(self, term: Term, copy: Copy) -> bool:
+    def _is_mean(self, term: WeightedPart, copy: Copy) -> bool:
         return copy is term.moved[-1] and copy.variable not in bent(term.part, {copy.variable})
 
     @property
@@ -161,13 +163,13 @@ class GComputation:
         value, ends, exact = zip(*(self._value(term, kernels) for term in self.terms), strict=True)
         return float(sum(value)), Interval(*np.sum(ends, axis=0).tolist()), all(exact)
 
-    def _run(self, term: Term, kernels: Kernels) -> tuple[Run, Ints]:
+    def _run(self, term: WeightedPart, kernels: Kernels) -> tuple[ForwardRun, Ints]:
         """The term's chain, from each distinct start among the rows; and each row's start."""
         if term not in self._runs or self._runs[term][0] is not kernels:
             self._runs[term] = kernels, self._start(term, kernels)
         return self._runs[term][1]
 
-    def _start(self, term: Term, kernels: Kernels) -> tuple[Run, Ints]:
+    def _start(self, term: WeightedPart, kernels: Kernels) -> tuple[ForwardRun, Ints]:
         data, worlds = self.problem.data, term.worlds
         chain = [
             replace(
@@ -184,16 +186,16 @@ class GComputation:
                 level = evaluate(copy.level, lambda each: values[_key(worlds.of(each))])
                 values[_key(copy)] = np.broadcast_to(level, len(first))
         mean_last, weight = bool(chain) and self._is_mean(term, term.moved[-1]), np.bincount(cell, data.weight)
-        return Run(chain, values, np.arange(len(first)), weight[:, None], self.problem.seed, mean_last), cell
+        return ForwardRun(chain, values, np.arange(len(first)), weight[:, None], self.problem.seed, mean_last), cell
 
-    def _value(self, term: Term, kernels: Kernels) -> tuple[float, tuple[float, float], bool]:
+    def _value(self, term: WeightedPart, kernels: Kernels) -> tuple[float, tuple[float, float], bool]:
         run, _ = self._run(term, kernels)
         branches = run.stages[-1]
         weight = branches.weight * run.weight[branches.start, 0]
         low, high = weight @ self._payoffs(term, trusted_grade(weight @ (branches.doubt == NEAR_VIOLATION)), branches)
         return float(np.sum(weight * term.payoff(branches))), (float(low), float(high)), branches.exact
 
-    def _payoffs(self, term: Term, trusted: int, branches: Branches) -> Floats:
+    def _payoffs(self, term: WeightedPart, trusted: int, branches: Branches) -> Floats:
         """The least and the most that each branch pays, a column each."""
         ends = np.array(self.problem.span(term.weight * term.whole))
         return np.where(branches.doubt[:, None] > trusted, ends, np.reshape(term.payoff(branches), (-1, 1)))
@@ -207,7 +209,7 @@ class GComputation:
                 branches.weight * run.weight[branches.start, 0] @ (branches.doubt == NEAR_VIOLATION)
             )
 
-            def payoffs(branches: Branches, term: Term = term, trusted: int = trusted) -> Floats:
+            def payoffs(branches: Branches, term: WeightedPart = term, trusted: int = trusted) -> Floats:
                 # An end that is infinite needs no error.
                 return np.nan_to_num(self._payoffs(term, trusted, branches), posinf=0, neginf=0)
 

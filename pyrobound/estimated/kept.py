@@ -81,7 +81,7 @@ def _descend(gaps: Function, frame: Frame, enough: float = 0.0) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class KeptFit:
     evidence: Evidence
     theta: Floats
     excesses: Floats
@@ -92,10 +92,10 @@ class Fit:
         return bool(self.excesses.max(initial=0) > -special.ndtri(FALSE_ALARMS / tests))
 
 
-def _fit(evidence: Evidence, seed: int) -> Generator[str, None, Fit]:
-    start, rng, found = evidence.mechanism.start, stream(seed, "restarts"), list[Fit]()
+def _fit(evidence: Evidence, seed: int) -> Generator[str, None, KeptFit]:
+    start, rng, found = evidence.mechanism.start, stream(seed, "restarts"), list[KeptFit]()
     if not len(start):
-        return Fit(evidence, start, np.zeros(0))
+        return KeptFit(evidence, start, np.zeros(0))
     # The parameters that fit can then lie in far-apart regions, and a search that missed one would be too narrow.
     if evidence.confounded and not evidence.instrumented:
         raise Unsuitable("a confounded parent has no instrument, so no search of its parameters can be trusted")
@@ -115,7 +115,7 @@ def _fit(evidence: Evidence, seed: int) -> Generator[str, None, Fit]:
         yield f"fitting the parameters of {evidence.name}"
         for gaps in (evidence.rough_gaps, evidence.rough_gaps, evidence.excesses):
             start = _descend(gaps, Frame.around(evidence, start))
-        found.append(Fit(evidence, start, evidence.excesses(start)))
+        found.append(KeptFit(evidence, start, evidence.excesses(start)))
         if not found[-1].fails:
             break
         start = Frame.around(evidence, found[0].theta)(rng.normal(size=len(start)))
@@ -123,12 +123,12 @@ def _fit(evidence: Evidence, seed: int) -> Generator[str, None, Fit]:
 
 
 @dataclass(frozen=True, eq=False)
-class Family:
+class ParametricFamily:
     """The query and the fit, as functions of all the searched parameters in one vector."""
 
     chain: GComputation
     fitted: Kernels
-    fits: Sequence[Fit]
+    fits: Sequence[KeptFit]
 
     def parts(self, theta: Floats) -> list[tuple[Evidence, Floats]]:
         parts = np.split(theta, np.cumsum([len(fit.theta) for fit in self.fits])[:-1])
@@ -212,7 +212,7 @@ def solve(problem: Problem) -> Work:
         if key not in problem.data.fits:
             problem.data.fits[key] = yield from _fit(Evidence(problem, name), problem.seed)
         fits.append(problem.data.fits[key])
-    family, best = Family(chain, fitted, fits), np.concatenate([fit.theta for fit in fits])
+    family, best = ParametricFamily(chain, fitted, fits), np.concatenate([fit.theta for fit in fits])
     thetas, found = dict.fromkeys(ENDS, best), chain.solution(family.kernels(best))
     found = replace(found, witness=functools.partial(family.witness, thetas))
     if not len(best):

@@ -19,7 +19,7 @@ from pyrobound.compiler.calibration import Calibrated, Movable
 from pyrobound.compiler.fitted import Draw, Lookup, flatten, uniform
 from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
 from pyrobound.data import Floats, Ints, Values
-from pyrobound.fitting.distributions import Learned, Table
+from pyrobound.fitting.distributions import Learned, TableDistribution
 from pyrobound.fitting.kernels import Kernel, fit_kernel
 from pyrobound.fitting.overlap import overlap_note
 from pyrobound.fitting.regressions import Levels
@@ -36,7 +36,7 @@ RANK_STEPS = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Fitted:
+class QuantileBounds:
     problem: Problem
     gamma: float
     kernel: Kernel  # the outcome given the treatment and its parents
@@ -100,7 +100,7 @@ class Fitted:
             return error
         # A table's own quantiles follow its noise, which narrows the bound. Each half's are tried on the other.
         halves = (data.taken(np.flatnonzero(half), half[half > 0], data.size / 2) for half in data.halves)
-        tables = (Table(half, problem.outcome, list(self.kernel.reads)) for half in halves)
+        tables = (TableDistribution(half, problem.outcome, list(self.kernel.reads)) for half in halves)
         cuts = (each.own_quantiles({problem.treatment: dose}, self._rank(sign), data) for each in tables)
         crossed = sum(half @ self._scores(dose, sign, each) for half, each in zip(data.halves[::-1], cuts, strict=True))
         column, odds = data.columns[problem.outcome], self.adjusted.fits[dose][0].odds
@@ -145,7 +145,7 @@ class Fitted:
 class TiltedResponse(Movable):
     """The row's own outcome at its own dose. At the other, a quantile that rises or falls with that one's rank."""
 
-    def __init__(self, fitted: Fitted, end: End, site: str, shift: float = 0.0) -> None:
+    def __init__(self, fitted: QuantileBounds, end: End, site: str, shift: float = 0.0) -> None:
         super().__init__()
         problem = fitted.problem
         self.fitted, self.reads, self.end, self.shift = fitted, (problem.treatment, site), end, shift
@@ -176,7 +176,7 @@ class TiltedResponse(Movable):
         return torch.as_tensor(value).reshape(row.shape)
 
 
-def build_witness(fitted: Fitted, end: End) -> CausalModel:
+def build_witness(fitted: QuantileBounds, end: End) -> CausalModel:
     problem, data = fitted.problem, fitted.problem.data
     draw, site = Draw(unused_name("shared", data.columns), data.weight), unused_name("ties", data.columns)
     mechanisms = [
@@ -206,7 +206,7 @@ def solve(problem: Problem) -> Work:
         (treatment, outcome, parents, problem.fitting, *weights.items()),
         lambda: Adjusted(propensity, data.values[outcome], np.ones(len(data)), weights),
     )
-    fitted = Fitted(problem, problem.restrictions.gammas[treatment], kernel, adjusted)
+    fitted = QuantileBounds(problem, problem.restrictions.gammas[treatment], kernel, adjusted)
     ends, limits = [fitted.end(end, problem.range(outcome)) for end in ENDS], problem.span(problem.expression)
     inner = Interval(*np.clip([fitted.end(end, problem.finite_range(outcome)) for end in ENDS], *limits)).hull()
     answer, lacking = Interval(*np.clip(ends, *limits)).hull(inner), np.any([*map(fitted.unknown, weights)], axis=0)

@@ -9,7 +9,7 @@ from scipy import optimize, special
 
 from pyrobound.data import Floats
 from pyrobound.estimators.records import Inapplicable, Records
-from pyrobound.estimators.regression import Estimate, Fit, estimate, least_squares, logistic
+from pyrobound.estimators.regression import Estimate, RegressionFit, estimate, least_squares, logistic
 
 # The step of a numerical derivative, in coefficients of unit-free terms.
 STEP = 1e-6
@@ -20,7 +20,7 @@ MOST_UNSUPPORTED, LEAST_PROBABILITY = 0.05, 1e-6
 Design = Callable[[Floats], tuple[Floats, Floats]]
 
 
-def _averaged(outcomes: Floats, weight: Floats, score: Fit, design: Design) -> tuple[float, Floats]:
+def _averaged(outcomes: Floats, weight: Floats, score: RegressionFit, design: Design) -> tuple[float, Floats]:
     """The mean prediction, and each row's influence on it: through the score, the regression and the mean itself."""
 
     def predicted(coefficients: Floats) -> tuple[Floats, Floats]:
@@ -60,7 +60,7 @@ def for_doses(records: Records, treatment: str, outcomes: Floats, given: Floats,
     mean = least_squares(doses, given, weight)
     squares = np.square(doses - given @ mean.coefficients)
     variance = weight @ squares
-    score = Fit(
+    score = RegressionFit(
         np.append(mean.coefficients, np.log(variance)), np.column_stack([mean.influence, squares / variance - 1])
     )
 

@@ -43,7 +43,7 @@ class Estimate:
 
 
 @dataclass(frozen=True, eq=False)
-class Fit:
+class RegressionFit:
     """Coefficients, whose error is about the weighted mean of the rows of `influence`."""
 
     coefficients: Floats
@@ -90,15 +90,15 @@ def beyond(terms: Floats, orthonormal: Floats, weight: Floats) -> Floats:
     return added_basis(root * terms, root * orthonormal) / root
 
 
-def least_squares(outcome: Floats, terms: Floats, weight: Floats, instruments: Floats | None = None) -> Fit:
+def least_squares(outcome: Floats, terms: Floats, weight: Floats, instruments: Floats | None = None) -> RegressionFit:
     """Least squares, in two stages if there is an orthonormal basis of instruments."""
     fitted = terms if instruments is None else terms - residual(terms, instruments, weight)
     solver = linalg.pinv(np.sqrt(weight)[:, None] * fitted, rtol=COLLINEAR).T / np.sqrt(weight)[:, None]
     coefficients = (weight * outcome) @ solver
-    return Fit(coefficients, solver * (outcome - terms @ coefficients)[:, None])
+    return RegressionFit(coefficients, solver * (outcome - terms @ coefficients)[:, None])
 
 
-def logistic(event: Floats, terms: Floats, weight: Floats) -> Fit:
+def logistic(event: Floats, terms: Floats, weight: Floats) -> RegressionFit:
     """Logistic regression. Where some rows are predicted perfectly, their fitted probabilities are all but 0 or 1."""
     # Imported here because it takes longer than the fit.
     from statsmodels.genmod import families
@@ -110,7 +110,7 @@ def logistic(event: Floats, terms: Floats, weight: Floats) -> Fit:
         coefficients = model.fit(tol=1e-10).params
     probability = special.expit(terms @ coefficients)
     curvature = (terms.T * (weight * probability * (1 - probability))) @ terms
-    return Fit(coefficients, (terms * (event - probability)[:, None]) @ linalg.pinvh(curvature))
+    return RegressionFit(coefficients, (terms * (event - probability)[:, None]) @ linalg.pinvh(curvature))
 
 
 def spline(values: Floats, weight: Floats, pieces: int) -> interpolate.BSpline:

@@ -18,14 +18,14 @@ from scipy import sparse
 
 from pyrobound.data import Floats, Ints
 from pyrobound.exact.tables import require_room
-from pyrobound.exact.worlds import Copy, Fixed, sources_of
+from pyrobound.exact.worlds import EquationCopy, Fixed, sources_of
 
 
 @dataclass(frozen=True, eq=False)
 class View:
     """The joint distribution of some copies given their other inputs. Its entries run over `axes`, last fastest."""
 
-    copies: tuple[Copy, ...]
+    copies: tuple[EquationCopy, ...]
 
     @property
     def given(self) -> dict[Hashable, str]:

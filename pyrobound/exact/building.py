@@ -15,7 +15,7 @@ from pyrobound.exact.polynomial import Fit, Monomials, Polynomials, Sketch, Syst
 from pyrobound.exact.reduction import TableReduction
 from pyrobound.exact.samples import District
 from pyrobound.exact.tables import Array, Picked, contract
-from pyrobound.exact.worlds import Copy, place
+from pyrobound.exact.worlds import EquationCopy, place
 from pyrobound.graphs.factors import Factor
 
 ConstraintSets = dict[tuple[District, ...], list[ConstraintSet]]
@@ -99,7 +99,9 @@ class Builder:
             distribution = distribution * chosen.reshape(shape.types, -1).prod(1)
         return Array((latent,), distribution / distribution.sum())
 
-    def _sketch(self, copies: tuple[Copy, ...], arrays: Sequence[Array], output: tuple[Hashable, ...]) -> Sketch:
+    def _sketch(
+        self, copies: tuple[EquationCopy, ...], arrays: Sequence[Array], output: tuple[Hashable, ...]
+    ) -> Sketch:
         sizes: dict[Hashable, int] = {
             axis: self.sizes[name]
             for copy in copies
@@ -114,13 +116,13 @@ class Builder:
                     (name for name, shape in latent_split.latents.items() if copy.variable in shape.inputs), None
                 )
                 if owner is None:
-                    hub.append(Copy(copy.axis, copy.variable, inputs))
+                    hub.append(EquationCopy(copy.axis, copy.variable, inputs))
                 else:
                     table = _owned_table(owner, latent_split.latents[owner], copy.variable)
                     arrays.append(place(table, {**inputs, owner: owner, copy.variable: copy.axis}))
                 turning |= {name for name in latent_split.latents if name in inputs or name == owner}
             views |= {latent_split.hub: View(tuple(hub))} if hub else {}
-            views |= {name: View((Copy(name, name, {}),)) for name in latent_split.unseen if name in turning}
+            views |= {name: View((EquationCopy(name, name, {}),)) for name in latent_split.unseen if name in turning}
             arrays += [self.distributions[name] for name in sorted(turning.difference(latent_split.unseen))]
             sizes |= {name: self.sizes[name] for name in latent_split.latents}
         for name, view in views.items():

@@ -78,7 +78,7 @@ def solve(problem: Problem) -> Work:
     point = outer.upper - outer.lower <= 1e-9 * max(map(abs, outer))
     if not point and size < MOST_NOISY_ROWS:
         # So many levels fit some of the noise, which narrows the bounds. On half of the rows it does so by the root of
-        # two more, and that gap shows how much to give back.
+        # two more, and that gap gives the bias correction.
         halves = []
         for half in (0, 1):
             with contextlib.suppress(Unsuitable):
@@ -134,7 +134,7 @@ def _proves(least: Solution, most: Solution) -> Interval:
 
 
 def _errors(least: Solution, most: Solution, outer: Interval) -> list[InfluenceFunction]:
-    """What the answer has given back for fitted noise is not given again."""
+    """The bias that the answer has been corrected for is not allowed for again."""
     found = []
     for end, each in zip(ENDS, (least, most), strict=True):
         assert isinstance(each.sampling, ExactSampling)

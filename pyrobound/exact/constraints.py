@@ -15,7 +15,7 @@ from pyrobound.data import Floats, Ints, distinct
 from pyrobound.exact.reduction import TableReduction
 from pyrobound.exact.samples import District, Showing
 from pyrobound.exact.tables import MOST_ENTRIES, Array, Tables, counted, product, require_room
-from pyrobound.exact.worlds import Copy, observed_copies
+from pyrobound.exact.worlds import EquationCopy, observed_copies
 from pyrobound.graphs.factors import Factor
 
 # Redrawn tables, from which only a mean and a standard deviation are taken.
@@ -25,7 +25,7 @@ FIRM = -1.0
 # Moving some mass changes a conditional probability by at most this many times that mass over its condition's.
 RATIO_SLOPE = 3.0
 
-Product = tuple[tuple[Copy, ...], Sequence[Array]]
+Product = tuple[tuple[EquationCopy, ...], Sequence[Array]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -56,7 +56,7 @@ class ConstraintSet:
 
 
 def match(
-    copies: tuple[Copy, ...], distribution: Array, share: Array, errors: Callable[..., Floats] | None = None
+    copies: tuple[EquationCopy, ...], distribution: Array, share: Array, errors: Callable[..., Floats] | None = None
 ) -> ConstraintSet:
     """These copies have this distribution. Its NaN entries are unknown, and constrain nothing."""
     known = ~np.isnan(distribution.values.ravel())

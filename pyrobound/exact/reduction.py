@@ -15,14 +15,14 @@ from pyrobound.data import Floats
 from pyrobound.exact.roots import join_dependent_roots, upstream
 from pyrobound.exact.samples import District, Showing, doubtful, show, with_one_distribution
 from pyrobound.exact.tables import Array, Tables, contract
-from pyrobound.exact.worlds import Bins, Copy, Term, place, sources_of, unfold
+from pyrobound.exact.worlds import Bins, EquationCopy, Term, place, sources_of, unfold
 from pyrobound.graphs.factors import causal_order
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, variables
 from pyrobound.query.expressions import monomials
 from pyrobound.solution import Unsuitable
 
-# Empty cells that an intervention reaches with less than this chance get no programme. The ends allow for them.
+# Empty cells that an intervention reaches with less than this probability get no programme. The ends allow for them.
 NEGLIGIBLE = 1e-7
 
 Given = Mapping[District, list[Array] | None]
@@ -61,7 +61,7 @@ class TableReduction:
     def members(self, district: District) -> list[str]:
         return [name for name in self.tables.order if name in district]
 
-    def product(self, place: int) -> tuple[tuple[Copy, ...], list[Array]]:
+    def product(self, place: int) -> tuple[tuple[EquationCopy, ...], list[Array]]:
         """A term's copies, and all the arrays that the data give it."""
         term, known = self.terms[place], self.known[place]
         return term.copies, [term.payoff, self.contexts[place], *(each for arrays in known.values() for each in arrays)]
@@ -81,7 +81,7 @@ class TableReduction:
         return [tuple(key for key in self.unknown if joined[key] == leader) for leader in leaders]
 
 
-def copies_in(term: Term, members: frozenset[str]) -> tuple[Copy, ...]:
+def copies_in(term: Term, members: frozenset[str]) -> tuple[EquationCopy, ...]:
     return tuple(copy for copy in term.copies if copy.variable in members)
 
 

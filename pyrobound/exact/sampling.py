@@ -2,7 +2,7 @@
 
 Any duals for the rows prove a bound, and that bound is a smooth function of the data. The best duals are not smooth:
 where constraints tie, they follow the noise, and narrow the bound. So duals are fitted to redrawn tables, and what
-they gain by following that noise is given back. This is cross-fitting, averaged over many splits.
+they gain by following that noise is corrected as a bias. This is cross-fitting, averaged over many splits.
 """
 
 from __future__ import annotations

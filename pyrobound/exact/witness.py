@@ -11,7 +11,7 @@ import torch
 from pyrobound.compiler.fitted import (
     Draw,
     Lookup,
-    Noise,
+    OwnNoise,
     fit_bystanders,
     flatten,
     kernel_mechanism,
@@ -145,7 +145,7 @@ def build_witness(problem: Problem, reduction: TableReduction, solved: Sequence[
         distribution = tables.shares(factor.given | {factor.variable}).conditional(factor)
         latents.append(noise_site(problem, factor.variable))
         mechanisms[factor.variable] = Mechanism(
-            factor.variable, Noise(latents[-1].name), TableResponse(factor, distribution, tables.domains)
+            factor.variable, OwnNoise(latents[-1].name), TableResponse(factor, distribution, tables.domains)
         )
     ordered = [mechanisms[name] for name in tables.order]
     for kernel in fit_bystanders(problem, tables.order):

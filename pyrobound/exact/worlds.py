@@ -26,7 +26,7 @@ class Fixed:
 
 
 @dataclass(frozen=True, eq=False)
-class Copy:
+class EquationCopy:
     """A variable's equation, run on these inputs. Each is `Fixed`, or the axis of another copy."""
 
     axis: Hashable
@@ -38,7 +38,7 @@ class Copy:
 class Term:
     """`origin` plus the mean of `payoff`, whose least value is zero. The copies come causes first."""
 
-    copies: tuple[Copy, ...]
+    copies: tuple[EquationCopy, ...]
     origin: float
     payoff: Array
     one_world: bool
@@ -59,13 +59,15 @@ def unfold(weight: float, part: Any, graph: Graph, domains: Mapping[str, Floats]
     worlds = Worlds(graph, part)
     asked = {worlds.of(outcome): outcome.name for outcome in variables(part)}
     sources: dict[object, Hashable] = {}
-    copies: list[Copy] = []
+    copies: list[EquationCopy] = []
     for copy in worlds.copies:
         if isinstance(copy.level, Expression):
             raise Unsuitable(f"{copy.variable!r} is set to {copy.level}, and not to a level or a potential outcome")
         if copy.level is None:
             sources[copy] = len(copies)
-            copies.append(Copy(len(copies), copy.variable, {name: sources[at] for name, at in copy.inputs.items()}))
+            copies.append(
+                EquationCopy(len(copies), copy.variable, {name: sources[at] for name, at in copy.inputs.items()})
+            )
         else:
             sources[copy] = Fixed(int(np.searchsorted(domains[copy.variable], copy.level)))
     names = {sources[copy]: name for copy, name in asked.items()}
@@ -91,12 +93,12 @@ def unfold(weight: float, part: Any, graph: Graph, domains: Mapping[str, Floats]
     )
 
 
-def observed_copies(graph: Graph, members: list[str]) -> tuple[Copy, ...]:
+def observed_copies(graph: Graph, members: list[str]) -> tuple[EquationCopy, ...]:
     """These variables as the data show them. Each axis is named by its variable."""
-    return tuple(Copy(name, name, {parent: parent for parent in graph.parents(name)}) for name in members)
+    return tuple(EquationCopy(name, name, {parent: parent for parent in graph.parents(name)}) for name in members)
 
 
-def sources_of(copies: tuple[Copy, ...]) -> dict[str, set[Hashable]]:
+def sources_of(copies: tuple[EquationCopy, ...]) -> dict[str, set[Hashable]]:
     """Everything that stands for each variable among these copies and their inputs."""
     found: dict[str, set[Hashable]] = {}
     for copy in copies:

@@ -59,7 +59,7 @@ class Learned(Distribution):
         """The least and the most rank that each row's value has in its distribution."""
 
 
-class Table(Learned):
+class TableDistribution(Learned):
     """The data's own rows, cell by cell. An empty cell borrows all the rows."""
 
     fitted = False

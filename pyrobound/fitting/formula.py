@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from pyrobound.data import Data, Floats, Ints, Units, Values, stream
-from pyrobound.fitting.influence import Run
+from pyrobound.fitting.influence import ForwardRun
 from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel
 from pyrobound.fitting.overlap import NEAR_VIOLATION, trusted_grade
 from pyrobound.graphs.factors import causal_order, factorise
@@ -41,7 +41,7 @@ class Pass:
 
     data: Data
     cell: Ints
-    run: Run
+    run: ForwardRun
 
     @classmethod
     def of(cls, data: Data, kernels: Sequence[Kernel], seed: int, doses: Mapping[str, Sequence[float]]) -> Pass:
@@ -50,7 +50,7 @@ class Pass:
         unit = np.tile(np.arange(len(first)), max(map(len, doses.values()), default=1))
         starts = {name: data.values[name][first][unit] for name in roots}
         starts |= {name: np.repeat(levels, len(first)) for name, levels in doses.items()}
-        return cls(data, cell, Run(kernels, starts, unit, np.bincount(cell, data.weight)[unit, None], seed))
+        return cls(data, cell, ForwardRun(kernels, starts, unit, np.bincount(cell, data.weight)[unit, None], seed))
 
     def of_rows(self, branches: Branches, paid: Floats) -> InfluenceFunction:
         return InfluenceFunction.of_mean(

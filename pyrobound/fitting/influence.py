@@ -17,7 +17,7 @@ from scipy import linalg, sparse, special
 
 from pyrobound.data import Floats, Ints, Values, stream
 from pyrobound.fitting.bases import smooth_terms
-from pyrobound.fitting.distributions import Learned, Table
+from pyrobound.fitting.distributions import Learned, TableDistribution
 from pyrobound.fitting.kernels import MOST_ROWS, Branches, Kernel, unfold
 from pyrobound.fitting.overlap import LEAST_RATIO
 from pyrobound.fitting.partition import indicators
@@ -41,7 +41,7 @@ Payoff = Callable[[Branches], Floats]
 
 
 @dataclass(frozen=True, eq=False)
-class Run:
+class ForwardRun:
     """A chain and its starts, as `expand` takes them. `weight` has a column for each of some means."""
 
     kernels: Sequence[Kernel]
@@ -52,7 +52,7 @@ class Run:
     mean_last: bool = False
     most: int = MOST_ROWS
 
-    def thinned(self) -> Run:
+    def thinned(self) -> ForwardRun:
         """Fewer starts with the same means. Units are drawn evenly by their weight, each with all its starts."""
         mass = np.bincount(self.unit, np.abs(self.weight).sum(1))
         factor = 1.0 * (mass > 0)
@@ -84,7 +84,7 @@ class Run:
         value = value - _sums(last.start, last.weight, value, len(self.unit))[last.start]
         for kernel, (before, after) in reversed(list(zip(self.kernels, itertools.pairwise(stages), strict=True))):
             assert after.parent is not None
-            step = Step(kernel, before, after, self.weight[after.start] * after.weight[:, None])
+            step = ForwardStep(kernel, before, after, self.weight[after.start] * after.weight[:, None])
             parts = [step.recorded(value)] if isinstance(kernel.recorded, Learned) else []
             if isinstance(kernel.distribution, Learned):
                 parts.append(step.mean(payoff) if self.mean_last and after is last else step.whole(value))
@@ -98,7 +98,7 @@ def _sums(group: Ints, weight: Floats, values: Floats, groups: int) -> Floats:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class ForwardStep:
     """One variable's step in a chain. `weight` is each new branch's part in each mean."""
 
     kernel: Kernel
@@ -171,7 +171,7 @@ class Step:
         `reach` is the size of a residual that the rows may by chance not show.
         """
         data, count, figures, found = distribution.data, len(self.before.start), residuals.shape[1], []
-        if isinstance(distribution, Table):
+        if isinstance(distribution, TableDistribution):
             cells = distribution.locate(data.values, len(data)), distribution.locate(self.given, count)
             own, asked = (indicators(at, max(map(np.max, cells)) + 1) for at in cells)
             mass = data.weight @ own
@@ -203,7 +203,7 @@ class Step:
                 data, group, data.weight * size, data.weight * (scores.sum(1) - data.weight @ scores.sum(1))
             )
             shift = float(data.weight @ (representer * residuals).sum(1))
-            if isinstance(distribution, Table):
+            if isinstance(distribution, TableDistribution):
                 unseen, bias = reach * np.abs(size).max() / (1 if figures > 1 else 2) / data.rows, 0.0
             else:
                 unseen = one_more_row(data, size, (representer * residuals).sum(1), reach)

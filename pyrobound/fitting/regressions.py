@@ -11,7 +11,7 @@ from scipy.special import softmax
 
 from pyrobound.data import Data, Floats, Ints, Values
 from pyrobound.fitting.critic import unexplained
-from pyrobound.fitting.distributions import Learned, Table
+from pyrobound.fitting.distributions import Learned, TableDistribution
 from pyrobound.fitting.partition import bins, renumber
 from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.nuisance.folds import CrossFitting
@@ -39,7 +39,7 @@ def fit_distribution(
 ) -> Learned:
     """`mean_matters` says that only the mean bears on the answer, so draws must keep it and may lose some shape."""
     if fills_table(data, inputs):
-        return Table(data, variable, inputs)
+        return TableDistribution(data, variable, inputs)
     if data.columns[variable].discrete:
         return Levels(data, variable, inputs, settings, moved)
     return MeanAndResidual(data, variable, inputs, settings, moved, mean_matters)

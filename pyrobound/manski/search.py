@@ -153,8 +153,9 @@ def _scores(
         own, gain = np.broadcast_to(units.span(goal)[1], len(data)), np.zeros(len(data))
         for name, equation in equations.items():
             values, column, residuals = data.values[name], data.columns[name], equation.residuals
-            known = value is not None and not math.isnan(value) and problem.outcomes == (name,)
-            ends = (value, value) if known else problem.restrictions.ranges.get(name, (column.low, column.high))
+            ends = problem.restrictions.ranges.get(name, (column.low, column.high))
+            if value is not None and not math.isnan(value) and problem.outcomes == (name,):
+                ends = value, value
             if value is not None and math.isinf(np.ptp(ends)):
                 return OUTWARD * np.full((2, len(data)), math.inf)
             tried = [values] if value is None else [np.full(len(data), at) for at in ends]

@@ -9,9 +9,9 @@ import torch
 
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.model import operations
-from pyrobound.model.rows import Rows, counts_rows, crosses_rows, mixes_rows, row_picked, varies_by_row
+from pyrobound.model.rows import RowLayout, counts_rows, crosses_rows, mixes_rows, row_picked, varies_by_row
 from pyrobound.model.running import Run, Site
-from pyrobound.model.tape import Step
+from pyrobound.model.tape import TapedTensor
 
 # In a shorter frame, a constant as long as the frame is more likely a table of coefficients than a column.
 FEWEST_TELLING_ROWS = 20
@@ -28,11 +28,11 @@ class Flow:
 
     sites: frozenset[str] = frozenset()
     columns: frozenset[str] = frozenset()
-    shared: frozenset[Step] = frozenset()
+    shared: frozenset[TapedTensor] = frozenset()
     lengths: frozenset[int] = frozenset()
     picks: frozenset[int] = frozenset()
-    pooled: Step | None = None
-    stray: Step | None = None
+    pooled: TapedTensor | None = None
+    stray: TapedTensor | None = None
     gaps: frozenset[str] = frozenset()
 
     @property
@@ -61,35 +61,35 @@ def merged(flows: Iterable[Flow]) -> Flow:
 class Flows:
     """The flow into every step of a run. `variables` holds the steps of the sites that are not parameters."""
 
-    def __init__(self, run: Run, rows: Rows, columns: Collection[str], frame_length: int) -> None:
+    def __init__(self, run: Run, rows: RowLayout, columns: Collection[str], frame_length: int) -> None:
         self.run, self.rows, self.columns = run, rows, columns
         self.sizes = [size for size in (rows.size,) if size and size > 1]
         if frame_length >= FEWEST_TELLING_ROWS:
             self.sizes.append(frame_length)
         self.sites = {site.step: site for site in run.sites}
         self.times = {step: time for time, step in enumerate(run.steps)}
-        self.recorded: dict[Step, list[Site]] = {}
+        self.recorded: dict[TapedTensor, list[Site]] = {}
         for site in run.sites:
             if site.kind == "deterministic" and site.given and site.given.operation not in ("site", "input"):
                 self.recorded.setdefault(site.given, []).append(site)
-        self.noises: dict[Step, str] = {}
+        self.noises: dict[TapedTensor, str] = {}
         for step in run.steps:
             if step.operation == "random":
                 taken = [*columns, *(site.name for site in run.sites), *self.noises.values()]
                 self.noises[step] = unused_name(f"random draw at {step.place}", taken)
-        self._mixing: dict[Step, bool] = {}
-        self._selectors: dict[Step, frozenset[str]] = {}
+        self._mixing: dict[TapedTensor, bool] = {}
+        self._selectors: dict[TapedTensor, frozenset[str]] = {}
         self._subsets: set[int] = set()
-        self.variables: set[Step] = set()
+        self.variables: set[TapedTensor] = set()
         # A site can turn out to be per-row only when it is used, so the pass is repeated until none does.
         known = None
         while known != (len(self.variables), len(self._subsets)):
             known = len(self.variables), len(self._subsets)
-            self._flows: dict[Step, Flow] = {}
+            self._flows: dict[TapedTensor, Flow] = {}
             for step in run.steps:
                 self._flows[step] = self._flow(step)
 
-    def into(self, *steps: Step, reader: Site | None = None) -> Flow:
+    def into(self, *steps: TapedTensor, reader: Site | None = None) -> Flow:
         """What reaches whoever reads these steps.
 
         A tensor that was also recorded by `pyro.deterministic` stands both for that site and for the site's causes,
@@ -103,7 +103,7 @@ class Flows:
                 flows.append(Flow(sites=frozenset([self.rows.variable(site.name)])))
         return merged(flows)
 
-    def _flow(self, step: Step) -> Flow:
+    def _flow(self, step: TapedTensor) -> Flow:
         if step.operation == "input":
             return Flow(columns=frozenset(self.run.inputs[step].columns), lengths=frozenset([len(step.tensor)]))
         if step.operation == "site":
@@ -129,30 +129,30 @@ class Flows:
         self._note_lookup(step)
         return flow if flow.pooled else self._across_rows(step, flow, self.rows.size)
 
-    def _parents(self, step: Step) -> tuple[Step, ...]:
+    def _parents(self, step: TapedTensor) -> tuple[TapedTensor, ...]:
         """The step's parents, less any index that only says which rows are in hand."""
         if step.operation not in (*operations.LOOKUPS, "__setitem__"):
             return step.parents
         table, *rest = step.parents
         sizes = {self.rows.size, *self.rows.batches}.intersection(table.tensor.shape)
 
-        def is_idle(index: Step) -> bool:
+        def is_idle(index: TapedTensor) -> bool:
             if self._is_plate_index(index):
                 return bool(sizes) or bool(self._flows[table].stray)
             return not self._flows[index].per_row and any(counts_rows(index.tensor, size or 0) for size in sizes)
 
         return table, *(index for index in rest if not is_idle(index))
 
-    def _is_plate_index(self, step: Step) -> bool:
+    def _is_plate_index(self, step: TapedTensor) -> bool:
         return step in self.run.indices or step.origin in self.run.indices
 
-    def _lengths(self, step: Step) -> frozenset[int]:
+    def _lengths(self, step: TapedTensor) -> frozenset[int]:
         # A minibatch is often as long as a layer is wide, so a site of that length counts only inside its plate.
         plated = step not in self.sites or any(name in self.run.batches for name, _ in self.sites[step].plates)
         batches = self.rows.batches if plated else ()
         return frozenset(step.tensor.shape) & {self.rows.size or -1, *self._subsets, *self.rows.levels, *batches}
 
-    def _source(self, step: Step, name: str) -> Flow:
+    def _source(self, step: TapedTensor, name: str) -> Flow:
         if step not in self.variables:
             return Flow(shared=frozenset([step]))
         if name in self.rows.looped:
@@ -183,7 +183,7 @@ class Flows:
             return replace(flow, picks=flow.picks | reads.picks, pooled=reads.pooled, stray=reads.stray)
         return flow
 
-    def _without_variables(self, step: Step, flow: Flow) -> Flow:
+    def _without_variables(self, step: TapedTensor, flow: Flow) -> Flow:
         if flow.stray or isinstance(step.tensor, torch.nn.Parameter):
             return flow
         stretched = any(source in self.sites and self.sites[source].shared for source in flow.shared)
@@ -202,14 +202,14 @@ class Flows:
         vectors = [source for source in flow.shared if source.tensor.numel() > 1]
         self.variables.update(vectors if vectors or flow.per_row else flow.shared)
 
-    def _note_lookup(self, step: Step) -> None:
+    def _note_lookup(self, step: TapedTensor) -> None:
         if step.operation not in operations.LOOKUPS or len(step.parents) < 2:
             return
         table, *indices = step.parents[::-1] if step.operation == "embedding" else step.parents
         if self.into(*indices).per_row and not self._flows[table].lengths:
             self._promote(self._flows[table])
 
-    def _across_rows(self, step: Step, flow: Flow, size: int) -> Flow:
+    def _across_rows(self, step: TapedTensor, flow: Flow, size: int) -> Flow:
         """Follow the row dimension through a call."""
         shape, name = step.tensor.shape, step.operation
         if flow.picks and size in shape and (name in ("stack", "cat", "tensor", "__setitem__")):
@@ -240,7 +240,7 @@ class Flows:
             return replace(flow, lengths=frozenset(), picks=flow.picks | {row})
         return replace(flow, lengths=frozenset(), pooled=step if size > 1 else None)
 
-    def _filters(self, step: Step) -> bool:
+    def _filters(self, step: TapedTensor) -> bool:
         """Whether the step keeps the rows that pass a test."""
         if not step.tensor.dim():
             return False

@@ -12,11 +12,11 @@ import torch
 
 from pyrobound.model import operations
 from pyrobound.model.running import Run
-from pyrobound.model.tape import Step, tensors_in
+from pyrobound.model.tape import TapedTensor, tensors_in
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowLayout:
     """`size` is the number of rows, or None for a model of one unit.
 
     `looped` gives the variable and the row of each site that a loop over the rows made, as `y_3`. `batches`
@@ -33,7 +33,7 @@ class Rows:
         return self.looped[site][0] if site in self.looped else site
 
 
-def find_rows(run: Run, columns: Collection[str]) -> Rows:
+def find_rows(run: Run, columns: Collection[str]) -> RowLayout:
     """Count the rows by the inputs or, with none, by the sites that are columns."""
     candidates = {site.name: site for site in run.sites if site.name not in columns and not site.plates}
     # Potential outcomes `y0` and `y1`, beside a site `y`, are not rows of it.
@@ -47,7 +47,7 @@ def find_rows(run: Run, columns: Collection[str]) -> Rows:
         sizes = sizes or [len(names) for stem, names in loops if stem in columns]
     sizes = sizes or [max(site.step.tensor.shape) for site in observed[::-1] if site.step.tensor.numel() > 1]
     if not sizes:
-        return Rows(None, {})
+        return RowLayout(None, {})
     size, batches = sizes[0], frozenset(run.batches.values())
     looped = {
         name: (stem, row)
@@ -55,7 +55,7 @@ def find_rows(run: Run, columns: Collection[str]) -> Rows:
         if len(names) == size or (len(names) in batches and candidates[names[0]].in_loop)
         for row, name in enumerate(names)
     }
-    return Rows(size, looped, batches - {size}, frozenset(plated) - {size, 1})
+    return RowLayout(size, looped, batches - {size}, frozenset(plated) - {size, 1})
 
 
 def _loops(names: list[str]) -> Iterator[tuple[str, list[str]]]:
@@ -83,7 +83,7 @@ def counts_rows(tensor: torch.Tensor, size: int) -> bool:
     return tensor.dtype == torch.long and tensor.numel() == size and tensor.flatten().equal(torch.arange(size))
 
 
-def row_picked(step: Step, size: int) -> int | None:
+def row_picked(step: TapedTensor, size: int) -> int | None:
     """The single row that a step takes out of a per-row tensor, or writes into one."""
     if step.call is None or not step.call.args:
         return None
@@ -100,13 +100,13 @@ def row_picked(step: Step, size: int) -> int | None:
     return None
 
 
-def crosses_rows(step: Step, per_row: Collection[Step], size: int) -> bool:
+def crosses_rows(step: TapedTensor, per_row: Collection[TapedTensor], size: int) -> bool:
     """Whether broadcasting pairs every row with every other, as in `x[:, None] - x`."""
     shapes = [parent.tensor.shape[::-1] for parent in per_row if parent.tensor.shape.count(size) == 1]
     return step.tensor.shape.count(size) > 1 and len({shape.index(size) for shape in shapes}) > 1
 
 
-def mixes_rows(step: Step, size: int) -> bool:
+def mixes_rows(step: TapedTensor, size: int) -> bool:
     """Whether a call with rows in and rows out, such as `cumsum` or `softmax`, lets one row see another.
 
     The call is made again with half of the rows changed, and the other half of the result must stay as it was.
@@ -132,7 +132,7 @@ def mixes_rows(step: Step, size: int) -> bool:
     return False
 
 
-def _again(step: Step, size: int, changed: torch.Tensor) -> torch.Tensor:
+def _again(step: TapedTensor, size: int, changed: torch.Tensor) -> torch.Tensor:
     def disturbed(value: Any) -> Any:
         if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
             return [*map(disturbed, value)] if isinstance(value, list) else tuple(map(disturbed, value))

@@ -23,7 +23,7 @@ from pyro.poutine.util import site_is_subsample
 
 from pyrobound.model.arguments import Input
 from pyrobound.model.errors import TooFewRows, Unreadable, wrapped
-from pyrobound.model.tape import LOOPED_ROWS, Escape, Step, Tape, ancestry, caller, tensors_in
+from pyrobound.model.tape import LOOPED_ROWS, Escape, Tape, TapedTensor, ancestry, caller, tensors_in
 
 # A support with more values than this is a count, whose observed range says more.
 MOST_LEVELS = 1000
@@ -40,10 +40,10 @@ class Site:
 
     name: str
     kind: str
-    step: Step
-    reads: tuple[Step, ...] = ()
+    step: TapedTensor
+    reads: tuple[TapedTensor, ...] = ()
     formula: int = 0
-    given: Step | None = None
+    given: TapedTensor | None = None
     plates: tuple[tuple[str, int], ...] = ()
     in_loop: bool = False
     shared: bool = False
@@ -59,13 +59,13 @@ class Run:
     """
 
     sites: Sequence[Site]
-    steps: Sequence[Step]
+    steps: Sequence[TapedTensor]
     escapes: Sequence[Escape]
-    inputs: Mapping[Step, Input]
+    inputs: Mapping[TapedTensor, Input]
     columns: Sequence[str]
-    indices: Collection[Step]
+    indices: Collection[TapedTensor]
     batches: Mapping[str, int]
-    overwritten: Mapping[Step, torch.Tensor]
+    overwritten: Mapping[TapedTensor, torch.Tensor]
 
 
 def run(
@@ -88,7 +88,7 @@ def run(
     for each in inputs:
         tensor = each.tensor.clone()
         cells = torch.tensor([columns.index(column) for column in each.columns]).expand(tensor.shape).contiguous()
-        steps[tape.add(Step("input", tensor, hash(each.name), cells=cells))] = each
+        steps[tape.add(TapedTensor("input", tensor, hash(each.name), cells=cells))] = each
     recorder = _Recorder(tape, most_sites, evenly=seed != 0)
     with undisturbed(seed), pyro.poutine.block(), recorder, tape:
         before = _other_generators()
@@ -137,8 +137,8 @@ class _Recorder(Messenger):
         self.tape, self.most_sites, self.evenly = tape, most_sites, evenly
         self.sites: list[Site] = []
         self.names: set[str] = set()
-        self.params: dict[str, Step] = {}
-        self.indices: set[Step] = set()
+        self.params: dict[str, TapedTensor] = {}
+        self.indices: set[TapedTensor] = set()
         self.batches: dict[str, int] = {}
 
     def _pyro_post_param(self, msg: Any) -> None:
@@ -147,9 +147,9 @@ class _Recorder(Messenger):
             return
         with self.tape.paused():
             if name in self.params:
-                self.tape.add(Step("alias", value, hash(name), (self.params[name],)))
+                self.tape.add(TapedTensor("alias", value, hash(name), (self.params[name],)))
             else:
-                self.params[name] = self.tape.add(Step("site", value, hash(name), place=caller()[0]))
+                self.params[name] = self.tape.add(TapedTensor("site", value, hash(name), place=caller()[0]))
                 self.sites.append(Site(name, "param", self.params[name]))
 
     def _pyro_sample(self, msg: Any) -> None:
@@ -167,7 +167,7 @@ class _Recorder(Messenger):
             if batch > size:
                 raise TooFewRows(msg["name"], batch)
             # The first rows, in order, so that a loop names the same sites in every run.
-            msg["value"] = self.tape.add(Step("arange", torch.arange(batch), 0, place=caller()[0])).tensor
+            msg["value"] = self.tape.add(TapedTensor("arange", torch.arange(batch), 0, place=caller()[0])).tensor
         if isinstance(msg["value"], torch.Tensor):
             self.indices.add(self.tape.step_of(msg["value"]))
         if len(msg["value"]) < msg["fn"].size:
@@ -198,7 +198,7 @@ class _Recorder(Messenger):
         support = tape.levels_of(given) if given and kind == "deterministic" else _support(distribution, tape)
         if self.evenly and support and not given:
             value = torch.tensor(support)[torch.randint(len(support), value.shape)].to(value)
-        step = tape.add(Step("site", value.detach().clone(), hash(name), place=caller()[0]))
+        step = tape.add(TapedTensor("site", value.detach().clone(), hash(name), place=caller()[0]))
         tape.levels[step] = support
         plates = tuple((frame.name, frame.size) for frame in msg["cond_indep_stack"] if frame.vectorized)
         in_loop = len(plates) < len(msg["cond_indep_stack"])

@@ -31,7 +31,7 @@ class Call:
 
 
 @dataclass(frozen=True, eq=False)
-class Step:
+class TapedTensor:
     """A tensor at one moment, and what it was made from.
 
     Two steps with one `formula` are the same function of the sites and inputs. `origin` is the step that this one
@@ -41,11 +41,11 @@ class Step:
     operation: str
     tensor: torch.Tensor = field(repr=False)
     formula: int
-    parents: tuple[Step, ...] = field(default=(), repr=False)
+    parents: tuple[TapedTensor, ...] = field(default=(), repr=False)
     call: Call | None = field(default=None, repr=False)
     place: str = ""
     output: int = 0
-    origin: Step | None = field(default=None, repr=False)
+    origin: TapedTensor | None = field(default=None, repr=False)
     cells: torch.Tensor | None = field(default=None, repr=False)
 
 
@@ -53,7 +53,7 @@ class Step:
 class Escape:
     """A value that left torch for Python, where it cannot be followed. `choices` is all that it might have been."""
 
-    step: Step
+    step: TapedTensor
     operation: str
     place: str
     time: int
@@ -66,7 +66,7 @@ class Escape:
         return hash((self.step.formula, len(self.choices)))
 
 
-def ancestry(step: Step) -> set[Step]:
+def ancestry(step: TapedTensor) -> set[TapedTensor]:
     """The step and all that it was computed from, back to the nearest sites."""
     found, waiting = {step}, [step]
     while waiting:
@@ -123,14 +123,14 @@ class Tape(TorchFunctionMode):
         super().__init__()
         self.answers, self.long_loop = answers, long_loop
         self.cut_a_loop = False
-        self.steps: list[Step] = []
+        self.steps: list[TapedTensor] = []
         self.escapes: list[Escape] = []
-        self.overwritten: dict[Step, torch.Tensor] = {}
-        self.levels: dict[Step, tuple] = {}
-        self._current: dict[int, tuple[Step, int]] = {}
-        self._owners: dict[int, Step] = {}
-        self._writes: dict[int, list[Step]] = {}
-        self._intact: dict[int, list[Step]] = {}
+        self.overwritten: dict[TapedTensor, torch.Tensor] = {}
+        self.levels: dict[TapedTensor, tuple] = {}
+        self._current: dict[int, tuple[TapedTensor, int]] = {}
+        self._owners: dict[int, TapedTensor] = {}
+        self._writes: dict[int, list[TapedTensor]] = {}
+        self._intact: dict[int, list[TapedTensor]] = {}
         self._draws = itertools.count()
         self._sizes_count = True
         self._paused = False
@@ -155,7 +155,7 @@ class Tape(TorchFunctionMode):
         finally:
             self._touched, self._paused = before
 
-    def add(self, step: Step) -> Step:
+    def add(self, step: TapedTensor) -> TapedTensor:
         """Make `step` the present state of its tensor. The tape keeps it alive, so that no address is used twice."""
         memory = _memory(step.tensor)
         self.steps.append(step)
@@ -168,17 +168,17 @@ class Tape(TorchFunctionMode):
         """Whether the tensor has been met."""
         return id(tensor) in self._current
 
-    def step_of(self, tensor: torch.Tensor) -> Step:
+    def step_of(self, tensor: torch.Tensor) -> TapedTensor:
         """The present state of a tensor, with whatever was written to its memory through other views."""
         memory = _memory(tensor)
         step, seen = self._current.get(id(tensor), (None, 0))
         if step is None and memory not in self._owners:
-            return self.add(Step("outside", tensor, operations.digest(tensor), place=caller()[0]))
+            return self.add(TapedTensor("outside", tensor, operations.digest(tensor), place=caller()[0]))
         unseen = self._writes.get(memory, [])[seen:]
         if step is not None and not unseen:
             return step
         parents = (step or self._owners[memory], *unseen)
-        return self.add(Step("alias", tensor, hash(tuple(parent.formula for parent in parents)), parents))
+        return self.add(TapedTensor("alias", tensor, hash(tuple(parent.formula for parent in parents)), parents))
 
     def formula(self, value: Any) -> int:
         """A hash of nested arguments in which a tensor counts by how it was computed, not by its value."""
@@ -206,7 +206,7 @@ class Tape(TorchFunctionMode):
         call = Call(func, args, kwargs)
         return self._escape(name, call) if name in operations.ESCAPES else self._record(name, call)
 
-    def levels_of(self, step: Step) -> tuple:
+    def levels_of(self, step: TapedTensor) -> tuple:
         """All the values that the elements of a step can take, or nothing if they are not known to be few."""
         source = step.origin or step
         return (0, 1) if torch.bool in (step.tensor.dtype, source.tensor.dtype) else self.levels.get(source, ())
@@ -249,19 +249,19 @@ class Tape(TorchFunctionMode):
         place = caller()[0]
         for array in (each for each in call.args if isinstance(each, np.ndarray | pd.Series)):
             if array.dtype.kind in "biuf":
-                parents += (self.add(Step("outside", torch.tensor(np.array(array)), formula, place=place)),)
+                parents += (self.add(TapedTensor("outside", torch.tensor(np.array(array)), formula, place=place)),)
         if call.kwargs.get("generator") is not None or not torch.equal(state, torch.get_rng_state()):
             formula = hash((formula, next(self._draws)))
-            parents += (self.add(Step("random", outputs[0].detach().clone(), formula, (), call, place)),)
+            parents += (self.add(TapedTensor("random", outputs[0].detach().clone(), formula, (), call, place)),)
         for number, output in enumerate(outputs):
             if name == "broadcast_tensors":
                 own = parents[number]
-                self.add(Step("expand", output, own.formula, (own,), place=place, origin=own.origin or own))
+                self.add(TapedTensor("expand", output, own.formula, (own,), place=place, origin=own.origin or own))
             elif written or not self.knows(output):
                 moved = not written and name in operations.MOVES and torch.is_tensor(next(iter(call.args), None))
                 origin = (parents[0].origin or parents[0]) if moved else None
                 cells = operations.move_cells(name, call, parents[0].cells, number) if moved else None
-                step = Step(name, output, hash((formula, number)), parents, call, place, number, origin, cells)
+                step = TapedTensor(name, output, hash((formula, number)), parents, call, place, number, origin, cells)
                 if written:
                     self._writes.setdefault(_memory(output), []).append(step)
                 self.add(step)

@@ -45,7 +45,7 @@ class Features:
         return distinct([*self.numbers, *self.codes], len(self)) if len(self) else (np.zeros(0, int),) * 2
 
 
-class Encoder:
+class FeatureEncoder:
     def __init__(self, data: Data, inputs: Sequence[str], assigned: Sequence[str], target: Floats) -> None:
         self._columns = [data.columns[name] for name in inputs]
         self._coded: dict[str, Floats] = {}  # the values that have codes, in rising order

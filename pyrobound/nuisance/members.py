@@ -11,7 +11,7 @@ import numpy as np
 
 from pyrobound.data import Floats, Ints
 from pyrobound.isolation import DEVICE
-from pyrobound.nuisance.features import FEW_LABELS, Encoder, Features
+from pyrobound.nuisance.features import FEW_LABELS, FeatureEncoder, Features
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.lines import Line, Training, fit_line, principal_bend
 from pyrobound.nuisance.network import fit_network
@@ -133,7 +133,7 @@ class Estimators:
     """The user's own. A fold whose target never varies has its one value in place of an estimator."""
 
     fitted: Sequence[Any]
-    encode: Encoder
+    encode: FeatureEncoder
     binary: bool
     scale: tuple[float, float]  # a regressor sees the target in its own units, such as counts
 
@@ -149,7 +149,12 @@ class Estimators:
 
 
 def user_member(
-    whole: Training, values: Floats, splits: Splits, settings: CrossFitting, encode: Encoder, scale: tuple[float, float]
+    whole: Training,
+    values: Floats,
+    splits: Splits,
+    settings: CrossFitting,
+    encode: FeatureEncoder,
+    scale: tuple[float, float],
 ) -> Member:
     from sklearn.base import clone  # the user has loaded it already
     from sklearn.utils.validation import has_fit_parameter

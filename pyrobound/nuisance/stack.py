@@ -11,7 +11,7 @@ import numpy as np
 from scipy import optimize
 
 from pyrobound.data import Data, Floats, Ints, Values, stream
-from pyrobound.nuisance.features import Encoder, Features
+from pyrobound.nuisance.features import FeatureEncoder, Features
 from pyrobound.nuisance.folds import CrossFitting, deal, splits_clusters
 from pyrobound.nuisance.lines import Training
 from pyrobound.nuisance.members import Constant, Member, Splits, default_members, user_member
@@ -44,7 +44,7 @@ class Stack:
         repeat: int = 0,
         within: Sequence[str] = (),
     ) -> None:
-        self._data, self._encode = data, Encoder(data, inputs, assigned, target)
+        self._data, self._encode = data, FeatureEncoder(data, inputs, assigned, target)
         self._shares = deal(data, settings, repeat, splits_clusters(data, inputs, [*assigned, *within]))
         fold, row = np.nonzero(self._shares * ~np.isnan(target))
         kept = np.sort(stream(settings.seed, "training rows").permutation(len(row))[:MOST_ROWS])

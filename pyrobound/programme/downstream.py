@@ -17,7 +17,7 @@ from pyrobound.data import Floats, Ints, Values, distinct, stream
 from pyrobound.equations.linear import Equation
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import broken_independences
-from pyrobound.fitting.influence import Run
+from pyrobound.fitting.influence import ForwardRun
 from pyrobound.fitting.kernels import MOST_ROWS, Branches, expand
 from pyrobound.fitting.overlap import NEAR_VIOLATION, overlap_note, trusted_grade
 from pyrobound.fitting.partition import partition
@@ -294,8 +294,8 @@ class Downstream(Payoff):
     def _of_equations(self, masses: Floats) -> list[InfluenceFunction]:
         problem, plan = self.problem, self.plan
 
-        def run(plan: Plan) -> Run:
-            return Run(plan.downstream, *self._starts(plan), masses, problem.seed, mean_last=True).thinned()
+        def run(plan: Plan) -> ForwardRun:
+            return ForwardRun(plan.downstream, *self._starts(plan), masses, problem.seed, mean_last=True).thinned()
 
         def payoff(branches: Branches) -> Floats:
             outcome, dose = branches.values[problem.outcome], branches.values[problem.treatment] != problem.doses[0]

@@ -97,7 +97,7 @@ def test_an_end_is_the_mean_of_its_iterates_moved_out_by_their_deviation(monkeyp
 def test_the_multiplier_rises_only_while_the_distance_exceeds_the_slack(monkeypatch, distance, rises):
     problem = bow()
     model = compile_neural(problem.graph, problem.data)
-    game = paper_game.Game(problem, paper_game.Sample.of(problem), model, 1.0, torch.Generator().manual_seed(0))
+    game = paper_game.Game(problem, paper_game.CriticSample.of(problem), model, 1.0, torch.Generator().manual_seed(0))
     monkeypatch.setattr(game, "_update_critic", lambda _: torch.tensor(distance))
     before = game.multiplier.item()
     game.update(32)

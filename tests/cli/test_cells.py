@@ -6,7 +6,7 @@ import pytest
 
 from pyrobound.cli.cells import Spelling
 from pyrobound.cli.files import Layout, read_grid
-from pyrobound.cli.table import Table
+from pyrobound.cli.table import FileTable
 
 CLEAN = "région,took,dose mg,n\nCôte,Yes,1.5,1200\nEst,No,-0.25,7\nEst,No,,30\n"
 EXPECTED = pd.DataFrame(
@@ -22,7 +22,7 @@ SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 
 def opened(path, **options):
     layout = {name: options.pop(name) for name in Layout.__dataclass_fields__ if name in options}
-    return Table(read_grid(path, Layout(**layout)), Spelling(**options))
+    return FileTable(read_grid(path, Layout(**layout)), Spelling(**options))
 
 
 def values(table):

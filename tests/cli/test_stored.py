@@ -13,7 +13,7 @@ from click.testing import CliRunner
 from pyrobound.cli import main
 from pyrobound.cli.cells import Spelling
 from pyrobound.cli.files import Layout, read_grid
-from pyrobound.cli.table import Table
+from pyrobound.cli.table import FileTable
 
 WRITERS = {
     "csv": lambda frame, path: frame.to_csv(path, index=False),
@@ -72,7 +72,7 @@ def _folder(tmp_path, monkeypatch):
 
 
 def column(path, **spelling):
-    return Table(read_grid(path, Layout()), Spelling(**spelling)).column("v")
+    return FileTable(read_grid(path, Layout()), Spelling(**spelling)).column("v")
 
 
 def cells(series):

@@ -81,7 +81,7 @@ def test_monotone_selection_bounds_an_outcome_that_has_no_range():
 
 
 def test_a_shape_on_an_instruments_direct_edge_narrows_the_bounds():
-    frame, y0, y1 = offered()
+    frame, _, _ = offered()
     leaky, data = f"{INSTRUMENT}; z -> y", frame[["z", "x", "y"]]
     valid, free = (pb.bound(graph, data, ACE, assume=UNIT) for graph in (INSTRUMENT, leaky))
     slight = pb.bound(leaky, data, ACE, assume=[UNIT, pb.Lipschitz("y", "z", 0.02)])

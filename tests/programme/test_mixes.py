@@ -1,4 +1,4 @@
-"""Random mixes of design, query and assumptions hold the truth, narrow with assumptions, and ignore what means nothing."""
+"""Random mixes hold the truth, narrow with assumptions, and ignore changes that mean nothing."""
 
 import pytest
 from mixes import CHANGES, check
