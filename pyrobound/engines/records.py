@@ -33,6 +33,8 @@ MOST_TRIED = 33
 MOST_MATCHED = 4
 # With a larger share of damaged rows, their cost is beyond that of taking each row by itself.
 MOST_DAMAGED = 0.5
+# Up to this share over the root of the rows, damage is far inside sampling error, and cannot explain a refutation.
+NEGLIGIBLE_DAMAGE = 0.1
 
 
 def _doubtful(problem: Problem) -> frozenset[str]:
@@ -108,8 +110,11 @@ def contaminated(solve: Solver, problem: Problem, outcomes: bool = False) -> Wor
         f"{damage.share:.2%} of the rows are missing values, wrong or unrecorded. Each end allows for the most that "
         "such rows could move it. The witnesses describe the complete rows as they were recorded."
     )
+    explained = bool(found.refuted) and damage.share > NEGLIGIBLE_DAMAGE / math.sqrt(problem.data.size)
+    note += " Those rows contradict the model, which the damage may explain." * explained
     return replace(
         found,
+        refuted="" if explained else found.refuted,
         answer=within,
         outer=widest(problem).hull(within),
         status="unconverged" if found.status == "unconverged" else "searched",

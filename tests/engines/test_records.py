@@ -52,3 +52,12 @@ def test_a_missing_cell_does_not_set_linear_aside(column):
     result = pb.bound(INSTRUMENT, damaged, ACE, assume=pb.Linear("y"))
     slope = np.cov(z, whole.y)[0, 1] / np.cov(z, whole.x)[0, 1]
     assert slope - 0.05 < result.lower <= slope <= result.upper < slope + 0.05
+
+
+def test_records_that_break_a_shape_refute_it_only_if_their_damage_cannot_explain_that(frame):
+    graph, assume = f"{ADJUSTED}; x <-> y; z -> x", [pb.Range("y", 0, 1), pb.Monotone("x", "z", increasing=False)]
+    with pytest.raises(pb.Refuted):
+        pb.bound(graph, frame.assign(c=frame.c.mask(frame.index == 7)), ACE, assume=assume)
+    # If a quarter of the treatments may be wrong, the instrument may have no effect on them.
+    result = pb.bound(graph, frame, ACE, assume=[*assume, pb.Mismeasured("x", 0.25)])
+    assert result.lower < 0 < result.upper
