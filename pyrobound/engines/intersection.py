@@ -150,11 +150,11 @@ def intersection_bounds(problem: Problem, found: Sequence[Found]) -> Solution:
 
 def _obeying(problem: Problem, found: Sequence[Found], used: Sequence[Found], answer: Interval) -> Found | None:
     """If an end does without something: the answer that uses it all, with witnesses that lie within this one."""
-    for each in (
-        found[::-1]
-        if any(at.ignored(problem) or not (at.solution.exhaustive or at.solution.status == "sharp") for at in used)
-        else ()
-    ):
+    # A fitted answer's witnesses have the graph's equations in them, and so fit the data better than any mixture.
+    lacking = any(
+        at.ignored(problem) or (at.solution.status == "certified" and not at.solution.exhaustive) for at in used
+    )
+    for each in found[::-1] if lacking else ():
         mixtures = each.solution.mixtures
         if mixtures and not each.partial(problem):
             inner = Interval(*np.clip(answer.hull(), *mixtures.attained).tolist())

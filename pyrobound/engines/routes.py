@@ -39,6 +39,8 @@ from pyrobound.relaxations import single_studies
 from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitable, Work
 
 NO_SOLVER = "no solver takes it together with this query and these data"
+# A fitted answer that is within this many rough standard errors of a point leaves other solvers nothing to gain.
+NEAR_POINT = 0.25
 
 Start = Callable[[Problem], Staged | Work | Solution]
 
@@ -269,6 +271,9 @@ class Routed(Staged):
             return math.isfinite(sum(solution.answer)) and not restrictions.ranges
         if solution.status in ("sharp", "estimated") and is_point(solution.answer):
             return True
+        noise = self.problem.spread / math.sqrt(self.problem.data.size)
+        if solution.status == "searched" and solution.answer.upper - solution.answer.lower <= NEAR_POINT * noise:
+            return not found.partial(self.problem)
         return (solution.status in ("sharp", "estimated") or solution.exhaustive) and not found.partial(self.problem)
 
     def _take(self, route: Route) -> Work:

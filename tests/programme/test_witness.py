@@ -80,3 +80,14 @@ def test_a_witness_runs_under_predictive_and_refuses_to_intervene_in_silence(res
     assert drawn["y"].shape == (3, 7)
     with pytest.raises(ValueError, match="would act as an intervention"):
         pyro.poutine.condition(model, data={"x": torch.ones(50)})(50)
+
+
+def test_an_answer_from_fitted_equations_keeps_its_own_witnesses():
+    """The instrument is strong, so a witness that followed only its merged levels would be less correlated with x."""
+    z, first, second, *noise = np.random.default_rng(0).normal(size=(6, 4000))
+    x = 3 * z + first / 3
+    w, v = x / 2 + second + noise[0] / 3, first + second + noise[1] / 3
+    frame = pd.DataFrame({"z": z, "x": x, "w": w, "v": v, "y": v + w + noise[2] / 3})
+    result = pb.bound("z -> x -> w -> y; v -> y; x <-> v; w <-> v", frame, pb.ace("x", "y", 1, 0), engine="adversarial")
+    drawn = result.witness("upper").sample(20_000)
+    assert drawn.z.corr(drawn.x) == pytest.approx(frame.z.corr(frame.x), abs=0.03)
