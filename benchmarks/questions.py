@@ -119,6 +119,18 @@ class Population:
         return graph, [pb.Study(frame, counts="n"), *more], claims
 
 
+def bound_with_usable(*arguments, assume, **options):
+    """The bounds, and how many assumptions were left out as `pb.Unused` asked."""
+    try:
+        return pb.bound(*arguments, assume=assume, **options), 0
+    except pb.Unused as error:
+        rest = [each for each in assume if not str(error).startswith(repr(each))]
+        if len(rest) == len(assume):
+            raise
+        result, left_out = bound_with_usable(*arguments, assume=rest, **options)
+        return result, left_out + 1
+
+
 def check(seed):
     """The problem's name, its result, what is wrong with it, and whether a witness misses the data."""
     people = Population(seed)
@@ -130,15 +142,17 @@ def check(seed):
     true = [*people.monotone, *[harmed <= people.truth(harmed) + 0.02] * (people.rng.random() < 0.25)]
     kinds = {"y": "continuous"} if people.levels["y"] > 2 else {}
     results = [
-        pb.bound(graph, data, query, assume=[*known, *claims], kinds=kinds, progress=False)
+        bound_with_usable(graph, data, query, assume=[*known, *claims], kinds=kinds, progress=False)[0]
         for data, claims in ((studies[:1], []), (studies, true))
     ]
     faults = [fault for each in results for fault in pickle.loads(pickle.dumps(each)).verify().faults]
     # A continuous outcome can be left with few levels, and a witness then has no more.
     misfits = [fault for fault in faults if "misses the data" in fault and kinds]
     faults, rough = [fault for fault in faults if fault not in misfits], bool(misfits)
-    other = pb.bound(graph, studies, query, assume=[*known, *true], kinds=kinds, engine="adversarial", progress=False)
-    if other.status == "sharp" and not results[-1].outer.holds(other.outer, 1e-3):
+    other, left_out = bound_with_usable(
+        graph, studies, query, assume=[*known, *true], kinds=kinds, engine="adversarial", progress=False
+    )
+    if other.status == "sharp" and not left_out and not results[-1].outer.holds(other.outer, 1e-3):
         faults.append(f"{other} is wrongly called sharp")
     for result in (*results, other):
         slack = 1e-4 if result.proven else 1e-3  # an estimate averages over quantiles

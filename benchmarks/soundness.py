@@ -15,7 +15,7 @@ import pandas as pd
 import pyro
 import pyro.distributions as dist
 import torch
-from questions import DAMAGES, QUERIES, Population, X, Y
+from questions import DAMAGES, QUERIES, Population, X, Y, bound_with_usable
 from scipy.special import expit
 
 import pyrobound as pb
@@ -92,18 +92,6 @@ def continuous(seed, rows):
     graph = people.model if kind == "Keep" else "c -> {x y}; z -> x -> y" + "; x <-> y" * bool(people.confounding)
     frame = pd.DataFrame(people.run(people.noise(rng, min(rows, 5000)), {}))
     return f"{name}, {kind}", truth, (graph, frame, queries[name]), {"assume": assume}
-
-
-def bound_with_usable(*arguments, assume, **options):
-    """The bounds, and how many assumptions were left out as `pb.Unused` asked."""
-    try:
-        return pb.bound(*arguments, assume=assume, **options), 0
-    except pb.Unused as error:
-        rest = [each for each in assume if not str(error).startswith(repr(each))]
-        if len(rest) == len(assume):
-            raise
-        result, left_out = bound_with_usable(*arguments, assume=rest, **options)
-        return result, left_out + 1
 
 
 def check(seed):
