@@ -121,11 +121,10 @@ def intersection_bounds(problem: Problem, found: Sequence[Found]) -> Solution:
     answer, source = answer.hull(inner), dict(zip(ENDS, sides, strict=True))
     point = answer.upper - answer.lower <= TIE * spread
     status = weakest(lower, upper, point=point)
-    if (
-        status == "sharp"
-        and not point
-        and (any(each.partial(problem) for each in used) or not inner.holds(answer, TIE * spread))
-    ):
+    # A solver has its own tolerance for its own witnesses, and another's must reach the ends.
+    borrowed = any(each.solution is not lower and each.solution is not upper for each in used)
+    unattained = borrowed and not inner.holds(answer, TIE * spread)
+    if status == "sharp" and not point and (unattained or any(each.partial(problem) for each in used)):
         status = "certified"
     outer = intersect([each.solution.outer for each in found]).hull(answer)
     return replace(
