@@ -73,15 +73,6 @@ class Data:
             return self
         return replace(self, values={k: np.nan_to_num(at, nan=self.columns[k].low) for k, at in self.values.items()})
 
-    @cached_property
-    def parted(self) -> Data:
-        """The data with each repeated row split in two, so that every row lies in one half."""
-        half, rows = np.nonzero(self.halves)
-        if len(rows) == len(self):
-            return self
-        order = np.argsort(rows, kind="stable")
-        return replace(self.taken(rows[order], self.halves[half, rows][order], self.size), first_half=1.0 - half[order])
-
     def halved(self, rng: np.random.Generator) -> Data:
         """The same rows, dealt afresh into halves."""
         units = self.units
