@@ -21,7 +21,7 @@ from pyrobound.exact.branching import Effort
 from pyrobound.exact.sampling import ExactSampling
 from pyrobound.exact.search import ExactSearch
 from pyrobound.exact.worlds import Bins
-from pyrobound.fitting.partition import round_at_random
+from pyrobound.fitting.partition import bin_means, round_at_random
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import Around
 from pyrobound.problem import Problem
@@ -164,7 +164,7 @@ def _coarsen(problem: Problem, count: int) -> tuple[Problem, Bins]:
             exact = np.clip([high, *knots[1:][np.diff(knots) == 0], *_thresholds(expressions, name)], low, high)
             tops = np.unique(np.clip([low, *knots[1:-1], *exact, *np.nextafter(exact, -np.inf)], low, high))
             edges[name] = np.append(low, np.nextafter(tops[:-1], np.inf)), tops
-            points = _middles(data, name, *edges[name])
+            points = bin_means(data.values[name][seen], data.weight[seen], *edges[name])
             tables = {key: _binned(each, name, points, tops[:-1]) for key, each in tables.items()}
         else:
             tables = {key: _rounded(each, name, np.unique([low, *knots[1:-1], high])) for key, each in tables.items()}
@@ -179,16 +179,6 @@ def _thresholds(parts: list[Any], name: str) -> Iterator[float]:
             if part.symbol in COMPARISONS and any(isinstance(side, Var) and side.name == name for side in sides):
                 yield from (side for side in sides if isinstance(side, float))
             yield from _thresholds(sides, name)
-
-
-def _middles(data: Data, name: str, bottoms: Floats, tops: Floats) -> Floats:
-    """Each bin's mean, or its top if it is empty."""
-    seen = ~np.isnan(data.values[name])
-    values, weight = data.values[name][seen], data.weight[seen]
-    mass, sums = (
-        np.bincount(np.searchsorted(tops[:-1], values), each, len(tops)) for each in (weight, weight * values)
-    )
-    return np.where(mass > 0, sums / np.maximum(mass, 1e-300), tops).clip(bottoms, tops)
 
 
 def _with_levels(data: Data, name: str, points: Floats, values: Floats) -> Data:

@@ -65,3 +65,10 @@ def hats(values: Floats, knots: Floats) -> tuple[Ints, Floats]:
         return np.zeros(len(values), int), np.zeros(len(values))
     below = np.clip(np.searchsorted(knots, values, side="right") - 1, 0, len(knots) - 2)
     return below, np.clip((values - knots[below]) / np.diff(knots)[below], 0, 1)
+
+
+def bin_means(values: Floats, weight: Floats, bottoms: Floats, tops: Floats) -> Floats:
+    """Each bin's mean, or its top if it is empty."""
+    place = np.searchsorted(tops[:-1], values)
+    mass, sums = (np.bincount(place, each, len(tops)) for each in (weight, weight * values))
+    return np.where(mass > 0, sums / np.maximum(mass, 1e-300), tops).clip(bottoms, tops)

@@ -19,7 +19,7 @@ from numpy.typing import NDArray
 
 from pyrobound.data import Floats, Ints, distinct, quantiles
 from pyrobound.encoding import ROUNDING
-from pyrobound.fitting.partition import hats
+from pyrobound.fitting.partition import bin_means, hats
 from pyrobound.manski.units import RowBounds
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Var
@@ -88,12 +88,7 @@ def make_grid(
     shared = inner if few else inner[1:][np.diff(inner) == 0]
     tops = np.unique(np.clip([*points[1:], *thresholds, *shared, *np.nextafter(shared, -np.inf)], low, high))
     bottoms = np.append(low, np.nextafter(tops[:-1], np.inf))
-    mass, sums = (
-        np.bincount(np.searchsorted(tops[:-1], sample[0]), each, len(tops))
-        for each in (sample[1], np.multiply(*sample))
-    )
-    middles = np.where(mass > 0, sums / np.maximum(mass, 1e-300), tops).clip(bottoms, tops)
-    return LevelGrid(middles, exact=False, edges=(bottoms, tops), endless=endless)
+    return LevelGrid(bin_means(*sample, bottoms, tops), exact=False, edges=(bottoms, tops), endless=endless)
 
 
 def bends(problem: Problem, name: str, expressions: Sequence[Any]) -> tuple[list[float], bool]:
