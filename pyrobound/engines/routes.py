@@ -23,13 +23,14 @@ from pyrobound.assumptions import (
 from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.intersection import Found, intersect, intersection_bounds
 from pyrobound.engines.records import contaminated, damaged, filled_outcomes
-from pyrobound.estimated import coupling, g_computation, kept, sensitivity
+from pyrobound.estimated import coupling, g_computation, sensitivity
 from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.exact import coarse
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.reduction import TableReduction
 from pyrobound.exact.search import ExactSearch
 from pyrobound.manski import search as manski
+from pyrobound.neural import kept
 from pyrobound.nuisance.means import ROWS_PER_CELL, SMALL_TABLE, fills_table
 from pyrobound.problem import Problem
 from pyrobound.programme import solving as programme

@@ -14,7 +14,6 @@ from scipy import linalg, special
 from pyrobound.compiler.model import CausalModel
 from pyrobound.data import Floats, stream
 from pyrobound.estimated.g_computation import GComputation, Kernels
-from pyrobound.estimated.kept_distribution import ATOMS, STRETCHES, Evidence, KeptResponse
 from pyrobound.fitting.critic import FALSE_ALARMS
 from pyrobound.fitting.kernels import Kernel
 from pyrobound.graphs.mixed import unused_name
@@ -22,6 +21,7 @@ from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.joining import Sides, Widest
 from pyrobound.inference.noise import Around
 from pyrobound.manski.search import widest, widest_sampling
+from pyrobound.neural.kept_distribution import ATOMS, STRETCHES, Evidence, KeptResponse
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work, finish
 

@@ -1,0 +1,1 @@
+"""The gradient loop: a compiled Pyro model, trained against a critic."""
