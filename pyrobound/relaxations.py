@@ -1,17 +1,42 @@
-"""Easier problems whose bounds hold for a harder one: fewer variables, or one study alone."""
+"""Easier problems whose bounds hold for a harder one: fewer restrictions, fewer variables, or one study alone."""
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator
+import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from pyrobound.assumptions import About, Assumption, Compared, Linear, Mismeasured, Range, Selected, Sloped
+from pyrobound.assumptions import Assumption, Restrictions, restrictions_of
 from pyrobound.data import Sample
 from pyrobound.fitting.independence import dependent
 from pyrobound.graphs.mixed import Graph
 from pyrobound.problem import Problem
 from pyrobound.query import Query
+
+# Fields of `Restrictions`. Doing without what is said of the records would narrow the bounds, so it is never dropped.
+RECORDS = frozenset({"selected", "error_rates"})
+_NOTHING = vars(Restrictions())
+
+
+def kinds(assumption: Assumption) -> set[str]:
+    """The fields of `Restrictions` that an assumption adds to. Solvers know it by these alone."""
+    return {name for name, added in vars(restrictions_of([assumption])).items() if added != _NOTHING[name]}
+
+
+def using(problem: Problem, *taken: str) -> Problem:
+    """The problem with only ranges, what is said of the records, and these kinds of restriction."""
+    return problem.assuming(lambda each: kinds(each) <= {"ranges", *RECORDS, *taken})
+
+
+def without_slopes(problem: Problem, unsafe: Callable[[str, str], bool]) -> Problem:
+    """Without the finite limits on slopes that are `unsafe` by variable and parent. A slope's sign is always safe."""
+
+    def safe(assumption: Assumption) -> bool:
+        slopes = restrictions_of([assumption]).slopes
+        return not any(unsafe(*edge) and math.isfinite(most - least) for edge, (least, most) in slopes.items())
+
+    return problem.assuming(safe)
 
 
 def hide(problem: Problem, names: frozenset[str]) -> Problem:
@@ -25,22 +50,21 @@ def hide(problem: Problem, names: frozenset[str]) -> Problem:
     edges = [(first, second) for first, second in pairs if dependent(data, first, second)]
 
     def holds(assumption: Assumption) -> bool:
-        if isinstance(assumption, Compared):
-            return names.isdisjoint(assumption.excesses[0].named)
-        if not isinstance(assumption, About):
-            return True
-        lost = graph.parents(assumption.variable) & names
-        if assumption.variable in names or isinstance(assumption, Range | Mismeasured):
-            return assumption.variable not in names
-        if isinstance(assumption, Sloped):
-            return assumption.parent not in names and not lost & graph.descendants(assumption.parent)
-        return not (graph.parents(*lost) if isinstance(assumption, Linear) else lost)
+        added = restrictions_of([assumption])
+        if added.excesses or added.selected:
+            return all(names.isdisjoint(each.named) for each in added.excesses)
+        variable = getattr(assumption, "variable", "")
+        if variable in names or added.ranges or added.error_rates:
+            return variable not in names
+        lost = graph.parents(variable) & names
+        if added.slopes:
+            return not any(parent in names or lost & graph.descendants(parent) for _, parent in added.slopes)
+        return not (graph.parents(*lost) if added.linear else lost)
 
     hidden = Graph(graph.nodes, [*graph.edges, *edges], hidden=[*graph.hidden, *names]).project()
-    kept = [
-        replace(each, variable=None) if isinstance(each, Selected) and each.variable in names else each
-        for each in filter(holds, problem.assumptions)
-    ]
+    selected, kept = problem.restrictions.selected, list(filter(holds, problem.assumptions))
+    if selected and selected.variable in names:
+        kept = [replace(selected, variable=None) if each == selected else each for each in kept]
     return replace(problem, graph=hidden, assumptions=tuple(kept))
 
 
@@ -56,7 +80,7 @@ def _alone(problem: Problem, sample: Sample) -> Problem:
     if len(problem.samples) == 1 and not sample.randomized:
         return problem
     relaxation = problem.assuming(
-        lambda each: not isinstance(each, Compared) or _speaks(problem.graph, sample, each.excesses[0])
+        lambda each: all(_speaks(problem.graph, sample, at) for at in restrictions_of([each]).excesses)
     )
     return relaxation.on(sample.data, problem.graph.intervened(sample.randomized))
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +10,8 @@ import numpy as np
 import pyro.distributions as dist
 import torch
 
-from pyrobound.compiler.model import Latent, Mechanism, Part, Tensors, natural
-from pyrobound.data import Floats, Ints, Values
+from pyrobound.compiler.model import CausalModel, Latent, Mechanism, Part, Tensors, natural
+from pyrobound.data import Data, Floats, Ints, Values
 from pyrobound.fitting.kernels import Kernel, fit_kernel
 from pyrobound.fitting.sampler import InverseCDF
 from pyrobound.graphs.factors import Factor, causal_order, factorise
@@ -116,6 +116,30 @@ def noise_site(problem: Problem, variable: str) -> Latent:
 def kernel_mechanism(problem: Problem, kernel: Kernel, fill: Fill | None = None) -> tuple[Latent, Mechanism]:
     latent = noise_site(problem, kernel.variable)
     return latent, Mechanism(kernel.variable, OwnNoise(latent.name), KernelResponse(kernel, fill))
+
+
+def row_model(
+    problem: Problem,
+    data: Data,
+    responses: Mapping[str, Part],
+    *,
+    sites: Sequence[str] = (),
+    kernels: Sequence[Kernel] = (),
+    order: Sequence[str] = (),
+    site: str = "shared",
+) -> CausalModel:
+    """Each unit is a row, which `site` draws. A variable follows its response or its kernel, or else keeps its value.
+
+    A response gets the row, and may read further uniform `sites`.
+    """
+    draw = Draw(unused_name(site, data.columns), data.weight)
+    drawn = {kernel.variable: kernel_mechanism(problem, kernel) for kernel in kernels}
+    latents = [*(uniform(each, 1) for each in (*draw.reads, *sites)), *(latent for latent, _ in drawn.values())]
+    mechanisms = [
+        drawn[name][1] if name in drawn else Mechanism(name, draw, responses.get(name) or Lookup(data.values[name]))
+        for name in order or problem.graph.observed
+    ]
+    return CausalModel(data.columns, latents, mechanisms, problem.settings)
 
 
 def factor_kernel(problem: Problem, factor: Factor, *, mean_matters: bool = False) -> Kernel:

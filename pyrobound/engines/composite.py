@@ -132,16 +132,16 @@ class Composite(Staged):
         return (yield from self._parts(problem))
 
     def _parts(self, problem: Problem) -> Work:
-        query, bound = problem.encoded, functools.partial(self._mean, problem)
+        query = problem.encoded
         if isinstance(query, Mean):
             if query.given is None:
-                return (yield from bound(query.expression))
-            return (yield from ratio(problem, bound, query.numerator, query.given, not self._stopped))
+                return (yield from self._mean(problem, query.expression))
+            return (yield from ratio(problem, self._mean, query.numerator, query.given, not self._stopped))
         assert isinstance(query, Combined)
         left, right = query.left, query.right
         alike = isinstance(left, Mean) and isinstance(right, Mean) and repr(left.given) == repr(right.given)
         if query.symbol == "/" and alike and (left.given is None or not self._restating(problem)):
-            return (yield from ratio(problem, bound, left.numerator, right.numerator, not self._stopped))
+            return (yield from ratio(problem, self._mean, left.numerator, right.numerator, not self._stopped))
         sides = []
         for side in (left, right):
             found = (yield from self._query(replace(problem, encoded=side))) if isinstance(side, Query) else None

@@ -10,19 +10,20 @@ from typing import Any
 
 import numpy as np
 
-from pyrobound.assumptions import Range, Sensitivity
+from pyrobound.assumptions import restrictions_of
 from pyrobound.data import quantiles
 from pyrobound.engines.conditions import Restated
 from pyrobound.graphs.identify import hedge
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Mean, evaluate, summands, variables
 from pyrobound.query.expressions import COMPARISONS, LOGIC, as_observed
+from pyrobound.relaxations import using
 
 
 def as_outcome(problem: Problem) -> Restated | None:
     """The outcome keeps one of its own values for the event, and one for the rest."""
     mean, data = problem.encoded, problem.data
-    plain = problem.plain and all(isinstance(each, Range | Sensitivity) for each in problem.assumptions)
+    plain = problem.plain and using(problem, "gammas") is problem
     if not (plain and isinstance(mean, Mean) and len(problem.treatments) == 1):
         return None
     parts = [(weight, part) for weight, part in summands(mean.expression)]
@@ -47,7 +48,7 @@ def as_outcome(problem: Problem) -> Restated | None:
         return (next(variables(part)) - no) / (yes - no) if isinstance(part, Expression) else part
 
     terms = [weight * linear(part) for weight, part in parts]
-    relaxation = problem.assuming(lambda each: not (isinstance(each, Range) and each.variable == name))
+    relaxation = problem.assuming(lambda each: name not in restrictions_of([each]).ranges)
     relaxation = relaxation.on(
         data.once((name, repr(as_observed(events[0]))), lambda: data.with_column(name, np.where(happened, yes, no))),
         graph,

@@ -22,14 +22,21 @@ from pyrobound.inference.joining import Within, tightest_end
 from pyrobound.inference.noise import Draws, Noise
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Mean
+from pyrobound.query.expressions import variables
+from pyrobound.relaxations import kinds
 from pyrobound.solution import ENDS, EVERYTHING, SIGNS, End, Interval, Solution, Work, finish
 
 # A linear programme's secants end in a few steps. Where the solver leaves gaps, each is slow and gains little.
 MOST_SECANTS, FEW_SECANTS = 12, 3
 # Relative to the numerator's size, a value below the first is zero. Ends that are not sharp are sought to the second.
 ZERO, ROUGHLY = 1e-9, 2e-3
+# Two of the other end's trials start a secant if they are this far apart, relative to the ratio's size.
+APART = 0.05
 # Further trials lie about as far out as these shares of the draws reach.
 REACHED = (0.955, 0.98, 0.9999)
+
+
+Solver = Callable[[Problem, Expression], Work]
 
 
 def never(problem: Problem) -> ValueError:
@@ -101,15 +108,24 @@ class Secants:
 
 
 def _seek(
-    bound: Callable[[float], Work], tops: Solution, bottoms: Solution, end: End, limit: float
+    bound: Callable[[float], Work], tried: dict[float, Solution], bottoms: Solution, end: End, limit: float
 ) -> Generator[str, None, Secants]:
-    """`bound(t)` bounds the numerator less t times the denominator, which is never negative."""
-    sign, (least, most) = SIGNS[end], bottoms.answer
+    """`bound(t)` bounds the numerator less t times the denominator, which is never negative.
+
+    `tried` holds those bounds by t, from zero on. Each has both ends, so one end's trials start the other's secants.
+    """
+    sign, (least, most), tops = SIGNS[end], bottoms.answer, tried[0.0]
     size = max((abs(each) for each in tops.answer if math.isfinite(each)), default=0) or 1.0
     near = sign * getattr(tops.answer, ENDS[end == "lower"])
-    found, guess = Secants(end, bottoms, size, []), ((near if math.isfinite(near) else 0) - size * ROUGHLY) / most
+    inside = (t for t, each in tried.items() if t and ROUGHLY * size < sign * getattr(each.answer, end) < math.inf)
+    starts = sorted(sign * t for t in inside)
+    starts = starts[:1] + starts[-1:] if starts and starts[-1] - starts[0] > APART * size / most else starts[-1:]
+    *earlier, guess = starts or [((near if math.isfinite(near) else 0) - size * ROUGHLY) / most]
+    found = Secants(end, bottoms, size, [(each, tried[sign * each]) for each in earlier])
     for _ in range(MOST_SECANTS if tops.stopped == "converged" else FEW_SECANTS):
-        found.steps.append((guess, (yield from bound(sign * guess))))
+        if sign * guess not in tried:
+            tried[sign * guess] = yield from bound(sign * guess)
+        found.steps.append((guess, tried[sign * guess]))
         heights, left = found.heights(attrgetter("answer")), found.bound(attrgetter("answer")) - guess
         # Duals from other rows need not be convex in t, so a secant can pass the root. The next then comes back.
         passed = heights[-1] < -ROUGHLY * size and len(heights) > 1 and min(heights[:-1]) > 0
@@ -124,11 +140,9 @@ def _seek(
     return found
 
 
-def ratio(
-    problem: Problem, bound: Callable[[Expression], Work], top: Expression, bottom: Expression, joint: bool
-) -> Work:
+def ratio(problem: Problem, solve: Solver, top: Expression, bottom: Expression, joint: bool) -> Work:
     """Without `joint`, the two means are only bounded apart."""
-    bottoms = yield from bound(bottom)
+    bound, bottoms = functools.partial(solve, problem), (yield from _denominator(problem, solve, bottom))
     unit = (
         1.0
         if isinstance(problem.encoded, Mean)
@@ -137,7 +151,7 @@ def ratio(
     if max(map(abs, bottoms.answer)) <= ZERO * min(unit, 1):
         raise never(problem)
     if bottoms.answer.upper <= 0:
-        return (yield from ratio(problem, bound, -top, -bottom, joint))
+        return (yield from ratio(problem, solve, -top, -bottom, joint))
     tops = yield from bound(top)
     # Where the solver has left most of a mean's bounds unattained, it would do the same at every trial.
     loose = tops.stopped != "converged" and 2 * np.ptp(tops.inner) < np.ptp(tops.answer)
@@ -154,9 +168,9 @@ def ratio(
     apart = replace(apart, answer=answer, outer=outer, recheck=recheck, sampling=sampling)
     if not joint:
         return apart
-    sought, trial = [], functools.partial(_trial, bound, top, bottom)
+    sought, trial, tried = [], functools.partial(_trial, bound, top, bottom), {0.0: tops}
     for end, limit in zip(ENDS, answer, strict=True):
-        sought.append((yield from _seek(trial, tops, bottoms, end, limit)))
+        sought.append((yield from _seek(trial, tried, bottoms, end, limit)))
     read = functools.partial(_read, sought, apart)
     answer = read(attrgetter("answer"))
     parts, ends = [each.steps[-1][1] for each in sought], [each.attained(problem, answer) for each in sought]
@@ -164,6 +178,15 @@ def ratio(
     found = assemble(parts, answer, read(attrgetter("outer")), ends, functools.partial(read, Solution.proves), sampling)
     zero = "The condition or the denominator may be zero. The bounds are over the models in which it is not."
     return replace(found, identified=apart.identified, notes=(*found.notes, *[zero] * (bottoms.answer.lower <= ZERO)))
+
+
+def _denominator(problem: Problem, solve: Solver, bottom: Expression) -> Work:
+    """Comparisons cannot narrow one that the rows show. The noise in their duals would only widen it."""
+    if problem.limits and not any(each.settings for each in variables(bottom)):
+        found = yield from solve(problem.assuming(lambda each: "excesses" not in kinds(each)), bottom)
+        if is_point(found.answer):
+            return found
+    return (yield from solve(problem, bottom))
 
 
 def _trial(bound: Callable[[Expression], Work], top: Expression, bottom: Expression, guess: float) -> Work:

@@ -14,15 +14,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pyrobound.assumptions import Mismeasured, Selected
 from pyrobound.data import Data, Floats, distinct, quantiles
 from pyrobound.engines.intersection import STATUSES
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.joining import Added, Moved, Sides
 from pyrobound.inference.noise import OUTWARD
-from pyrobound.manski.search import row_units, widest
+from pyrobound.manski.outer import row_units, widest
 from pyrobound.problem import Problem
-from pyrobound.relaxations import hide
+from pyrobound.relaxations import RECORDS, hide, kinds
 from pyrobound.solution import ENDS, Interval, Scores, Unsuitable, Work, missing_note, witness_from
 
 Solver = Callable[[Problem], Work]
@@ -147,7 +146,7 @@ class Damage:
         if flags & problem.encoded.named:
             raise Unsuitable("")
         relaxation = hide(problem, _doubtful(problem) - problem.involved | flags)
-        relaxation = relaxation.assuming(lambda each: not isinstance(each, Selected | Mismeasured))
+        relaxation = relaxation.assuming(lambda each: not kinds(each) & RECORDS)
         asked = (at for query in (problem.encoded, *restrictions.excesses) for at in query.variables() if at.settings)
         responses = data.ordered(each.name for each in asked)
         gaps = data.ordered(

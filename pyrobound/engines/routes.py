@@ -6,20 +6,7 @@ import functools
 import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
-from types import UnionType
 
-from pyrobound.assumptions import (
-    Additive,
-    Compared,
-    Keep,
-    Linear,
-    Lipschitz,
-    Mismeasured,
-    Range,
-    Selected,
-    Sensitivity,
-    Sloped,
-)
 from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.intersection import Found, intersect, intersection_bounds
 from pyrobound.engines.records import contaminated, damaged, filled_outcomes
@@ -36,7 +23,7 @@ from pyrobound.problem import Problem
 from pyrobound.programme import solving as programme
 from pyrobound.programme.fitted_strata import AMPLE_ROWS
 from pyrobound.programme.strata import NOISY_GROUP
-from pyrobound.relaxations import single_studies
+from pyrobound.relaxations import kinds, single_studies, using, without_slopes
 from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitable, Work
 
 NO_SOLVER = "no solver takes it together with this query and these data"
@@ -46,16 +33,10 @@ NEAR_POINT = 0.25
 Start = Callable[[Problem], Staged | Work | Solution]
 
 
-def using(problem: Problem, *kinds: type | UnionType) -> Problem:
-    """What is said of the records is never dropped, since doing without it would narrow the bounds."""
-    return problem.assuming(lambda each: isinstance(each, (Range, Selected, Mismeasured, *kinds)))
-
-
 def exact_relaxation(problem: Problem) -> Problem:
     """Under a declared range a number can lie between its levels, which a limit on its slope would then rule out."""
     between = {name for name in problem.restrictions.ranges if not problem.data.columns[name].labelled}
-    relaxation = using(problem, Sloped, Compared)
-    return relaxation.assuming(lambda each: not (isinstance(each, Lipschitz) and each.variable in between))
+    return without_slopes(using(problem, "slopes", "excesses"), lambda variable, _: variable in between)
 
 
 @dataclass(frozen=True)
@@ -72,39 +53,39 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
     limited = restrictions.gammas and (problem.treatments.intersection(restrictions.gammas) or restrictions.excesses)
     if restrictions.additive and not restrictions.linear:
         # Where covariates block every back door, each row's own function of its parents is one more regression.
-        yield from (Route(using(each, Additive), _adjusted) for each in studies())
+        yield from (Route(using(each, "additive"), _adjusted) for each in studies())
     if restrictions.linear or restrictions.additive:
-        yield from (Route(using(each, Linear, Additive, Sloped), _with_equations) for each in first)
-        yield from (Route(using(each, Linear, Additive, Sloped), manski.solve) for each in studies())
+        yield from (Route(using(each, "linear", "additive", "slopes"), _with_equations) for each in first)
+        yield from (Route(using(each, "linear", "additive", "slopes"), manski.solve) for each in studies())
     if restrictions.kept:
-        yield from (Route(using(each, Keep), kept.solve) for each in studies())
+        yield from (Route(using(each, "kept"), kept.solve) for each in studies())
     for relaxation in (first or studies()) if limited else ():
         alone = not (restrictions.slopes or restrictions.excesses or _has_instrument(relaxation))
         # Beside other constraints, the closed form adds something only where few rows leave the duals noisy.
         if alone or relaxation.data.size < AMPLE_ROWS:
-            yield Route(using(relaxation, Sensitivity), _by_quantiles)
-        yield Route(using(relaxation, Sloped, Compared, Sensitivity), _programme)
+            yield Route(using(relaxation, "gammas"), _by_quantiles)
+        yield Route(using(relaxation, "slopes", "excesses", "gammas"), _programme)
     if exact and discrete:
         yield Route(exact_relaxation(problem), functools.partial(_exact, filled=True))
     for study in studies():
-        yield Route(using(study, Sloped), manski.solve)
+        yield Route(using(study, "slopes"), manski.solve)
         yield Route(using(study), g_computation.solve)
         yield Route(using(study), coupling.solve)
     yield from (Route(using(each), _adjusted) for each in first)
     for study in studies():
-        yield Route(using(study, Sloped, Linear, Sensitivity), programme.solve_downstream)
-        yield Route(using(study, Sloped, Sensitivity), programme.solve_downstream)
-        yield Route(using(study, Sloped, Compared), _pooled)
-        yield Route(using(study, Sloped, Compared), _programme)
-        yield Route(using(study, Sloped, Sensitivity), _programme)
-        yield Route(using(study, Sloped), _programme)
-    yield from (Route(using(each, Sloped, Compared), _programme) for each in first)
+        yield Route(using(study, "slopes", "linear", "gammas"), programme.solve_downstream)
+        yield Route(using(study, "slopes", "gammas"), programme.solve_downstream)
+        yield Route(using(study, "slopes", "excesses"), _pooled)
+        yield Route(using(study, "slopes", "excesses"), _programme)
+        yield Route(using(study, "slopes", "gammas"), _programme)
+        yield Route(using(study, "slopes"), _programme)
+    yield from (Route(using(each, "slopes", "excesses"), _programme) for each in first)
     if exact:
         # Less to work with can still prove more, where the solver cannot finish the whole.
         for relaxation in (
             each
             for whole in (problem, *studies())
-            for each in (exact_relaxation(whole), using(whole, Compared), using(whole))
+            for each in (exact_relaxation(whole), using(whole, "excesses"), using(whole))
         ):
             if discrete:
                 yield Route(relaxation, _exact)
@@ -146,16 +127,13 @@ def well_filled(reduction: TableReduction) -> bool:
 
 def _adjusted(problem: Problem) -> Work:
     def solve(whole: Problem) -> Work:
-        fitted = functools.partial(g_computation.GComputation(whole).witness, {})
+        chain, adjustment = g_computation.GComputation(whole), Adjustment(whole)
+        # A table's own answer has no scores, by which damaged rows are priced.
         return (
-            Adjustment(whole).solve(fitted) if damaged(problem) or not Adjustment(whole) else g_computation.solve(whole)
+            adjustment.solve(functools.partial(chain.witness, {})) if damaged(problem) else g_computation.solve(whole)
         )
 
-    if (
-        problem.data.discrete(problem.relevant)
-        and damaged(problem)
-        and fills_table(problem.data, list(problem.relevant))
-    ):
+    if damaged(problem) and fills_table(problem.data, list(problem.relevant)):
         raise Unsuitable("")
     return _any_records(functools.partial(filled_outcomes, solve), problem)
 
@@ -175,10 +153,10 @@ def _pooled(problem: Problem) -> Work:
 def _with_equations(problem: Problem) -> Work:
     def solve(whole: Problem) -> Work:
         yield "fitting the equations"
-        found = manski.solve(whole)
+        found = manski.solve(whole, damaged=problem)
         if found.scores is None:
             raise Unsuitable(next(iter(found.unused.values()), ""))
-        return replace(found, scores=functools.partial(found.scores, damaged=problem))  # type: ignore[call-arg]
+        return found
 
     return contaminated(solve, problem, outcomes=True)
 
@@ -226,9 +204,7 @@ class Routed(Staged):
                 relaxation.samples,
                 tuple(map(id, relaxation.assumptions)),
             )
-            # Those equations are the ones that an adjustment has fitted, with less care for overlap.
-            adjusted = any(each.solution.exhaustive and each.solution.identified for each in self._found)
-            if key in taken or (adjusted and start is programme.solve_downstream) or self._outdone(route):
+            if key in taken or self._outdone(route):
                 continue
             try:
                 found = Found(relaxation, (yield from self._take(route)))
@@ -243,7 +219,7 @@ class Routed(Staged):
             if solution.refuted or self._settles(found):
                 if solution.mixtures or (solution.scores and relaxation.restrictions.slopes):
                     # A dual that noise has led astray can do worse than none, and shapes limit a fit's interval.
-                    alone = using(relaxation, Sloped)
+                    alone = using(relaxation, "slopes")
                     self._found.append(Found(alone, manski.solve(alone)))
                 return
         if not self._found:
@@ -253,11 +229,11 @@ class Routed(Staged):
             )
 
     def _outdone(self, route: Route) -> bool:
-        """Rounding the outcome adds nothing to an answer that is near sharp under the same assumptions."""
-        return route.start is coarse.solve and any(
+        """Rounding the outcome, or fitting its equation again, adds nothing to an answer that is near sharp."""
+        return route.start in (coarse.solve, programme.solve_downstream) and any(
             each.solution.exhaustive
             and each.relaxation.samples == route.relaxation.samples
-            and not each.ignored(route.relaxation)
+            and (each.solution.identified or not each.ignored(route.relaxation))
             for each in self._found
         )
 
@@ -265,7 +241,7 @@ class Routed(Staged):
         solution, restrictions = found.solution, found.relaxation.restrictions
         if ignored := found.ignored(self.problem):
             # Limits on slopes have been tried row by row before any estimate, and no programme narrows a point.
-            tried = all(isinstance(each, Sloped | Sensitivity) for each in ignored) and len(self.problem.samples) == 1
+            tried = all(kinds(each) <= {"slopes", "gammas"} for each in ignored) and len(self.problem.samples) == 1
             return tried and solution.status == "estimated" and not (restrictions.additive or restrictions.linear)
         if solution.status == "searched" and (restrictions.additive or restrictions.kept):
             # With no range, the other routes have nothing to add to a finite answer.
@@ -291,7 +267,7 @@ class Routed(Staged):
         if not self.done:
             if self._running:
                 found.append(Found(self._running[0], self._running[1].solution(stopped)))
-            relaxations = [using(each, Sloped) for each in single_studies(problem)]
+            relaxations = [using(each, "slopes") for each in single_studies(problem)]
             found += [Found(relaxation, manski.solve(relaxation)) for relaxation in relaxations]
             found = found or [Found(using(problem), _exact(using(problem)).solution(stopped))]
         solution = intersection_bounds(problem, found)
@@ -303,7 +279,6 @@ class Routed(Staged):
         }
         ignored = [each for each in problem.assumptions if all(each in at.ignored(problem) for at in found)]
         # Nothing could narrow a point, unless it was to come from a mechanism of the user's own.
-        needed = (
-            each for each in ignored if not (is_point(solution.answer) or solution.identified) or isinstance(each, Keep)
-        )
+        point = is_point(solution.answer) or solution.identified
+        needed = (each for each in ignored if not point or "kept" in kinds(each))
         return replace(solution, unused={repr(each): reasons.get(repr(each), NO_SOLVER) for each in needed})

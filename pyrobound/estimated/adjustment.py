@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -19,17 +19,16 @@ from pyrobound.compiler.fitted import flatten
 from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
 from pyrobound.data import Floats, Ints, Values, quantiles
 from pyrobound.fitting.kernels import smoothness
-from pyrobound.fitting.overlap import overlap_note
 from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.graphs.adjustment import back_door_set
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import Around
-from pyrobound.manski.search import widest
+from pyrobound.manski.outer import conclude, within_span
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var, evaluate, variables
 from pyrobound.query.expressions import as_observed, factors, monomials, product
 from pyrobound.query.spans import span, times
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work, grade
+from pyrobound.solution import ENDS, SIGNS, End, Unsuitable, Work
 
 # The values among which a witness seeks the worst outcome for a row that lacks overlap.
 TRIED_VALUES = 33
@@ -185,30 +184,26 @@ class Adjustment:
         for summand, adjusted in self.parts:
             yield f"fitting {summand.function} and {self.treatment}"
             value += float(data.weight @ adjusted.scores)
-        open_ends, limits = self._open_ends(), problem.span(problem.expression)
-        ends = value + open_ends @ data.weight
+        open_ends = self._open_ends()
+        ends, inner = value + open_ends @ data.weight, within_span(problem, (value + self._worst(at)[1] for at in ENDS))
         lacking = np.any([np.zeros(len(data)), *(weight for *_, weight in self._open_terms())], axis=0)
-        inner = Interval(*np.clip([value + self._worst(end)[1] for end in ENDS], *limits).tolist())
-        answer, gaps = Interval(*ends.clip(*limits).tolist()).hull(inner), bool(lacking.any())
         asked = np.any([arm.factor for _, each in self.parts for arm, _ in each.fits.values()], axis=0)
-        solution = Solution(
-            answer,
+        return conclude(
+            problem,
+            within_span(problem, ends),
             inner,
-            widest(problem).hull(answer),
-            grade(fitted=True, identified=not gaps, attained=True),
-            "converged",
-            Calibrated(functools.partial(self._witness, fitted), problem.encoded, inner, problem.seed),
-            True,
-            Around(ends.tolist(), functools.partial(self._errors, open_ends)),
-            functools.partial(widest, problem),
-            relied_on=tuple(filter(None, (smoothness(data, at, self.propensity.covariates) for at in self.outcomes))),
+            fitted=True,
+            point=not lacking.any(),
+            attained=True,
+            witness=Calibrated(functools.partial(self._witness, fitted), problem.encoded, inner, problem.seed),
+            identified=True,
+            sampling=Around(ends.tolist(), functools.partial(self._errors, open_ends)),
+            relied_on=(smoothness(data, each, self.propensity.covariates) for each in self.outcomes),
+            lacking=lacking.any() and data.weight @ lacking / (data.weight @ asked),
+            ranges_used=self.outcomes * bool(lacking.any()),
             exhaustive=True,
             scores=functools.partial(self._scores, open_ends),
         )
-        if not gaps:
-            return solution
-        note = overlap_note(data.weight @ lacking / (data.weight @ asked))
-        return replace(solution, ranges_used=self.outcomes, notes=(note,))
 
 
 class Extreme(Part):

@@ -15,26 +15,24 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from pyrobound.compiler.fitted import Draw, Lookup, flatten, uniform
-from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
+from pyrobound.compiler.fitted import flatten, row_model
+from pyrobound.compiler.model import CausalModel, Part, Tensors
 from pyrobound.data import Floats, Ints, quantiles, stream
 from pyrobound.estimated.transport import answering, couple
 from pyrobound.fitting.arms import Arms, fit_arms
 from pyrobound.fitting.kernels import fit_kernel, smoothness
-from pyrobound.fitting.overlap import overlap_note
 from pyrobound.fitting.partition import partition
 from pyrobound.fitting.regressions import Levels, MeanAndResidual
 from pyrobound.fitting.scores import Propensity
 from pyrobound.graphs.adjustment import back_door_set
-from pyrobound.graphs.mixed import unused_name
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import Around
-from pyrobound.manski.search import widest
+from pyrobound.manski.outer import conclude, within_span
 from pyrobound.nuisance.means import fills_table
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var
 from pyrobound.query.spans import Span, span
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work
 
 # Rows with like distributions share their duals. With more groups, or more bins of the outcome, the bounds hardly move.
 GROUPS, BINS = 64, 400
@@ -144,12 +142,8 @@ class Potential(Part):
 
 
 def _witness(problem: Problem, pair: Pair, outcomes: Mapping[End, Floats], end: End) -> CausalModel:
-    data = problem.data
-    draw, parts = Draw(unused_name("shared", data.columns), data.weight), dict[str, Part]()
-    parts |= {name: Lookup(data.values[name]) for name in problem.graph.observed}
-    parts[pair.outcome] = Potential(pair, outcomes[end], data.values[pair.outcome])
-    mechanisms = [Mechanism(name, draw, part) for name, part in parts.items()]
-    return CausalModel(data.columns, [uniform(draw.reads[0], 1)], mechanisms, problem.settings)
+    response = Potential(pair, outcomes[end], problem.data.values[pair.outcome])
+    return row_model(problem, problem.data, {pair.outcome: response})
 
 
 def solve(problem: Problem) -> Work:
@@ -179,20 +173,18 @@ def solve(problem: Problem) -> Work:
     paid = [pair.spans(problem.expression, *zip(outcomes[end], outcomes[end], strict=True))[0] for end in ENDS]
     attained = [float(data.weight @ each) for each in paid]
     outcomes = dict(zip(ENDS if attained[0] <= attained[1] else ENDS[::-1], outcomes.values(), strict=True))
-    inner, limits = Interval(*attained).hull(), problem.span(problem.expression)
-    answer = Interval(*np.clip(found, *limits)).hull(inner)
-    return Solution(
-        answer,
-        inner,
-        widest(problem).hull(answer),
-        "searched",
-        "converged",
-        functools.partial(_witness, problem, pair, outcomes),
-        False,
-        Around(found, functools.partial(list, [InfluenceFunction.of_mean(data, rows[end]) for end in ENDS])),
-        functools.partial(widest, problem),
-        relied_on=tuple(filter(None, [smoothness(data, pair.treatment, pair.covariates)])),
+    return conclude(
+        problem,
+        within_span(problem, found),
+        Interval(*attained).hull(),
+        fitted=True,
+        point=False,
+        attained=False,
+        witness=functools.partial(_witness, problem, pair, outcomes),
+        identified=False,
+        sampling=Around(found, functools.partial(list, [InfluenceFunction.of_mean(data, rows[end]) for end in ENDS])),
+        relied_on=[smoothness(data, pair.treatment, pair.covariates)],
+        lacking=data.weight @ unknown,
         ranges_used=(pair.outcome,),
-        notes=(overlap_note(data.weight @ unknown),) * bool(unknown.any()),
         exhaustive=True,
     )

@@ -11,27 +11,27 @@ from typing import Any
 import numpy as np
 
 from pyrobound.compiler.calibration import Calibrated
-from pyrobound.compiler.fitted import Draw, Lookup, factor_kernel, kernel_mechanism, uniform
-from pyrobound.compiler.model import CausalModel, Mechanism, Part, draw_units, natural
+from pyrobound.compiler.fitted import factor_kernel, row_model
+from pyrobound.compiler.model import CausalModel, Part, draw_units, natural
 from pyrobound.data import Floats, Ints
 from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.fitting.bias import too_faint_to_learn
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.influence import ForwardRun
 from pyrobound.fitting.kernels import Branches, Kernel, fit_kernel
-from pyrobound.fitting.overlap import NEAR_VIOLATION, overlap_note, trusted_grade
+from pyrobound.fitting.overlap import NEAR_VIOLATION, trusted_grade
 from pyrobound.fitting.regressions import MeanAndResidual
 from pyrobound.graphs.factors import Factor, causal_order, factorise, last_factor
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import Around
-from pyrobound.manski.search import widest
+from pyrobound.manski.outer import conclude, within_span
 from pyrobound.nuisance.means import fills_table
 from pyrobound.problem import Problem
 from pyrobound.query import Var, evaluate, variables
 from pyrobound.query.expressions import as_observed, bent, factors, monomials, product
 from pyrobound.query.worlds import Copy, Worlds
-from pyrobound.solution import End, Interval, Solution, Unsuitable, Work, grade
+from pyrobound.solution import End, Interval, Solution, Unsuitable, Work
 
 Kernels = Mapping[str, Kernel]
 
@@ -248,23 +248,18 @@ class GComputation:
 
     def witness(self, kernels: Kernels, responses: Mapping[str, Part] | None = None) -> CausalModel:
         """Rows give all that the equations do not affect. `responses` take the place of kernels, and read the row."""
-        problem, data, graph = self.problem, self.problem.data, self.problem.graph
+        problem, graph, responses = self.problem, self.problem.graph, responses or {}
         later = graph.descendants(*self.factors)
         order = sorted(self.order, key=later.__contains__)
-        draw = Draw(unused_name("context", data.columns), data.weight)
         others = {each.variable: each for each in factorise(graph, order, later - set(self.factors))}
+        drawn = [
+            factor_kernel(problem, others[name]) if name in others else kernels.get(name) or self._kernel(name)
+            for name in order
+            if name in later and name not in responses
+        ]
         # The last thing that a response reads is a site of its own.
-        sites = [draw.reads[0], *(response.reads[-1] for response in (responses or {}).values())]
-        latents, mechanisms = [uniform(site, 1) for site in sites], []
-        for name in order:
-            if name not in later or name in (responses or {}):
-                mechanisms.append(Mechanism(name, draw, (responses or {}).get(name) or Lookup(data.values[name])))
-                continue
-            kernel = factor_kernel(problem, others[name]) if name in others else kernels.get(name) or self._kernel(name)
-            latent, mechanism = kernel_mechanism(problem, kernel)
-            latents.append(latent)
-            mechanisms.append(mechanism)
-        return CausalModel(data.columns, latents, mechanisms, problem.settings)
+        sites = [response.reads[-1] for response in responses.values()]
+        return row_model(problem, problem.data, responses, sites=sites, kernels=drawn, order=order, site="context")
 
     def _either_witness(self, kernels: Kernels, end: End) -> CausalModel:
         return self.witness(kernels)
@@ -272,7 +267,7 @@ class GComputation:
     def solution(self, kernels: Kernels) -> Solution:
         problem = self.problem
         value, answer, exact = self.value(kernels)
-        gaps, limits = answer.lower < answer.upper, problem.span(problem.expression)
+        gaps = answer.lower < answer.upper
         fitted = any(kernel.distribution.fitted for kernel in kernels.values())
         errors: Callable[[], list[InfluenceFunction]] = functools.partial(self.errors, kernels)
         witness: Callable[[End], CausalModel] = functools.partial(self._either_witness, kernels)
@@ -281,27 +276,22 @@ class GComputation:
             # The weighted residuals make the estimate doubly robust.
             found = errors()
             ends = Interval(*(end + each.shift for end, each in zip(answer, found, strict=True)))
-            answer, errors = (
-                Interval(*np.clip(ends, *limits)).hull(),
-                functools.partial(list, [replace(each, shift=0.0) for each in found]),
-            )
+            answer = within_span(problem, ends)
+            errors = functools.partial(list, [replace(each, shift=0.0) for each in found])
             inner = Interval(*[float(np.clip(value + (found[0].shift + found[1].shift) / 2, *answer))] * 2)
             witness = Calibrated(witness, problem.encoded, inner, problem.seed)
-        answer, proven = answer.hull(inner), exact and not fitted
-        outer = answer if proven else widest(problem).hull(answer)
-        solution = Solution(
+        solution = conclude(
+            problem,
             answer,
             inner,
-            outer,
-            grade(not proven, not gaps, not gaps),
-            "converged",
-            witness,
-            True,
-            Around(ends, errors),
-            None if proven else functools.partial(widest, problem),
-            relied_on=tuple(dict.fromkeys(filter(None, (each.smoothness(problem.data) for each in kernels.values())))),
-            ranges_used=problem.outcomes if gaps else (),
-            notes=(overlap_note(self._lacking(kernels)),) if gaps else (),
+            fitted=fitted or not exact,
+            point=not gaps,
+            attained=not gaps,
+            witness=witness,
+            identified=True,
+            sampling=Around(ends, errors),
+            relied_on=(each.smoothness(problem.data) for each in kernels.values()),
+            lacking=gaps and self._lacking(kernels),
         )
         misfit = self._misfit(kernels)
         return solution.widened(misfit, problem.spread) if misfit > MOST_MISFIT else solution

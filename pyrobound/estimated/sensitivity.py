@@ -16,20 +16,19 @@ import torch
 from scipy import special
 
 from pyrobound.compiler.calibration import Calibrated, Movable
-from pyrobound.compiler.fitted import Draw, Lookup, flatten, uniform
-from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
+from pyrobound.compiler.fitted import flatten, row_model
+from pyrobound.compiler.model import CausalModel, Part, Tensors
 from pyrobound.data import Floats, Ints, Values
 from pyrobound.fitting.distributions import Learned, TableDistribution
 from pyrobound.fitting.kernels import Kernel, fit_kernel
-from pyrobound.fitting.overlap import overlap_note
 from pyrobound.fitting.regressions import Levels
 from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import Around
-from pyrobound.manski.search import widest
+from pyrobound.manski.outer import conclude, within_span
 from pyrobound.problem import Problem
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work, grade
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work
 
 # Halvings that find a row's rank in its distribution, to a part in a thousand.
 RANK_STEPS = 10
@@ -177,15 +176,8 @@ class TiltedResponse(Movable):
 
 
 def build_witness(fitted: QuantileBounds, end: End) -> CausalModel:
-    problem, data = fitted.problem, fitted.problem.data
-    draw, site = Draw(unused_name("shared", data.columns), data.weight), unused_name("ties", data.columns)
-    mechanisms = [
-        Mechanism(
-            name, draw, TiltedResponse(fitted, end, site) if name == problem.outcome else Lookup(data.values[name])
-        )
-        for name in problem.graph.observed
-    ]
-    return CausalModel(data.columns, [uniform(draw.reads[0], 1), uniform(site, 1)], mechanisms, problem.settings)
+    problem, site = fitted.problem, unused_name("ties", fitted.problem.data.columns)
+    return row_model(problem, problem.data, {problem.outcome: TiltedResponse(fitted, end, site)}, sites=[site])
 
 
 def solve(problem: Problem) -> Work:
@@ -207,30 +199,23 @@ def solve(problem: Problem) -> Work:
         lambda: Adjusted(propensity, data.values[outcome], np.ones(len(data)), weights),
     )
     fitted = QuantileBounds(problem, problem.restrictions.gammas[treatment], kernel, adjusted)
-    ends, limits = [fitted.end(end, problem.range(outcome)) for end in ENDS], problem.span(problem.expression)
-    inner = Interval(*np.clip([fitted.end(end, problem.finite_range(outcome)) for end in ENDS], *limits)).hull()
-    answer, lacking = Interval(*np.clip(ends, *limits)).hull(inner), np.any([*map(fitted.unknown, weights)], axis=0)
-
-    witness, proven, gaps = (
-        functools.partial(build_witness, fitted),
-        not kernel.distribution.fitted,
-        bool(lacking.any()),
-    )
+    ends, lacking = [fitted.end(end, problem.range(outcome)) for end in ENDS], [*map(fitted.unknown, weights)]
+    inner = within_span(problem, (fitted.end(end, problem.finite_range(outcome)) for end in ENDS))
+    witness, proven, gaps = functools.partial(build_witness, fitted), not kernel.distribution.fitted, np.any(lacking)
     direct = set(problem.graph.observed) == {treatment, outcome, *parents}
     direct &= problem.graph.parents(outcome) == {treatment, *parents}
-    return Solution(
-        answer,
+    return conclude(
+        problem,
+        within_span(problem, ends),
         inner,
-        answer if proven else widest(problem).hull(answer),
-        grade(not proven, fitted.gamma == 1 and not gaps, direct and not gaps),
-        "converged",
-        witness if proven else Calibrated(witness, problem.encoded, inner, problem.seed),
-        fitted.gamma == 1,
-        Around(ends, fitted.errors),
-        None if proven else functools.partial(widest, problem),
-        relied_on=tuple(filter(None, [kernel.smoothness(data)])),
-        ranges_used=(outcome,) * gaps,
-        notes=(overlap_note(data.weight @ lacking),) * gaps,
+        fitted=not proven,
+        point=fitted.gamma == 1 and not gaps,
+        attained=direct and not gaps,
+        witness=witness if proven else Calibrated(witness, problem.encoded, inner, problem.seed),
+        identified=fitted.gamma == 1,
+        sampling=Around(ends, fitted.errors),
+        relied_on=[kernel.smoothness(data)],
+        lacking=data.weight @ np.any(lacking, axis=0),
         exhaustive=direct,
         scores=fitted.scores,
     )

@@ -15,7 +15,6 @@ from typing import Any
 
 import numpy as np
 
-from pyrobound.assumptions import Lipschitz
 from pyrobound.data import Column, Data, Floats, quantiles
 from pyrobound.exact.branching import Effort
 from pyrobound.exact.sampling import ExactSampling
@@ -27,7 +26,7 @@ from pyrobound.inference.noise import Around
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Var, variables
 from pyrobound.query.expressions import COMPARISONS, bent
-from pyrobound.relaxations import hide
+from pyrobound.relaxations import hide, without_slopes
 from pyrobound.solution import ENDS, SIGNS, Interval, Solution, Unsuitable, Work
 
 # An outcome gets about the root of the rows over this many levels, within these limits; more would fit noise.
@@ -60,9 +59,7 @@ def coarse_relaxation(problem: Problem) -> Problem:
         if len(graph.component(min(graph.children(name)))) > 1 and graph.children(name) <= held
     }
     relaxation = hide(problem, (continuous | graph.descendants(*continuous & read)) - read - instruments)
-    return relaxation.assuming(
-        lambda each: not (isinstance(each, Lipschitz) and {each.variable, each.parent} & continuous)
-    )
+    return without_slopes(relaxation, lambda *edge: not continuous.isdisjoint(edge))
 
 
 def solve(problem: Problem) -> Work:

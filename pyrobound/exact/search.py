@@ -7,7 +7,7 @@ from collections.abc import Generator, Mapping
 
 import numpy as np
 
-from pyrobound.assumptions import About, Range
+from pyrobound.assumptions import About
 from pyrobound.compiler.model import CausalModel
 from pyrobound.exact.branching import GAP, QUICK, THOROUGH, Effort
 from pyrobound.exact.building import ConstraintSets
@@ -30,7 +30,19 @@ from pyrobound.exact.tables import Array, contract
 from pyrobound.exact.witness import SolvedBlock, build_witness
 from pyrobound.exact.worlds import Bins
 from pyrobound.problem import Problem
-from pyrobound.solution import ENDS, SIGNS, Contradiction, End, Interval, Solution, Staged, finish, projection_note
+from pyrobound.relaxations import kinds
+from pyrobound.solution import (
+    ENDS,
+    SIGNS,
+    Contradiction,
+    End,
+    Interval,
+    Solution,
+    Staged,
+    finish,
+    grade,
+    projection_note,
+)
 
 _NO_BINS = Bins()
 
@@ -135,7 +147,7 @@ class ExactSearch(Staged):
             answer=outer,
             inner=outer if gap <= solver.tolerance / 100 else inner,
             outer=outer,
-            status="sharp" if sharp else "certified",
+            status=grade(fitted=False, identified=reduction.identified, attained=sharp),
             stopped=stopped if not self.done else "converged" if closed else "the solver's budget was spent",
             witness=functools.partial(_witness, problem, reduction, solver.system, dict(solver.points), self._tied),
             identified=reduction.identified,
@@ -167,7 +179,7 @@ class ExactSearch(Staged):
         found = [
             repr(each)
             for each in self.problem.assumptions
-            if not isinstance(each, Range) and (not isinstance(each, About) or each.variable in members)
+            if kinds(each) != {"ranges"} and (not isinstance(each, About) or each.variable in members)
         ]
         return found + ["one population for all the studies"] * (len(self.problem.samples) > 1)
 

@@ -15,7 +15,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pyrobound.assumptions import Additive, Ends, Linear
+from pyrobound.assumptions import Ends
 from pyrobound.data import Floats, Values, quantiles
 from pyrobound.equations.additive import Curve, fit_curve
 from pyrobound.equations.linear import Equation, NotIdentified, fit_equation
@@ -101,7 +101,7 @@ Equations = Mapping[str, Shared]
 
 
 def fit_equations(problem: Problem) -> tuple[list[Equations], dict[str, str]]:
-    """Each way to choose the equations that the query runs; and why any assumption cannot be used."""
+    """Each way to choose the equations that the query runs; and by variable, why any cannot be fitted."""
     graph, data, restrictions = problem.graph, problem.data, problem.restrictions
     found, unused, moved = dict[str, list[Shared]](), dict[str, str](), graph.descendants(*problem.treatments)
     for name in data.ordered((restrictions.linear | restrictions.additive) & problem.relevant):
@@ -121,7 +121,7 @@ def fit_equations(problem: Problem) -> tuple[list[Equations], dict[str, str]]:
             if linear and problem.plain and (corners := next(_corners(problem, name, moved), None)):
                 found[name] = corners
             else:
-                unused |= {repr(each(name)): str(reason) for each in (Linear, Additive)}
+                unused[name] = str(reason)
     return [dict(zip(found, each, strict=True)) for each in itertools.product(*found.values())], unused
 
 

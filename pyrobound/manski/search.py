@@ -10,13 +10,13 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from pyrobound.assumptions import Assumption, Sloped
-from pyrobound.data import Data, Floats
+from pyrobound.assumptions import Restrictions
+from pyrobound.data import Floats
 from pyrobound.equations.additive import Curve
 from pyrobound.equations.linear import Equation
 from pyrobound.inference.errors import InfluenceFunction
@@ -24,13 +24,12 @@ from pyrobound.inference.joining import Widest
 from pyrobound.inference.margins import Margins
 from pyrobound.inference.noise import OUTWARD, Around, Sampling
 from pyrobound.manski.equations import Corner, Equations, Shared, fit_equations
-from pyrobound.manski.rules import Rule
+from pyrobound.manski.outer import conclude, greatest_mean, row_bounds, widest, worst_records, wrong_records
 from pyrobound.manski.units import RowBounds
 from pyrobound.manski.witness import build_witness
 from pyrobound.problem import Problem
-from pyrobound.query import Expression, Var
-from pyrobound.query.worlds import Worlds
-from pyrobound.solution import ENDS, SIGNS, Interval, Solution, grade
+from pyrobound.query import Expression
+from pyrobound.solution import ENDS, SIGNS, Interval, Solution
 
 # Ends this close, relative to their size, are the same.
 CLOSE = 1e-9
@@ -42,25 +41,28 @@ FEW_BEYOND = 0.1
 REFUTING_LEVEL = 0.999
 
 
-def solve(problem: Problem) -> Solution:
-    """Uses ranges, limits on slopes, equations, and what is said of the records. It uses none of the independences."""
-    choices, unused = fit_equations(problem)
+def solve(problem: Problem, damaged: Problem | None = None) -> Solution:
+    """Uses ranges, limits on slopes, equations, and what is said of the records. It uses none of the independences.
+
+    `damaged` is the problem whose complete rows these are, if the scores are to price the others.
+    """
+    choices, unfitted = fit_equations(problem)
     ends, attained, chosen, relied_on = [], [], {}, []
     for end in ENDS:
         goal = SIGNS[end] * problem.expression
-        data = _worst_records(problem, choices[0], goal)
-        values = [_most(_units(problem, data, each), goal) for each in choices]
+        data = worst_records(problem, choices[0], goal)
+        values = [greatest_mean(row_bounds(problem, data, each), goal) for each in choices]
         best = int(np.argmax(np.where(list(map(_endless, choices)), -np.inf, values)))
-        chosen[end] = _units(problem, data, choices[best], finite=True).pushed(goal)
-        attained.append(SIGNS[end] * _most(chosen[end], goal) + 0.0)
+        chosen[end] = row_bounds(problem, data, choices[best], finite=True).pushed(goal)
+        attained.append(SIGNS[end] * greatest_mean(chosen[end], goal) + 0.0)
         most = math.inf if max(values) > values[best] + CLOSE * problem.spread else values[best]
         beyond = (
-            data.weight @ np.broadcast_to(np.isinf(_units(problem, data, choices[best]).span(goal)[1]), len(data))
+            data.weight @ np.broadcast_to(np.isinf(row_bounds(problem, data, choices[best]).span(goal)[1]), len(data))
             if math.isinf(most)
             else 0
         )
         if 0 < beyond <= FEW_BEYOND and any(isinstance(each, Curve) for each in choices[best].values()):
-            most = _most(_units(problem, data, choices[best], finite=True), goal)
+            most = greatest_mean(row_bounds(problem, data, choices[best], finite=True), goal)
             relied_on.append(BEYOND)
         ends.append(SIGNS[end] * most + 0.0)
     equations, inner = choices[0], Interval(*attained).hull()
@@ -77,7 +79,6 @@ def solve(problem: Problem) -> Solution:
             "Each row was bounded by itself, as if one hidden cause acted on everything, and the witnesses are such "
             "models. The graph claims more, so its sharp bounds may be narrower."
         )
-    recheck = functools.partial(widest, problem)
     moved = problem.graph.descendants(*problem.treatments) - problem.treatments
     relied_on += [
         f"the function of {name} is no rougher where its instruments cannot resolve it than where they can"
@@ -85,35 +86,33 @@ def solve(problem: Problem) -> Solution:
         if isinstance(equation, Curve) and len(equation.function.bias)
     ]
     sampling, refuted = _sampling(problem, choices, answer, finite=BEYOND in relied_on)
-    return Solution(
-        answer=answer,
-        inner=answer if closed else inner,
-        outer=recheck().hull(answer) if equations else answer,
-        status=grade(bool(equations), point, point or (closed and saturated)),
-        stopped="converged",
+    return conclude(
+        problem,
+        answer,
+        answer if closed else inner,
+        fitted=bool(equations),
+        point=point,
+        attained=point or (closed and saturated),
         witness=functools.partial(build_witness, problem, chosen),
         identified=point and not (problem.restrictions.slopes and not equations),
         sampling=sampling,
-        recheck=recheck,
-        relied_on=tuple(dict.fromkeys(relied_on)),
+        recheck=functools.partial(widest, problem),
+        relied_on=relied_on,
         ranges_used=() if point else problem.data.ordered((moved | problem.data.incomplete) & {*problem.outcomes}),
         notes=tuple(notes),
         refuted=next(filter(None, (equation.contradiction for equation in equations.values())), refuted),
-        unused=unused | {repr(each): "" for each in problem.assumptions if _across_rows(problem, each, equations)},
-        scores=functools.partial(_scores, problem, choices) if equations else None,
+        why_unused=functools.partial(_why_unused, problem, equations, unfitted),
+        scores=functools.partial(_scores, problem, choices, damaged) if equations else None,
     )
 
 
 BEYOND = "where the intervention goes beyond the data, the outcome stays within three times its observed range"
 
 
-def _across_rows(problem: Problem, assumption: Assumption, equations: Equations) -> bool:
+def _why_unused(problem: Problem, equations: Equations, unfitted: Mapping[str, str], added: Restrictions) -> list[str]:
     """A shape in a parent that the query leaves alone says nothing to one row, unless all rows share the equation."""
-    return (
-        isinstance(assumption, Sloped)
-        and assumption.parent not in problem.changed
-        and assumption.variable not in equations
-    )
+    across = ["" for name, parent in added.slopes if parent not in problem.changed and name not in equations]
+    return [*across, *(why for name, why in unfitted.items() if name in added.linear | added.additive)]
 
 
 def _endless(equations: Equations) -> bool:
@@ -126,8 +125,8 @@ def _sampling(problem: Problem, choices: Sequence[Equations], answer: Interval, 
         return widest_sampling(problem, answer), ""
     found, goals = [], [SIGNS[end] * problem.expression for end in ENDS]
     for each in (each for each in choices if not _endless(each)):
-        units = _units(problem, problem.data, each, finite, shaped=False)
-        ends = np.where(np.isinf(answer), answer, [-_most(units, goals[0]), _most(units, goals[1])])
+        units = row_bounds(problem, problem.data, each, finite, shaped=False)
+        ends = np.where(np.isinf(answer), answer, [-greatest_mean(units, goals[0]), greatest_mean(units, goals[1])])
         found.append(Around(ends.tolist(), functools.partial(_errors, problem, each, finite)))
     sampling, free = (
         found[0] if len(found) == 1 else Widest(found),
@@ -143,13 +142,11 @@ def _sampling(problem: Problem, choices: Sequence[Equations], answer: Interval, 
     return sampling, ""
 
 
-def _scores(
-    problem: Problem, choices: Sequence[Equations], value: float | None, damaged: Problem | None = None
-) -> Floats:
+def _scores(problem: Problem, choices: Sequence[Equations], damaged: Problem | None, value: float | None) -> Floats:
     """Each row's part in the ends, and what its residual adds through the equations. See `Solution.scores`."""
     data, found = problem.data, []
     for end, equations in itertools.product(ENDS, (each for each in choices if not _endless(each))):
-        goal, units = SIGNS[end] * problem.expression, _units(problem, data, equations, finite=True, shaped=False)
+        goal, units = SIGNS[end] * problem.expression, row_bounds(problem, data, equations, finite=True, shaped=False)
         own, gain = np.broadcast_to(units.span(goal)[1], len(data)), np.zeros(len(data))
         for name, equation in equations.items():
             values, column, residuals = data.values[name], data.columns[name], equation.residuals
@@ -160,7 +157,8 @@ def _scores(
                 return OUTWARD * np.full((2, len(data)), math.inf)
             tried = [values] if value is None else [np.full(len(data), at) for at in ends]
             changed = (
-                _units(problem, replace(data, values={**data.values, name: at}), equations, True, False) for at in tried
+                row_bounds(problem, replace(data, values={**data.values, name: at}), equations, True, False)
+                for at in tried
             )
             gain += np.max([np.broadcast_to(each.span(goal)[1], len(data)) for each in changed], axis=0) - own
             if residuals is None:
@@ -207,30 +205,18 @@ def _stretch(problem: Problem, equations: Equations) -> float:
     return stretch / (1 - cancelled) if cancelled < 1 else math.inf
 
 
-def widest(problem: Problem) -> Interval:
-    """The bounds that rest on no fit."""
-    goals = (SIGNS[end] * problem.expression for end in ENDS)
-    lower, upper = (_most(_units(problem, _worst_records(problem, {}, goal), {}), goal) for goal in goals)
-    return Interval(0.0 - lower, upper)
-
-
 def widest_sampling(problem: Problem, answer: Interval) -> Around:
     """For an answer that fell back on those bounds."""
     return Around(answer, functools.partial(_errors, problem, {}))
-
-
-def row_units(problem: Problem) -> RowBounds:
-    """What each row allows under the ranges and the shapes."""
-    return _units(problem, problem.data, {})
 
 
 def _errors(problem: Problem, equations: Equations, finite: bool = False) -> list[InfluenceFunction]:
     found = []
     for end in ENDS:
         goal = SIGNS[end] * problem.expression
-        units = _units(problem, _worst_records(problem, equations, goal), equations, finite, shaped=False)
+        units = row_bounds(problem, worst_records(problem, equations, goal), equations, finite, shaped=False)
         error = InfluenceFunction()
-        if math.isfinite(_most(units, goal)):
+        if math.isfinite(greatest_mean(units, goal)):
             error = _error_of_rows(problem, equations, goal, finite)
             for name, equation in equations.items():
                 error += equation.errors(functools.partial(_most_under, units, goal, name))[0]
@@ -239,67 +225,20 @@ def _errors(problem: Problem, equations: Equations, finite: bool = False) -> lis
 
 
 def _most_under(units: RowBounds, goal: Expression, name: str, equation: Shared) -> Floats:
-    return np.array([_most(units.with_equation(name, equation), goal)])
+    return np.array([greatest_mean(units.with_equation(name, equation), goal)])
 
 
 def _error_of_rows(problem: Problem, equations: Equations, goal: Expression, finite: bool) -> InfluenceFunction:
     data, selected = problem.data, problem.restrictions.selected
-    values = np.broadcast_to(_units(problem, data, equations, finite, shaped=False).span(goal)[1], len(data))
+    values = np.broadcast_to(row_bounds(problem, data, equations, finite, shaped=False).span(goal)[1], len(data))
     if problem.relevant.intersection(problem.restrictions.error_rates):
         # The errors are a fixed share, so a row that gains from one displaces the row that gains least.
-        gain, wrong = _wrong_records(problem, equations, goal)
+        gain, wrong = wrong_records(problem, equations, goal)
         values = values + np.maximum(gain - gain[wrong < data.weight - 1e-15].max(initial=0), 0)
     room = problem.span(goal).upper - data.weight @ values
     # Only a table's values can be bunched so that none shows how far they reach.
     unseen = room / data.rows if math.isfinite(room) and not equations and len(np.unique(values)) <= FEW_VALUES else 0.0
     return replace(InfluenceFunction.of_mean(data, values), unseen=unseen) * (selected.shares[0] if selected else 1.0)
-
-
-def _units(problem: Problem, data: Data, equations: Equations, finite: bool = False, shaped: bool = True) -> RowBounds:
-    worlds = Worlds(problem.graph, problem.expression)
-    for copy in worlds.copies:
-        worlds.of(Var(copy.variable))
-    rules = {name: Rule.of(problem, name, equations.get(name), finite, shaped) for name in problem.graph.observed}
-    return RowBounds(worlds, data, rules, {})
-
-
-def _most(units: RowBounds, goal: Expression) -> float:
-    return float(np.sum(units.data.weight * units.span(goal)[1]))
-
-
-def _worst_records(problem: Problem, equations: Equations, goal: Expression) -> Data:
-    """The data with gaps where errors would raise the goal most, and a blank row for the unrecorded units."""
-    data, rates, selected = problem.data, problem.restrictions.error_rates, problem.restrictions.selected
-    if doubted := problem.relevant.intersection(rates):
-        wrong = _wrong_records(problem, equations, goal)[1]
-        weight = np.append(data.weight - wrong, wrong)
-        data = replace(_twice(data, doubted), weight=weight).where(weight > 1e-15)
-    if selected and (share := selected.shares[0]) < 1:
-        rows = np.append(np.arange(len(data)), 0)
-        data = data.taken(rows, np.append(share * data.weight, 1 - share), data.size)
-        data = _blanked(data, frozenset(data.columns), np.arange(len(rows)) == len(rows) - 1)
-    return data
-
-
-def _wrong_records(problem: Problem, equations: Equations, goal: Expression) -> tuple[Floats, Floats]:
-    """What each row would gain if its record were wrong, and the weight of it that is."""
-    data, rates = problem.data, problem.restrictions.error_rates
-    doubted = problem.relevant.intersection(rates)
-    most = _units(problem, _twice(data, doubted), equations, True).span(goal)[1]
-    kept, changed = np.broadcast_to(most, 2 * len(data)).reshape(2, -1)
-    order, wrong = np.argsort(kept - changed, kind="stable"), np.zeros(len(data))
-    wrong[order] = np.diff(np.minimum(data.weight[order].cumsum(), sum(rates[k] for k in doubted)), prepend=0)
-    return changed - kept, wrong
-
-
-def _twice(data: Data, doubted: frozenset[str]) -> Data:
-    """The rows as they are, and again without these columns."""
-    rows, blank = np.tile(np.arange(len(data)), 2), np.repeat([False, True], len(data))
-    return _blanked(data.taken(rows, data.weight[rows], data.size), doubted, blank)
-
-
-def _blanked(data: Data, names: frozenset[str], rows: Floats) -> Data:
-    return replace(data, values={k: np.where(rows & (k in names), np.nan, at) for k, at in data.values.items()})
 
 
 def _saturated(problem: Problem) -> bool:

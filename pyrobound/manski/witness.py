@@ -7,10 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import torch
 
-from pyrobound.compiler.fitted import Draw, flatten, uniform
-from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
+from pyrobound.compiler.fitted import flatten, row_model
+from pyrobound.compiler.model import CausalModel, Part, Tensors
 from pyrobound.data import Floats, Ints, Values
-from pyrobound.graphs.mixed import unused_name
 from pyrobound.manski.rules import Rule
 from pyrobound.manski.units import RowBounds
 from pyrobound.problem import Problem
@@ -52,15 +51,15 @@ class AnchoredResponse(Part):
 
 
 def build_witness(problem: Problem, chosen: Mapping[End, RowBounds], end: End) -> CausalModel:
-    units, data, mechanisms = chosen[end], chosen[end].data, []
-    draw = Draw(unused_name("shared", data.columns), data.weight)
-    for name in problem.graph.observed:
-        anchors = [
-            ({parent: _column(units, at) for parent, at in copy.inputs.items()}, _column(units, copy))
-            for copy in units.anchors(name)
-        ]
-        mechanisms.append(Mechanism(name, draw, AnchoredResponse(units.rules[name], anchors)))
-    return CausalModel(data.columns, [uniform(draw.reads[0], 1)], mechanisms, problem.settings)
+    units = chosen[end]
+
+    def anchor(copy: Copy) -> Anchor:
+        return {parent: _column(units, at) for parent, at in copy.inputs.items()}, _column(units, copy)
+
+    responses = {
+        name: AnchoredResponse(rule, [*map(anchor, units.anchors(name))]) for name, rule in units.rules.items()
+    }
+    return row_model(problem, units.data, responses)
 
 
 def _column(units: RowBounds, copy: Copy) -> Floats:

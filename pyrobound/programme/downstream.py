@@ -10,7 +10,7 @@ from dataclasses import replace
 import numpy as np
 from scipy import sparse
 
-from pyrobound.assumptions import Assumption, Linear
+from pyrobound.assumptions import Restrictions
 from pyrobound.compiler.fitted import EquationResponse, Fill, kernel_mechanism
 from pyrobound.compiler.model import MEASURED_UNITS, CausalModel, Latent, Mechanism, Part, draw_units
 from pyrobound.data import Floats, Ints, Values, distinct, stream
@@ -227,9 +227,8 @@ class Downstream(Payoff):
         self.relied_on = [each.smoothness(plan.data) for each in plan.kernels]
         self.contradiction = next(filter(None, (each.contradiction for each in plan.equations)), "")
 
-    def why_unused(self, assumption: Assumption) -> str | None:
-        used = isinstance(assumption, Linear) and assumption.variable in self.plan.linear
-        return None if used else next(iter(self.plan.unused), "")
+    def why_unused(self, added: Restrictions) -> list[str]:
+        return [next(iter(self.plan.unused), "")] * bool(added.linear.difference(self.plan.linear))
 
     def checked(self, solution: Solution, witness: Callable[[End], CausalModel]) -> Solution:
         """Where a later equation reads a whole fitted distribution, a witness that misses the data widens the ends."""

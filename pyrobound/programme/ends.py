@@ -4,19 +4,19 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from pyrobound.assumptions import Assumption, Compared, Range, Sensitivity, Sloped
+from pyrobound.assumptions import Restrictions
 from pyrobound.compiler.fitted import fit_bystanders, kernel_mechanism
 from pyrobound.compiler.model import CausalModel, measure
 from pyrobound.data import Floats, Ints
 from pyrobound.fitting.kernels import Kernel, smoothness
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import OUTWARD, Around
-from pyrobound.manski.search import widest
+from pyrobound.manski.outer import conclude
 from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme
 from pyrobound.programme.constraints import chain_order
@@ -24,7 +24,8 @@ from pyrobound.programme.payoffs import Payoff
 from pyrobound.programme.reduction import further_outcomes, saturated
 from pyrobound.programme.scores import Maximum
 from pyrobound.programme.witness import head
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Mixtures, Solution, grade, missing_note, projection_note
+from pyrobound.relaxations import kinds
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Mixtures, Solution, missing_note, projection_note
 
 # In spreads of the payoff, a gap or a share of the mass below this is the solver's rounding.
 ROUNDED = 1e-6
@@ -138,21 +139,22 @@ class Ends:
                 scores = np.where(inside, found(np.array([at[np.abs(gaps[at]).argmin()] for at in sides])), scores)
         return scores
 
-    def _why_unused(self, assumption: Assumption) -> str | None:
+    def _why_unused(self, added: Restrictions) -> Iterator[str]:
+        """For each of an assumption's restrictions that the programme does without."""
         programme, reduction = self.programme, self.programme.reduction
-        if isinstance(assumption, Sensitivity):
-            used = reduction.gamma is not None and assumption.variable == reduction.treatment
-            return None if used else "it must name the one confounded treatment, whose parents no intervention changes"
-        if not isinstance(assumption, Sloped):
-            return None if isinstance(assumption, Range | Compared) else self.payoff.why_unused(assumption)
-        used = assumption.variable in reduction.graph.observed
-        if assumption.variable != reduction.treatment and assumption.parent not in self.problem.changed:
-            return None if used and assumption.parent in reduction.treatments else UNLISTED
-        if assumption.variable == reduction.treatment and assumption.parent in reduction.instruments.moving:
-            order = chain_order(programme.data, reduction, programme.strata.folds[0].level, assumption.parent)
-            one_way = assumption.parent in dict(reduction.no_defiers) and 0 in assumption.slopes
-            used = (one_way and order is not None) or assumption.parent in reduction.treatments
-        return None if used else ""
+        if added.gammas and (reduction.gamma is None or {*added.gammas} != {reduction.treatment}):
+            yield "it must name the one confounded treatment, whose parents no intervention changes"
+        yield from self.payoff.why_unused(added)
+        for (variable, parent), slopes in added.slopes.items():
+            used = variable in reduction.graph.observed
+            if variable != reduction.treatment and parent not in self.problem.changed:
+                yield from [UNLISTED] * (not used or parent not in reduction.treatments)
+                continue
+            if variable == reduction.treatment and parent in reduction.instruments.moving:
+                order = chain_order(programme.data, reduction, programme.strata.folds[0].level, parent)
+                one_way = parent in dict(reduction.no_defiers) and 0 in slopes
+                used = (one_way and order is not None) or parent in reduction.treatments
+            yield from [""] * (not used)
 
     def solution(self, refuted: bool) -> Solution:
         problem, programme, payoff = self.problem, self.programme, self.payoff
@@ -168,24 +170,24 @@ class Ends:
             inner = Interval(*np.clip(bounds.hull(), *inner).tolist())
         answer = self._unbounded(bounds.hull(inner))
         attained = inner.holds(answer, ROUNDED * self.scale) and (point or (self._exact and allowed))
-        reasons = {repr(each): self._why_unused(each) for each in problem.assumptions}
         smooth = [smoothness(problem.data, name, reduction.instruments.controls) for name in reduction.assigned]
-        return Solution(
-            answer=answer,
-            inner=answer if attained and not fitted else inner,
-            outer=widest(problem).hull(answer) if fitted else answer,
-            status=grade(fitted, point, attained),
-            stopped="converged",
+        return conclude(
+            problem,
+            answer,
+            answer if attained and not fitted else inner,
+            fitted=fitted,
+            point=point,
+            attained=attained,
             witness=functools.partial(reaching, inner),
             mixtures=reaching if mixable else None,
             identified=payoff.identified,
             sampling=Around(answer, self._errors),
-            recheck=functools.partial(widest, problem) if fitted else self.recheck,
-            relied_on=tuple(dict.fromkeys(filter(None, [*smooth * strata.fitted, *payoff.relied_on]))),
+            recheck=self.recheck,
+            relied_on=[*smooth * strata.fitted, *payoff.relied_on],
             ranges_used=self._ranges_used(),
             notes=(*payoff.notes, *self._notes(refuted), *[RELAXED] * (not allowed and not payoff.identified)),
             refuted=self._refutation() if refuted else payoff.contradiction,
-            unused={name: why for name, why in reasons.items() if why is not None},
+            why_unused=self._why_unused,
             scores=self._scores,
             # Some assumptions can lead the duals astray, or coarsen the types, and are then worth doing without too.
             exhaustive=allowed
@@ -208,7 +210,7 @@ class Ends:
     def _refutation(self) -> str:
         reduction = self.programme.reduction
         moving, controls = reduction.instruments.moving, reduction.instruments.controls
-        claims = [repr(each) for each in self.problem.assuming(lambda at: not isinstance(at, Range)).assumptions]
+        claims = [repr(each) for each in self.problem.assumptions if kinds(each) != {"ranges"}]
         given, responses = f", given {', '.join(controls)}" * bool(controls), ", ".join(reduction.responses)
         if claims:
             unconfounded = f", with {', '.join(moving)} unconfounded{given}" * bool(moving)

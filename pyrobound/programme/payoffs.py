@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrobound.assumptions import Assumption
+from pyrobound.assumptions import Restrictions
 from pyrobound.compiler.model import CausalModel, Latent, Mechanism, Part
 from pyrobound.data import Floats, Ints
 from pyrobound.inference.errors import InfluenceFunction
@@ -54,8 +54,9 @@ class Payoff(ABC):
         """What those add to the error of each end."""
         return [InfluenceFunction()] * 2
 
-    def why_unused(self, assumption: Assumption) -> str | None:
-        return ""
+    def why_unused(self, added: Restrictions) -> list[str]:
+        """Why it does without the equations that an assumption adds, if it does."""
+        return []
 
     def checked(self, solution: Solution, witness: Callable[[End], CausalModel]) -> Solution:
         return solution

@@ -11,7 +11,7 @@ import numpy as np
 
 from pyrobound.assumptions import Range
 from pyrobound.inference.joining import Moved
-from pyrobound.manski.search import row_units, widest
+from pyrobound.manski.outer import row_units, widest
 from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme, build
 from pyrobound.programme.downstream import Downstream
