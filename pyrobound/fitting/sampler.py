@@ -17,7 +17,8 @@ class InverseCDF:
 
     def __init__(self, group: Ints, weight: Floats) -> None:
         items = np.flatnonzero(weight > 0)
-        self._items = items[np.argsort(group[items], kind="stable")]
+        # NumPy sorts short integers by radix, in linear time.
+        self._items = items[np.argsort(group[items].astype(np.min_scalar_type(group.max(initial=0))), kind="stable")]
         owner, amount = group[self._items], weight[self._items]
         self._last = np.cumsum(np.bincount(owner)) - 1
         self._first = self._last + 1 - np.bincount(owner)

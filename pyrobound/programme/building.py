@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -54,7 +54,7 @@ class Programme:
     types: Types
     entries: Entries
     population: PopulationRows
-    found: dict[str, Any] = field(default_factory=dict)  # what is worked out once for them all
+    found: dict[Hashable, Any] = field(default_factory=dict)  # what is worked out once for them all
     _masters: dict[Fold, Master] = field(default_factory=dict)
 
     def master(self, fold: Fold) -> Master:

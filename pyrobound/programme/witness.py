@@ -28,6 +28,7 @@ from pyrobound.manski.witness import Anchor, extend
 from pyrobound.problem import Problem
 from pyrobound.programme.building import Programme
 from pyrobound.programme.constraints import chain_order
+from pyrobound.programme.master import Master
 from pyrobound.programme.scores import Scored
 from pyrobound.query.expressions import evaluate_under, variables
 
@@ -77,65 +78,81 @@ class Conditional:
     """Weighted draws among the items that have a key."""
 
     def __init__(self, keys: Ints, weight: Floats) -> None:
-        self._keys, group = np.unique(keys, return_inverse=True)
-        self._sampler, order = InverseCDF(group, weight + 1e-300), np.argsort(group, kind="stable")
-        # By item: its share of its key's weight, and that of the items before it.
-        self.share, self.below = (weight + 1e-300) / np.bincount(group, weight + 1e-300)[group], np.zeros(len(keys))
-        self.below[order] = self.share[order].cumsum() - self.share[order] - group[order]
+        first, self._group = distinct([keys], len(keys))
+        self._keys, self._sampler = keys[first], InverseCDF(self._group, weight + 1e-300)
 
     def draw(self, keys: Ints, probability: Floats) -> tuple[Ints, NDArray[np.bool_]]:
         """An item for each key, and whether any item has that key."""
         group = np.searchsorted(self._keys, keys).clip(max=len(self._keys) - 1)
         return self._sampler.draw(group, probability), self._keys[group] == keys
 
+    def quantile(self, item: Ints, within: Floats) -> Floats:
+        """A number that would draw each item among those of its key."""
+        every = np.arange(len(self._group))
+        low, high = self._sampler.ranks(self._group, every, every)[:, item]
+        return low + within * (high - low)
+
+
+class Pieces:
+    """Draws among one fold's pieces of rows. All its solutions share them, and each is built when it is first used."""
+
+    def __init__(self, master: Master, count: int) -> None:
+        self._master, self._count, self.row, self.unit = master, count, master.entries.cells.row, master.piece_unit
+        self.detail = master.fold.stratum if master.fold.detail is None else master.fold.detail
+
+    def _by(self, keys: Ints) -> Conditional:
+        return Conditional(keys, self._master.fold.trained[self.row] * self._master.entries.cells.share)
+
+    @cached_property
+    def of_unit(self) -> Conditional:
+        return self._by(self.unit)
+
+    @cached_property
+    def of_cell(self) -> Conditional:
+        return self._by(self._master.unit_cell[self.unit])
+
+    @cached_property
+    def alike(self) -> Conditional:
+        return self._by(self.detail[self.row] * self._count + self._master.fold.level[self.row])
+
+    @cached_property
+    def of_row(self) -> Conditional:
+        return Conditional(self.row, self._master.entries.cells.share)
+
 
 class Coupling:
     """One fold's solution, as a sampler of a type and of a row for each level."""
 
-    def __init__(self, solved: Scored, types: int, levels: Ints) -> None:
-        master, optimum, cells = solved.master, solved.optimum, solved.master.entries.cells
+    def __init__(self, programme: Programme, solved: Scored, levels: Ints) -> None:
+        master, optimum, types = solved.master, solved.optimum, len(programme.types)
         self.fold, self.optimum, self.types, self.levels = master.fold, optimum, types, levels
-        self.piece_row, self.piece_unit, weight = (
-            cells.row,
-            master.piece_unit,
-            master.fold.trained[cells.row] * cells.share,
-        )
         stratum, level = (each[master.unit_kind[optimum.unit]] for each in (master.stratum, master.level))
         self.count = count = int(levels.max()) + 1
-        keys = [stratum, stratum * count + level, (stratum * count + level) * types + optimum.type]
-        self.in_stratum, self.at_level, self.of_type = (Conditional(key, optimum.mass) for key in keys)
-        self.of_unit, self.pieces = Conditional(optimum.unit, optimum.mass), Conditional(master.piece_unit, weight)
-        self.unit_cell, self.pooled = master.unit_cell, Conditional(master.unit_cell[master.piece_unit], weight)
-        detail = master.fold.stratum if master.fold.detail is None else master.fold.detail
-        self.detail, self.alike = detail, Conditional(detail[cells.row] * count + master.fold.level[cells.row], weight)
-        self.of_row = Conditional(cells.row, cells.share)
+        keys = [stratum, stratum * count + level, (stratum * count + level) * types + optimum.type, optimum.unit]
+        self.in_stratum, self.at_level, self.of_type, self.of_unit = (Conditional(key, optimum.mass) for key in keys)
+        self.pieces: Pieces = programme.found.setdefault(master, Pieces(master, count))
+        self.unit_cell = master.unit_cell
 
     def __call__(self, context: Ints, located: Ints, probabilities: Floats) -> tuple[Ints, Ints, NDArray[np.bool_]]:
-        optimum, (for_type, for_unit, for_row) = self.optimum, probabilities
+        optimum, pieces, (for_type, for_unit, for_row) = self.optimum, self.pieces, probabilities
         if len(self.levels) == 1:
-            column = self.of_unit.draw(self.piece_unit[self.of_row.draw(context, for_row)[0]], for_type)[0]
+            column = self.of_unit.draw(pieces.unit[pieces.of_row.draw(context, for_row)[0]], for_type)[0]
             return optimum.type[column], context[None], np.ones((1, len(context)), bool)
         # The type is that of a row at the largest level with like controls, if there is one.
-        stratum, (twin, found) = (
-            self.fold.stratum[located],
-            self.alike.draw(self.detail[located] * self.count + self.levels[0], for_row),
-        )
-        found &= self.fold.comparable[self.piece_row[twin]]
-        drawn = np.where(
-            found, self.of_unit.draw(self.piece_unit[twin], for_type)[0], self.in_stratum.draw(stratum, for_type)[0]
-        )
-        place, chosen = stratum * self.count + self.levels[:, None], self._quantile(drawn, for_unit)
+        twin, found = pieces.alike.draw(pieces.detail[located] * self.count + self.levels[0], for_row)
+        found &= self.fold.comparable[pieces.row[twin]]
+        stratum, of_twin = self.fold.stratum[located], self.of_unit.draw(pieces.unit[twin], for_type)[0]
+        drawn = np.where(found, of_twin, self.in_stratum.draw(stratum, for_type)[0])
+        # The other levels share the twin's quantile among the columns of its type.
+        place, chosen = stratum * self.count + self.levels[:, None], self.of_type.quantile(drawn, for_unit)
         column, matched = self.of_type.draw(place * self.types + optimum.type[drawn], np.where(found, chosen, for_unit))
         other, present = self.at_level.draw(place, for_unit)
         column, for_piece = np.where(matched, column, np.where(present, other, drawn)), for_row * 2**20 % 1
-        piece, own = self.pieces.draw(optimum.unit[column], for_piece)
-        piece = np.where(own, piece, self.pooled.draw(self.unit_cell[optimum.unit[column]], for_piece)[0])
+        piece, own = pieces.of_unit.draw(optimum.unit[column], for_piece)
+        if not own.all():
+            piece[~own] = pieces.of_cell.draw(self.unit_cell[optimum.unit[column]], for_piece)[0][~own]
         piece[0] = np.where(found, twin, piece[0])
-        return optimum.type[drawn], self.piece_row[piece], matched
-
-    def _quantile(self, column: Ints, within: Floats) -> Floats:
-        """A number that would draw this column among those of its type and level. The other levels then share it."""
-        return self.of_type.below[column] + within * self.of_type.share[column]
+        return optimum.type[drawn], pieces.row[piece], matched
 
 
 class CouplingNetwork(Part):
@@ -166,9 +183,7 @@ class CouplingNetwork(Part):
         level = [each.master.fold.level for each in solved]
         count = max(each.max() for each in level) + 1
         levels = [np.argsort(-np.bincount(each, data.weight, count), kind="stable") for each in level]
-        self.couplings = [
-            Coupling(each, len(programme.types), order) for each, order in zip(solved, levels, strict=True)
-        ]
+        self.couplings = [Coupling(programme, each, order) for each, order in zip(solved, levels, strict=True)]
         self.place = np.array([np.argsort(order)[each] for order, each in zip(levels, level, strict=True)])
         self.chains = [
             (sign, order[:, levels[0]])
