@@ -71,7 +71,7 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         yield Route(using(study, "slopes"), manski.solve)
         yield Route(using(study), g_computation.solve)
         yield Route(using(study), coupling.solve)
-    yield from (Route(using(each), _adjusted) for each in first)
+    yield from (Route(using(each), start) for each in first for start in (_adjusted, _identified))
     for study in studies():
         yield Route(using(study, "slopes", "linear", "gammas"), programme.solve_downstream)
         yield Route(using(study, "slopes", "gammas"), programme.solve_downstream)
@@ -128,7 +128,7 @@ def well_filled(reduction: TableReduction) -> bool:
 def _adjusted(problem: Problem) -> Work:
     def solve(whole: Problem) -> Work:
         chain, adjustment = g_computation.GComputation(whole), Adjustment(whole)
-        # A table's own answer has no scores, by which damaged rows are priced.
+        # Even on a table, an adjustment's scores price damaged rows more finely than those of g-computation.
         return (
             adjustment.solve(functools.partial(chain.witness, {})) if damaged(problem) else g_computation.solve(whole)
         )
@@ -136,6 +136,18 @@ def _adjusted(problem: Problem) -> Work:
     if damaged(problem) and fills_table(problem.data, list(problem.relevant)):
         raise Unsuitable("")
     return _any_records(functools.partial(filled_outcomes, solve), problem)
+
+
+def _identified(problem: Problem) -> Work:
+    """The other closed forms, on damaged rows. A contrast that lacks only outcomes is left to the programme."""
+    if problem.plain or fills_table(problem.data, list(problem.relevant)):
+        raise Unsuitable("")
+    try:
+        found = yield from contaminated(g_computation.solve, problem, outcomes=True)
+    except Unsuitable:
+        found = yield from contaminated(coupling.solve, problem, outcomes=True)
+    # With many damaged rows, the programme can be the narrower.
+    return replace(found, exhaustive=False)
 
 
 def _by_quantiles(problem: Problem) -> Work:
@@ -230,7 +242,7 @@ class Routed(Staged):
 
     def _outdone(self, route: Route) -> bool:
         """Rounding the outcome, or fitting its equation again, adds nothing to an answer that is near sharp."""
-        return route.start in (coarse.solve, programme.solve_downstream) and any(
+        return route.start in (coarse.solve, programme.solve_downstream, _identified) and any(
             each.solution.exhaustive
             and each.relaxation.samples == route.relaxation.samples
             and (each.solution.identified or not each.ignored(route.relaxation))

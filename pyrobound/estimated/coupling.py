@@ -90,7 +90,7 @@ class TransportBounds:
     group: Ints
 
     def end(self, sign: float) -> tuple[Floats, Floats]:
-        """Each row's part in the bound; and outcomes for each dose and row that come near to it."""
+        """Each row's score, as it is and with its worst outcome; and outcomes by dose and row that come near to it."""
         problem, pair, arms, group = self.problem, self.pair, self.arms, self.group
         data, goal, (bottoms, tops) = problem.data, sign * problem.expression, _bins(problem, pair.outcome)
         members = (group == np.arange(group.max() + 1)[:, None]) * data.weight
@@ -105,7 +105,8 @@ class TransportBounds:
         duals, outcome = np.array([duals, answering(table, duals)]), data.values[pair.outcome]
         expected = np.take_along_axis(duals.reshape(2, -1), self._places(tops, arms.points).reshape(2, -1), axis=1)
         means = (expected.reshape(arms.points.shape) * arms.shares).sum(2)
-        rows = (means + self.inverse_propensity * (duals[:, group, np.searchsorted(tops, outcome)] - means)).sum(0)
+        paid = np.array([duals[:, group, np.searchsorted(tops, outcome)], duals.max(2)[:, group]])
+        rows = (means + self.inverse_propensity * (paid - means)).sum(1)
         return sign * np.where(self.unknown, table.max(), rows), self._outcomes(plans, points[:, group])
 
     def _places(self, tops: Floats, values: Floats) -> Ints:
@@ -146,6 +147,10 @@ def _witness(problem: Problem, pair: Pair, outcomes: Mapping[End, Floats], end: 
     return row_model(problem, problem.data, {pair.outcome: response})
 
 
+def _scores(own: Mapping[End, Floats], worst: Mapping[End, Floats], value: float | None) -> Floats:
+    return np.array(list((own if value is None else worst).values()))
+
+
 def solve(problem: Problem) -> Work:
     pair, data = Pair.of(problem), problem.data
     inputs = data.ordered([pair.treatment, *pair.covariates])
@@ -165,10 +170,10 @@ def solve(problem: Problem) -> Work:
     unknown = unknown | np.any([each.had & (each.odds == 0) for each in weights], axis=0) * unknown.any()
     profile = np.hstack([*arms.shares] if isinstance(distribution, Levels) else [*arms.points[:, :, ::8]])
     fitted = TransportBounds(problem, pair, arms, inverse_propensity, unknown, partition(profile, data.weight, GROUPS))
-    rows, outcomes = {}, {}
+    rows, worst, outcomes = {}, {}, {}
     for end in ENDS:
         yield f"pricing the {end} end"
-        rows[end], outcomes[end] = fitted.end(SIGNS[end])
+        (rows[end], worst[end]), outcomes[end] = fitted.end(SIGNS[end])
     found = [float(data.weight @ rows[end]) for end in ENDS]
     paid = [pair.spans(problem.expression, *zip(outcomes[end], outcomes[end], strict=True))[0] for end in ENDS]
     attained = [float(data.weight @ each) for each in paid]
@@ -187,4 +192,5 @@ def solve(problem: Problem) -> Work:
         lacking=data.weight @ unknown,
         ranges_used=(pair.outcome,),
         exhaustive=True,
+        scores=functools.partial(_scores, rows, worst),
     )

@@ -31,7 +31,7 @@ from pyrobound.problem import Problem
 from pyrobound.query import Var, evaluate, variables
 from pyrobound.query.expressions import as_observed, bent, factors, monomials, product
 from pyrobound.query.worlds import Copy, Worlds
-from pyrobound.solution import End, Interval, Solution, Unsuitable, Work
+from pyrobound.solution import SIGNS, End, Interval, Solution, Unsuitable, Work
 
 Kernels = Mapping[str, Kernel]
 
@@ -218,8 +218,19 @@ class GComputation:
                 by_row = np.bincount(branches.start, branches.weight * paid)[cell]
                 found[side] += of_distributions[side] + InfluenceFunction.of_mean(self.problem.data, by_row)
                 faint = too_faint_to_learn(self.problem.data, confounders, of_distributions[side].spread)
-                found[side] += InfluenceFunction(variance=faint**2)
+                found[side] += InfluenceFunction(variance=faint**2, gross_error=float(np.ptp(by_row)))
         return found
+
+    def _scores(self, sampling: Around, value: float | None) -> Floats:
+        """See `Solution.scores`. A row's outcome is not told apart from its other values: each may be the worst."""
+        problem, data, found = self.problem, self.problem.data, []
+        widths = [(np.ptp(problem.range(at)), data.columns[at].high - data.columns[at].low) for at in problem.outcomes]
+        stretch = max(1.0, *(declared / (seen or 1) for declared, seen in widths)) if np.isnan(value or 0) else 1.0
+        mass = np.bincount(data.origin, data.weight, data.units.length)[data.origin]
+        for sign, end, error in zip(SIGNS.values(), sampling.ends, sampling.errors, strict=True):
+            own = error.scores.get(data.units, np.zeros(data.units.length))[data.origin] / mass
+            found.append(end + (own if value is None else np.full(len(data), sign * stretch * error.gross_error)))
+        return np.array(found)
 
     def _confounders(self, kernels: Kernels) -> int:
         """How many covariates the learners search for confounding."""
@@ -280,6 +291,7 @@ class GComputation:
             errors = functools.partial(list, [replace(each, shift=0.0) for each in found])
             inner = Interval(*[float(np.clip(value + (found[0].shift + found[1].shift) / 2, *answer))] * 2)
             witness = Calibrated(witness, problem.encoded, inner, problem.seed)
+        sampling = Around(ends, errors)
         solution = conclude(
             problem,
             answer,
@@ -289,7 +301,8 @@ class GComputation:
             attained=not gaps,
             witness=witness,
             identified=True,
-            sampling=Around(ends, errors),
+            sampling=sampling,
+            scores=functools.partial(self._scores, sampling),
             relied_on=(each.smoothness(problem.data) for each in kernels.values()),
             lacking=gaps and self._lacking(kernels),
         )

@@ -212,7 +212,8 @@ class ForwardStep:
                     * float(np.sqrt(data.weight @ size**2))
                     * (distribution.column.spread if figures == 1 else 0.5)
                 )
-            found.append(replace(error, shift=shift, unseen=unseen, bias=bias))
+            gross = np.abs(size).max() * (distribution.column.high - distribution.column.low if figures == 1 else 1)
+            found.append(replace(error, shift=shift, unseen=unseen, bias=bias, gross_error=float(gross)))
         return found
 
     def _misfit(self, distribution: Learned) -> float:

@@ -29,6 +29,7 @@ class InfluenceFunction:
     design_variance: float = 0.0
     design_noise: float = 0.0
     bias: float = 0.0  # how large a bias of either sign the fits may have left
+    gross_error: float = 0.0  # the greatest influence that a residual within the observed range can have (Hampel, 1974)
 
     @classmethod
     def of(cls, data: Data, amounts: Floats, rows: Ints | slice = slice(None)) -> InfluenceFunction:
@@ -69,6 +70,7 @@ class InfluenceFunction:
             self.design_variance + other.design_variance,
             self.design_noise + other.design_noise,
             self.bias + other.bias,
+            self.gross_error + other.gross_error,
         )
 
     def __mul__(self, factor: float) -> InfluenceFunction:
@@ -82,6 +84,7 @@ class InfluenceFunction:
             factor**2 * self.design_variance,
             factor**4 * self.design_noise,
             abs(factor) * self.bias,
+            abs(factor) * self.gross_error,
         )
 
 

@@ -61,3 +61,25 @@ def test_records_that_break_a_shape_refute_it_only_if_their_damage_cannot_explai
     # If a quarter of the treatments may be wrong, the instrument may have no effect on them.
     result = pb.bound(graph, frame, ACE, assume=[*assume, pb.Mismeasured("x", 0.25)])
     assert result.lower < 0 < result.upper
+
+
+X, M, Y = map(pb.Var, "xmy")
+IDENTIFIED = {
+    "front door": ("x -> m -> y; x <-> y", ACE),
+    "continuous dose": ("c -> {m y}; m -> y", pb.E(Y.do(m=M / 2))),
+    "direct effect": ("c -> {x m y}; x -> {m y}; m -> y", pb.E(Y.do(x=1, m=M.do(x=0))) - pb.E(Y.do(x=0))),
+    "share helped": (ADJUSTED, pb.P(Y.do(x=1) > Y.do(x=0))),
+}
+
+
+@pytest.mark.parametrize("problem", IDENTIFIED)
+def test_identified_queries_price_the_rows_that_were_lost_for_their_outcomes(frame, problem):
+    graph, query = IDENTIFIED[problem]
+    m = frame.x + np.random.default_rng(1).normal(size=ROWS)
+    frame = frame.assign(m=m, y=expit(frame.c + m))
+    whole, column = pb.bound(graph, frame, query), "m" if problem == "continuous dose" else "x"
+    for lost, most in ((2, 0.06), (120, np.inf)):
+        highest = frame.index.isin(frame.y[frame.x == 1].nlargest(lost).index)
+        found = pb.bound(graph, frame.assign(**{column: frame[column].mask(highest)}), query)
+        assert whole.lower - most < found.lower < whole.lower + 0.005
+        assert whole.upper - 0.005 < found.upper < whole.upper + most
