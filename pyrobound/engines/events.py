@@ -1,6 +1,7 @@
 """An event of a continuous outcome under a confounded treatment, as an outcome with two values.
 
-The query sees nothing else of the outcome, so instruments with controls and `Sensitivity` can take it as a mean.
+The query sees nothing else of the outcome, so the closed form of `Sensitivity` can take it as a mean. On few rows
+that is narrower than the programme.
 """
 
 from __future__ import annotations
@@ -23,7 +24,7 @@ from pyrobound.relaxations import using
 def as_outcome(problem: Problem) -> Restated | None:
     """The outcome keeps one of its own values for the event, and one for the rest."""
     mean, data = problem.encoded, problem.data
-    plain = problem.plain and using(problem, "gammas") is problem
+    plain = problem.plain and problem.restrictions.gammas and using(problem, "gammas") is problem
     if not (plain and isinstance(mean, Mean) and len(problem.treatments) == 1):
         return None
     parts = [(weight, part) for weight, part in summands(mean.expression)]
@@ -34,10 +35,8 @@ def as_outcome(problem: Problem) -> Restated | None:
         return None
     (treatment,), name = problem.treatments, next(variables(events[0])).name
     graph, values = problem.graph, data.values[name]
-    # Programmes on a coarse outcome keep more of it, where they can take the whole problem.
-    needed = problem.restrictions.gammas or not data.discrete(problem.relevant - {name})
     free = not graph.children(name) and name not in {each.name for each in variables(mean.given)}
-    if data.discrete([name]) or not (needed and free) or hedge(graph, treatment, [name]) is None:
+    if data.discrete([name]) or not free or hedge(graph, treatment, [name]) is None:
         return None
     happened = evaluate(events[0], lambda _: values) > 0
     if happened.all() or not happened.any() or data.incomplete:
