@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import pandas as pd
-import pyro
 import torch
 
 from pyrobound.construction import Claims, claims_in
@@ -16,7 +15,9 @@ from pyrobound.data.table import read_rows
 from pyrobound.fitting.sampler import evenly
 from pyrobound.isolation import isolated
 from pyrobound.model.counterfactuals import Counterfactuals
+from pyrobound.model.fits import posterior_draws
 from pyrobound.model.running import undisturbed
+from pyrobound.model.simulation import Simulator
 from pyrobound.query import Query
 from pyrobound.report.audit import Audit
 from pyrobound.report.posterior import CHAINS
@@ -46,13 +47,14 @@ def audit(
         model: A Pyro model.
         data: The frame that it was fitted to.
         query: As for `bound`.
-        fit: An `MCMC` that has run, a trained guide or its `SVI`, or a dict of draws by site.
+        fit: An `MCMC` that has run; a trained guide, or its `SVI` or `ELBOModule`; an `InferenceData`; or a dict of
+            draws by site, which may be grouped by chain.
         assume: Assumptions for the bounds. They do not change the posterior.
         draws: The most draws of the posterior to use.
         level: That of the two intervals that are compared.
         **options: Those of `bound`, such as `inputs=` and `confounded=`.
 
-    >>> import pyro.distributions as dist, pyrobound as pb
+    >>> import pyro, pyro.distributions as dist, pyrobound as pb
     >>> def model(t, y):
     ...     rates = pyro.sample("rates", dist.Uniform(0, 1).expand([2]).to_event(1))
     ...     with pyro.plate("rows", len(t)):
@@ -72,44 +74,29 @@ def audit(
     if len(source.studies) > 1:
         raise ValueError("audit takes the one frame that the model was fitted to, and not several studies.")
     with isolated(), undisturbed(source.seed), torch.no_grad():
-        problem, reading = source.pose(query, claims), source.restricted(claims)[0].reading
-        worlds = Counterfactuals(reading, _units(source.studies[0]), source.inputs or {})
-        samples = _samples(fit, worlds, draws)
-        names, count = worlds.replayed(samples), min(map(len, samples.values()), default=draws)
-        places = np.linspace(0, count - 1, min(count, draws)).round().astype(int)
-
-        def value(place: int, seed: int) -> float:
-            return worlds.value(problem.encoded, {name: samples[name][place] for name in names}, seed)
-
-        found = np.array([value(place, source.seed) for place in places])
-        again = np.linspace(0, len(places) - 1, FRESH_UNITS).round().astype(int)
-        found += np.mean([value(places[at], source.seed + 1 + turn) - found[at] for turn, at in enumerate(again)])
+        problem, study = source.pose(query, claims), source.studies[0]
+        # The hidden causes that confounded= adds are no part of the model that was fitted.
+        reading, rows = replace(source, confounded=[]).restricted(claims)[0].reading, _units(study)
+        simulator = Simulator(reading, study.frame, rows, source.inputs or {})
+        worlds = Counterfactuals(simulator, problem.encoded, rows)
+        samples = posterior_draws(
+            fit, model, simulator.arguments(simulator.own), *worlds.sites(len(study.frame)), draws
+        )
+        worlds.use(samples[0].keys())
+        found = np.array([worlds.value(sample, source.seed, 0) for sample in samples])
+        again = enumerate(np.linspace(0, len(samples) - 1, FRESH_UNITS).round().astype(int), start=1)
+        found += np.mean([worlds.value(samples[at], source.seed, turn) - found[at] for turn, at in again])
+        simulator.check_ranges()
     if not np.isfinite(found).all():
         raise ValueError(f"{problem.query} has no value in some of the posterior's draws. Widen its condition.")
-    result = Audit(found, session.bound(problem), level)
+    result = Audit(found, session.bound(problem), level, tuple(sorted(worlds.redrawn)))
     result.bounds.confidence(level)
     return result
 
 
-def _units(study: Study) -> pd.DataFrame:
-    """Rows of equal weight."""
+def _units(study: Study) -> np.ndarray:
+    """The frame's row for each of a set of units of equal weight."""
     if study.counts is None and study.weights is None:
-        return study.frame
+        return np.arange(len(study.frame))
     rows = read_rows(study.frame, (), study.counts, study.weights, None)
-    return study.frame.iloc[evenly(rows.weight, int(min(rows.count.sum(), MOST_ROWS)))]
-
-
-def _samples(fit: Any, worlds: Counterfactuals, draws: int) -> Mapping[str, torch.Tensor]:
-    if isinstance(fit, pyro.infer.MCMC):
-        return fit.get_samples()
-    if isinstance(fit, Mapping):
-        return {name: torch.as_tensor(values) for name, values in fit.items()}
-    guide = fit.guide if isinstance(fit, pyro.infer.SVI) else fit
-    if not callable(guide):
-        raise TypeError(f"fit= is a {type(fit).__name__}. Pass an MCMC, an SVI, a guide, or a dict of draws by site.")
-    arguments = {each.name: each.tensor for each in worlds.inputs}
-    traces = (pyro.poutine.trace(guide).get_trace(**arguments, **worlds.program.kwargs) for _ in range(draws))
-    drawn = [
-        {name: site["value"] for name, site in trace.nodes.items() if site["type"] == "sample"} for trace in traces
-    ]
-    return {name: torch.stack([each[name] for each in drawn]) for name in drawn[0]}
+    return evenly(rows.weight, int(min(rows.count.sum(), MOST_ROWS)))

@@ -1,119 +1,190 @@
-"""A query's value in the user's own Pyro model, at given values of its global sites.
+"""A query's value in the user's own Pyro model, at one draw of its posterior.
 
-`poutine.do` alone gives no effect in a model such as `model(X, t, y)`: the outcome has `obs=`, and is computed from
-the tensor `t`, not from its site. So every `obs=` is dropped, and each argument is given its site's value.
+The units are the data's rows. Their covariates stay as recorded, and what the treatment can reach is drawn from the
+model, causes first. `poutine.do` alone would not do that in `model(X, t, y)`, where the outcome has `obs=` and is
+computed from the tensor `t`, not from its site. So each column that is set or drawn is fed back as an argument.
 """
 
 from __future__ import annotations
 
-import contextlib
-import itertools
-import zlib
-from collections.abc import Hashable, Mapping, Sequence
+import math
+from collections.abc import Collection, Mapping
 from typing import Any
 
-import pandas as pd
-import pyro
+import numpy as np
 import torch
-from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
-from pyrobound.model.arguments import probes
-from pyrobound.model.reading import Reading
-from pyrobound.query import Query
-from pyrobound.query.expressions import evaluate_under
+from pyrobound.graphs.mixed import Graph
+from pyrobound.model.names import listed
+from pyrobound.model.simulation import Batch, Columns, Simulator
+from pyrobound.query import Query, Var
+from pyrobound.query.expressions import evaluate, variables
 
-Columns = dict[str, Tensor]
+# A subsampled model takes one run for each minibatch. Beyond this many, each set of units is a sample of the rows.
+MOST_BATCHES = 16
+
+
+class Roles:
+    """Which columns a query needs drawn from the model, and which `covariates` keep the rows' own values."""
+
+    def __init__(self, simulator: Simulator, query: Query) -> None:
+        self.graph = graph = simulator.graph
+        asked = query.variables(nested=True)
+        treatments = {name for each in asked for name, _ in each.settings}
+        outcomes = {each.name for each in asked if each.settings}
+        outcomes = outcomes or {each.name for mean in query.means() for each in variables(mean.expression)}
+        reached = {child for name in treatments for child in graph.descendants(name) - {name}}
+        # Where the model confounds the treatment, who takes it says something of the outcome's noise.
+        confounded = {name for name in treatments if _causes(graph, [name]) & _causes(graph, outcomes)}
+        unrecorded = set(graph.observed) - simulator.own.keys()
+        self.described, self.asked = simulator.described, {each.name for each in asked}
+        self.relevant = graph.ancestors(*self.asked) & set(graph.observed)
+        self.drawn = self._downstream({*reached, *outcomes, *confounded, *unrecorded})
+        self.treatments = treatments
+
+    def _downstream(self, names: Collection[str]) -> set[str]:
+        return set(self.graph.descendants(*names) & self.described) if names else set()
+
+    @property
+    def covariates(self) -> set[str]:
+        return set(self.graph.observed) - self.drawn
+
+    def informed(self) -> set[Any]:
+        """The hidden causes of what is drawn that also cause a covariate, which therefore says something of them."""
+        return _causes(self.graph, self.covariates) & _causes(self.graph, self.drawn & self.relevant)
+
+    def redraw(self, shared: Collection[str]) -> set[str]:
+        """Draw the covariates too whose hidden causes, other than the `shared` ones, must come from their priors."""
+        before = set(self.drawn)
+        while unknown := self.informed() - set(shared):
+            self.drawn |= self._downstream([at for at in self.covariates if _causes(self.graph, [at]) & unknown])
+        return self.drawn - before
+
+
+def _causes(graph: Graph, names: Collection[str]) -> set[Any]:
+    """The hidden nodes that reach these through hidden nodes alone, and the joint sites that they belong to."""
+    found: set[Any] = {pair for pair in graph.bidirected if set(pair) & set(names)}
+    waiting = list(names)
+    while waiting:
+        fresh = _parents(graph, [waiting.pop()]).intersection(graph.hidden) - found
+        found |= fresh
+        waiting += fresh
+    return found
 
 
 class Counterfactuals:
-    """The units are the frame's rows, with their covariates. All else about them is drawn afresh from the model."""
+    """`rows` gives the frame's row for each unit. `redrawn` holds the covariates that could not be the rows' own."""
 
-    def __init__(
-        self, reading: Reading, frame: pd.DataFrame, inputs: Mapping[str, Hashable | Sequence[Hashable]]
-    ) -> None:
-        assert reading.program is not None
-        self.program, self.graph, self.rows = reading.program, reading.graph, len(frame)
-        kinds = {each.name: each.tensor.dtype for each in self.program.run.inputs.values()}
-        alike = (each for each in probes(frame, inputs) if all(at.tensor.dtype == kinds[at.name] for at in each))
-        self.inputs = next(itertools.chain(alike, probes(frame, inputs)))
-        named = {site: reading.columns.get(site.name, (site.name,)) for site in self.program.run.sites}
-        self.sites = {site.name: of for site, of in named.items() if of[0] in self.graph.observed}
-        # A model of one unit is run inside a plate.
-        self.plated = not self.inputs and all(not site.plates and not site.step.tensor.dim() for site in named)
-
-    def replayed(self, samples: Mapping[str, Tensor]) -> list[str]:
-        """The sites whose values a posterior gives to every unit. Each row's own are drawn afresh."""
-        sites = [each.name for each in self.program.run.sites if each.kind == "sample" and each.name not in self.sites]
-        for name in (name for name in sites if name in self.graph.parameters and name not in samples):
-            raise ValueError(f"The fit has no draws of the site {name!r}. Pass a fit of this same model.")
-        return [
-            name
-            for name in sites
-            if name in self.graph.parameters or (name in samples and self.rows not in samples[name].shape[1:])
-        ]
-
-    def value(self, query: Query, held: Mapping[str, Tensor], seed: int) -> float:
-        """Every world has the same noise."""
-
-        def total(expression: Any) -> Tensor:
-            return evaluate_under(expression, lambda do: self._world(held, do, seed)).mean()
-
-        return float(query.value(total))
-
-    def _world(self, held: Mapping[str, Tensor], do: Mapping[str, Any], seed: int) -> Columns:
-        """Run until each argument that something reads agrees with its site."""
-        given = {name: column for each in self.inputs for name, column in _split(each.tensor, each.columns).items()}
-        fed, found = given.keys() - do.keys(), dict[str, Tensor]()
-        given |= {name: torch.as_tensor(level, dtype=torch.float64) for name, level in do.items()}
-        # A vector site of which only some columns are set needs a run to find the others.
-        fed |= {name for of in self.sites.values() if do.keys() & set(of) for name in of if name not in do}
-        for _ in self.graph.observed:
-            found = given | self._run(held, given, do, seed) | {name: given[name] for name in do}
-            if all(
-                torch.equal(found[name], given.get(name, torch.zeros(0))) for name in fed if self.graph.children(name)
-            ):
-                break
-            given = found
-        return found
-
-    def _run(self, held: Mapping[str, Tensor], given: Columns, do: Mapping[str, Any], seed: int) -> Columns:
-        arguments = {each.name: _joined(given, each.columns, each.tensor) for each in self.inputs}
-        first = {site.name: site.step.tensor for site in self.program.run.sites}
-        plate = pyro.plate("units", self.rows) if self.plated else contextlib.nullcontext()
-        set_to: dict[str, Any] = {
-            name: _joined(given, of, first[name], self.rows if self.inputs or self.plated else None)
-            for name, of in self.sites.items()
-            if do.keys() & set(of) and given.keys() >= set(of)
+    def __init__(self, simulator: Simulator, query: Query, rows: np.ndarray) -> None:
+        self.simulator, self.query, self.rows = simulator, query, torch.tensor(rows)
+        self.roles = Roles(simulator, query)
+        self.order = self.rows[torch.randperm(len(rows))]
+        self.redrawn: set[str] = set()
+        self._slots: dict[Any, Tensor] = {}
+        latent = simulator.latent
+        self.shared = {name: each.value for name, each in latent.items() if simulator.is_shared(name)}
+        self.dims = {
+            name: dim
+            for name in self.roles.informed().intersection(latent) - self.shared.keys()
+            if (dim := simulator.row_dim(latent[name])) is not None
         }
-        model = pyro.poutine.do(pyro.poutine.uncondition(self.program.model), data=set_to)
-        with plate, _SameNoise(seed, held):
-            nodes: Any = pyro.poutine.trace(model).get_trace(**arguments, **self.program.kwargs).nodes
-        return {k: at for name, of in self.sites.items() for k, at in _split(nodes[name]["value"], of).items()}
+
+    def sites(self, rows: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        """A value of each site that a fit to so many rows must give, and of each whose draws by row are wanted."""
+        values = {name: self.simulator.latent[name].value for name in self.dims}
+        return self.shared, {
+            name: values[name].index_select(dim, torch.zeros(rows, dtype=torch.long)) for name, dim in self.dims.items()
+        }
+
+    def use(self, fitted: Collection[str]) -> None:
+        """Say which sites the fit gives."""
+        fixed = {name for name, each in self.simulator.survey.statements.items() if each.deterministic}
+        params = {site.name for site in self.simulator.program.run.sites if site.kind == "param"}
+        self.redrawn = self.roles.redraw({*fitted, *fixed, *params}) - self.roles.treatments
+
+    def value(self, draw: Mapping[str, Tensor], seed: int, turn: int) -> float:
+        """The query at one draw. Each `turn` has its own set of units, whose noise is the same in every world."""
+        batches, count = self._batches(draw, seed, turn)
+        worlds: dict[str, list[Columns]] = {}
+
+        def value_of(outcome: Var) -> Tensor:
+            if outcome.shown_settings not in worlds:
+                worlds[outcome.shown_settings] = [{} for _ in batches]
+            size, parts = self.simulator.batch_size, []
+            levels = {
+                name: torch.as_tensor(evaluate(at, value_of), dtype=torch.float64) for name, at in outcome.settings
+            }
+            for place, (known, (batch, rows)) in enumerate(zip(worlds[outcome.shown_settings], batches, strict=True)):
+                known |= {name: at.expand(size * len(batches)).split(size)[place] for name, at in levels.items()}
+                parts.append(self._column(outcome.name, batch, rows, known))
+            return torch.cat(parts)
+
+        return float(self.query.value(lambda expression: evaluate(expression, value_of)[:count].double().mean()))
+
+    def _batches(self, draw: Mapping[str, Tensor], seed: int, turn: int) -> tuple[list[tuple[Batch, Tensor]], int]:
+        """Each run's units with their rows of the frame, and how many units there are before any repeats."""
+        simulator, size, rows = self.simulator, self.simulator.batch_size, self.rows
+        runs = min(math.ceil(len(rows) / size), MOST_BATCHES)
+        if size != len(rows):
+            rows = self.order[(torch.arange(runs * size) + turn * runs * size) % len(rows)]
+        shared, batches = {name: draw[name] for name in self.shared}, []
+        for place, part in enumerate(rows.split(size)):
+            noise = seed, turn, place
+            if simulator.plate is None or noise not in self._slots:
+                self._slots = {key: at for key, at in self._slots.items() if key[1] in (0, turn)}
+                self._slots[noise] = simulator.slots(noise, shared)
+            slots, held = self._slots[noise], dict(shared)
+            for name in self.dims.keys() & draw.keys():
+                # A site outside the subsampled plate has all the rows, of which the model then picks the slots.
+                count = simulator.latent[name].value.shape[self.dims[name]]
+                places = part if count == size else part.new_zeros(count).index_put((slots,), part)
+                held[name] = draw[name].index_select(self.dims[name], places)
+            batches.append((Batch(noise, slots, held), part))
+        return batches, max(size, min(len(rows), len(self.rows)))
+
+    def _column(self, name: str, batch: Batch, rows: Tensor, known: Columns) -> Tensor:
+        """A column in the world whose columns so far are `known`, to which it and its ancestors are added."""
+        if name in known:
+            return known[name]
+        simulator = self.simulator
+        for parent in simulator.parents[name] if self._is_drawn(name) else ():
+            self._column(parent, batch, rows, known)
+        own = {column: values[rows] for column, values in simulator.own.items()}
+        gaps = simulator.gaps[name][rows] if name in simulator.gaps else torch.tensor(False)
+        if not self._is_drawn(name):
+            if name in self.roles.asked and gaps.any():
+                raise self._missing([name])
+            return known.setdefault(name, own[name].masked_fill(gaps, torch.nan))
+        unknown = [column for column, values in known.items() if values.isnan().any()]
+        try:
+            drawn = simulator.draw(batch, own | known, [name], known.keys())[name]
+        except (RuntimeError, IndexError) as error:
+            if unknown:
+                raise self._missing(unknown) from error
+            raise
+        if drawn.isnan().any():
+            raise (
+                self._missing(unknown)
+                if unknown
+                else ValueError(
+                    f"The model draws NaN for {name!r} at some of the posterior's draws. Check the fit and the model."
+                )
+            )
+        return known.setdefault(name, drawn if name in self.roles.drawn else torch.where(gaps, drawn, own[name]))
+
+    def _is_drawn(self, name: str) -> bool:
+        """A covariate's gaps are filled by its site, where it has one."""
+        return name in self.roles.drawn or (name in self.simulator.gaps and name in self.simulator.described)
+
+    @staticmethod
+    def _missing(columns: Collection[str]) -> ValueError:
+        return ValueError(
+            f"audit needs each row's {listed(columns)}, and some are missing. Drop or fill those rows as for the fit, "
+            "or give the column a site in the model."
+        )
 
 
-def _split(tensor: Tensor, columns: Sequence[str]) -> Columns:
-    return dict(zip(columns, tensor.double().reshape(-1, len(columns)).T, strict=True))
-
-
-def _joined(values: Columns, columns: Sequence[str], like: Tensor, rows: int | None = None) -> Tensor:
-    """These columns in the shape of `like`, but for its number of rows. A dose need not be a whole number."""
-    shape = like.shape if rows is None else (rows, *like.shape[1:])
-    table = torch.stack([values[name].expand(torch.Size(shape).numel() // len(columns)) for name in columns], dim=1)
-    whole = like.is_floating_point() or torch.equal(table.to(like.dtype).double(), table)
-    return table.reshape(shape).to(like.dtype if whole else torch.get_default_dtype())
-
-
-class _SameNoise(Messenger):
-    """Holds the global sites, and gives each other site random numbers of its own."""
-
-    def __init__(self, seed: int, held: Mapping[str, Tensor]) -> None:
-        super().__init__()
-        self.seed, self.held = seed, held
-
-    def _pyro_sample(self, msg: Any) -> None:
-        if msg["name"] in self.held:
-            msg["value"] = self.held[msg["name"]]
-        elif pyro.poutine.util.site_is_subsample(msg):
-            msg["value"] = torch.arange(msg["fn"].size)
-        torch.default_generator.manual_seed(zlib.crc32(f"{self.seed} {msg['name']}".encode()))
+def _parents(graph: Graph, nodes: Collection[str]) -> set[str]:
+    """Hidden ones too."""
+    return {tail for tail, head in graph.edges if head in nodes}

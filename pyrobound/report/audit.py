@@ -21,11 +21,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit:
-    """`draws` are of the query under the model's posterior. Both intervals are at `level`."""
+    """`draws` are of the query under the model's posterior. Both intervals are at `level`.
+
+    `redrawn` names the covariates that were drawn from the model, and are not the rows' own.
+    """
 
     draws: Floats
     bounds: Bounds
     level: float
+    redrawn: tuple[str, ...] = ()
 
     @property
     def credible(self) -> Interval:
@@ -58,6 +62,11 @@ class Audit:
         )
         if self.outside > 0.5:
             text += f" {self.outside:.0%} of the posterior lies outside what the data allow: check the model's fit."
+        if self.redrawn:
+            text += (
+                f" {', '.join(self.redrawn)} came from the model and not from the rows, because the fit has no draws "
+                "by row of a hidden cause that they share with the outcome."
+            )
         return textwrap.fill(text, WIDTH, break_on_hyphens=False)
 
     def plot(self, ax: Axes | None = None) -> Axes:

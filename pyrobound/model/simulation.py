@@ -1,0 +1,247 @@
+"""The user's model as a function from columns to draws of columns, for as many units as one run takes."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyro
+import torch
+from torch import Tensor
+
+from pyrobound.model.arguments import probes
+from pyrobound.model.inversion import ROUNDING, Floats, NotInvertible, invert
+from pyrobound.model.observations import Observation, locate
+from pyrobound.model.reading import Reading
+from pyrobound.model.replaying import Replay, Statement, Survey
+from pyrobound.model.running import undisturbed
+
+Columns = dict[str, Tensor]
+
+# A normal site that observes a square root draws a few negative values, which stand for 0. Many would be a misfit.
+MOST_BEYOND_RANGE = 0.01
+# Layouts of a site that observes a subset of the rows. Enough for every world and minibatch of a draw.
+MOST_LAYOUTS = 256
+
+
+@dataclass(frozen=True)
+class Batch:
+    """The units of one run. They take the `slots` among the model's rows, with the sites `held` and one `noise`."""
+
+    noise: Hashable
+    slots: Tensor
+    held: Mapping[str, Tensor]
+
+
+class Simulator:
+    """Calls the model with arguments of `rows` rows. `own` holds the frame's columns, as the model is given them."""
+
+    def __init__(self, reading: Reading, frame: pd.DataFrame, rows: np.ndarray, inputs: Mapping[str, Any]) -> None:
+        assert reading.program is not None
+        self.program, self.graph, run = reading.program, reading.graph, reading.program.run
+        kinds = {each.name: each.tensor.dtype for each in run.inputs.values()}
+        ways = list(probes(frame, inputs))
+        self.inputs = next((way for way in ways if all(at.tensor.dtype == kinds[at.name] for at in way)), ways[0])
+        labels = {str(label): label for label in frame.columns if str(label) in self.graph.observed}
+        every = [*next(probes(frame, labels)), *self.inputs]
+        self.own = {name: column for each in every for name, column in _split(each.tensor, each.columns).items()}
+        self.gaps = {name: torch.tensor(frame[at].isna().to_numpy()) for name, at in labels.items()}
+        self.gaps = {name: gaps for name, gaps in self.gaps.items() if gaps.any()}
+        self.levels = {name: column.unique() for name, column in self.own.items()}
+        # A model of one unit is run inside a plate.
+        self.plated = not self.inputs and all(not site.plates and not site.step.tensor.dim() for site in run.sites)
+        self.rows, self.filler = len(rows), {name: column[rows] for name, column in self.own.items()}
+        with undisturbed(0):
+            self.survey = self._call(Survey(0, {}), self.filler)
+        named = {name: reading.columns.get(name, (name,)) for name in self.survey.statements}
+        named = {name: of for name, of in named.items() if of[0] in self.graph.observed}
+        seen = {column for name in self.survey.observations(named) for column in named[name]}
+        # The sites that are columns by name, with no obs=. Those that obs_mask= adds repeat one that has it.
+        self.named = {name: of for name, of in named.items() if seen.isdisjoint(of)}
+        self.fed = {column for each in self.inputs for column in each.columns}
+        self.described = {column for of in named.values() for column in of}
+        # A loop over the rows names its sites by row, and the reading by their common stem.
+        arguments = {each.name for each in self.inputs}
+        self.described |= {column for name, of in reading.columns.items() if name not in arguments for column in of}
+        self.described |= {head for _, head in self.graph.edges} | (set(self.graph.observed) - self.fed)
+        self.parents = {name: sorted(self.graph.project().parents(name)) for name in self.graph.observed}
+        self.latent = {
+            name: each
+            for name, each in self.survey.statements.items()
+            if not (each.observed or each.deterministic or name in named)
+        }
+        self._count_rows()
+        self._layouts: dict[Hashable, list[Observation]] = {}
+        self._inverted, self._beyond = Counter[str](), Counter[str]()
+
+    def _count_rows(self) -> None:
+        """A model with no arguments has its own number of rows, and a subsampled one takes a few of them at a time."""
+        sites = [self.survey.statements[name] for name in self.named]
+        if not self.inputs and sites:
+            plates = [self.survey.sizes[at.name] for at in sites[0].plates if at.name in self.survey.sizes]
+            self.rows = plates[0] if plates else sites[0].value.numel() // len(next(iter(self.named.values())))
+        self.plate = next((name for name, size in self.survey.sizes.items() if size == self.rows), None)
+        self.batch_size = len(self.survey.indices[self.plate]) if self.plate else self.rows
+
+    def row_dim(self, statement: Statement) -> int | None:
+        """The dimension of a site's value along which the rows lie, if they lie along one."""
+        for plate in statement.plates:
+            if plate.name == self.plate or plate.size == self.rows:
+                return statement.value.dim() + statement.dim_of(plate)
+        return statement.value.shape.index(self.rows) if self.rows in statement.value.shape else None
+
+    def is_shared(self, name: str) -> bool:
+        """Whether several rows share each value of a latent site."""
+        statement = self.latent[name]
+        if name in self.graph.parameters:
+            return True
+        nested = math.prod(plate.size for plate in statement.plates) == self.rows
+        return name in self.graph.nodes and self.row_dim(statement) is None and not nested
+
+    def arguments(self, columns: Columns) -> dict[str, Any]:
+        """The model's arguments, made from these columns."""
+        tensors = {
+            each.name: _like(torch.stack([columns[name] for name in each.columns], 1), each.tensor)
+            for each in self.inputs
+        }
+        shaped = {each.name: tensors[each.name].reshape(-1, *each.tensor.shape[1:]) for each in self.inputs}
+        return {**shaped, **self.program.kwargs}
+
+    def slots(self, noise: Hashable, held: Mapping[str, Tensor]) -> Tensor:
+        """The rows that a run with this noise takes. The model may pick its own minibatch."""
+        if self.plate is None:
+            return torch.arange(self.rows)
+        return self._call(Survey(noise, held), self.filler).indices[self.plate]
+
+    def draw(self, batch: Batch, values: Columns, names: Collection[str], settled: Collection[str]) -> Columns:
+        """A draw of each named column, where the `settled` ones have their `values`."""
+        replay, found = self._run(batch, values, settled), dict[str, Tensor]()
+        for site, of in self.named.items():
+            if site in replay.statements and set(of) & set(names):
+                found |= _split(replay.statements[site].value, of)
+        for name in set(names) - found.keys():
+            found[name] = self._observed(name, batch, values, settled, replay)
+        for name in (name for name in names if len(found[name]) != len(batch.slots)):
+            raise ValueError(f"The model draws {name!r} for only some of its rows. Give its site a value for each.")
+        return {name: found[name] for name in names}
+
+    def check_ranges(self) -> None:
+        """Refuse a transform that could not give a fair share of the draws so far."""
+        for name, beyond in self._beyond.items():
+            if (share := beyond / self._inverted[name]) > MOST_BEYOND_RANGE:
+                raise _not_invertible(name, f"cannot give {share:.0%} of the values that the model draws for it")
+
+    def _call(self, replay: Replay, columns: Columns) -> Replay:
+        with replay, pyro.plate("units", self.rows) if self.plated else contextlib.nullcontext():
+            self.program.model(**self.arguments(columns))
+        return replay
+
+    def _run(self, batch: Batch, values: Columns, settled: Collection[str]) -> Replay:
+        """A site with `obs=` follows its argument, through any transform. One without is set directly."""
+        changed = {
+            site: functools.partial(_set, of, {name: values[name] for name in of if name in settled})
+            for site, of in self.named.items()
+            if any(name in settled for name in of)
+        }
+        if self.plate:
+            values = {name: self.filler[name].index_put((batch.slots,), values[name]) for name in self.fed}
+        return self._call(Replay(batch.noise, batch.held, changed), values)
+
+    def _observed(self, name: str, batch: Batch, values: Columns, settled: Collection[str], replay: Replay) -> Tensor:
+        """A draw of a column from the sites that observe it, in the column's own units."""
+
+        def observe(column: Tensor) -> dict[str, Tensor]:
+            return self._run(batch, values | {name: column}, settled).observations()
+
+        layout = self._layout(name, batch, values, replay, observe)
+        draws = {each.site: replay.draw(each.site) for each in layout}
+        picks = _picks(name, layout, replay, draws, len(batch.slots))
+
+        def gathered(sites: Mapping[str, Tensor]) -> Tensor:
+            return torch.cat([sites[each.site].flatten()[each.elements].double() for each in layout])[picks]
+
+        drawn = gathered(draws)
+        if all(each.keeps_ends for each in layout) and torch.allclose(
+            gathered(replay.observations()), values[name], rtol=ROUNDING, atol=0
+        ):
+            return drawn
+        if not drawn.isfinite().all():
+            return drawn
+
+        def transform(column: Floats) -> Floats:
+            return gathered(observe(torch.from_numpy(column))).numpy()
+
+        levels = self.levels[name].numpy()
+        points = levels[np.linspace(0, len(levels) - 1, len(drawn)).round().astype(int)]
+        whole = all(np.array_equal(each, each.round()) for each in (levels, drawn.numpy()))
+        try:
+            roots, beyond = invert(transform, points, drawn.numpy(), whole=whole)
+        except NotInvertible as error:
+            raise _not_invertible(name, str(error)) from None
+        self._inverted[name] += len(roots)
+        self._beyond[name] += beyond
+        return torch.from_numpy(roots)
+
+    def _layout(self, name: str, batch: Batch, values: Columns, replay: Replay, observe: Any) -> list[Observation]:
+        """Where a site takes a subset of the rows, which they are depends on the column's parents."""
+        rows, shapes = len(batch.slots), tuple((site, at.shape) for site, at in replay.observations().items())
+        subsets = any(shape and shape.numel() % rows for _, shape in shapes)
+        key = name, shapes, *(hash(values[parent].numpy().tobytes()) for parent in self.parents[name] if subsets)
+        if key not in self._layouts:
+            if len(self._layouts) >= MOST_LAYOUTS:
+                self._layouts.clear()
+            low, high = self.levels[name][[0, -1]].tolist() if name in self.fed else (0, 1)
+            self._layouts[key] = locate(observe, name, rows, low, high + (low == high)) if name in self.fed else []
+        if not self._layouts[key]:
+            raise ValueError(
+                f"audit needs draws of {name!r}, and finds no site that gives them here. Give that column one site in "
+                "a vectorised plate, with obs= its values for every row, or a one-to-one function of them."
+            )
+        return self._layouts[key]
+
+
+def _picks(name: str, layout: Sequence[Observation], replay: Replay, draws: Mapping[str, Tensor], rows: int) -> Tensor:
+    """For each row, the place among the layout's elements of the one that describes it. Masks decide among several."""
+    places = torch.cat([each.rows for each in layout])
+    kept, counts = torch.ones(len(places), dtype=torch.bool), places.bincount(minlength=rows)
+    if counts.max() > 1:
+        masks = [replay.statements[each.site].counted(draws[each.site]).flatten()[each.elements] for each in layout]
+        kept = torch.cat(masks) | (counts[places] == 1)
+        counts = places[kept].bincount(minlength=rows)
+    if (counts != 1).any():
+        fault = "no site" if counts.min() == 0 else "several sites"
+        raise ValueError(
+            f"In some rows, {name!r} is observed by {fault}, so the model does not say what it would be there. Give "
+            "each row one site, and leave a missing value out with poutine.mask or obs_mask=, not by indexing."
+        )
+    return kept.nonzero()[:, 0][places[kept].argsort()]
+
+
+def _not_invertible(column: str, reason: str) -> ValueError:
+    return ValueError(
+        f"The model observes a function of {column!r} that {reason}, so audit cannot invert it. Add that function's "
+        f"value to the data as a column and ask about that column, or give {column!r} a likelihood of its own."
+    )
+
+
+def _split(tensor: Tensor, columns: Sequence[str]) -> Columns:
+    return dict(zip(columns, tensor.double().reshape(-1, len(columns)).T, strict=True))
+
+
+def _set(columns: Sequence[str], values: Columns, drawn: Tensor) -> Tensor:
+    """A site's draw, with some of its columns replaced."""
+    table = torch.stack(list((_split(drawn, columns) | values).values()), dim=1)
+    return _like(table, drawn).reshape(drawn.shape)
+
+
+def _like(table: Tensor, like: Tensor) -> Tensor:
+    """In the type of `like`, unless that would round it: a treatment level need not be a whole number."""
+    fits = like.is_floating_point() or torch.equal(table.to(like.dtype).double(), table)
+    return table.to(like.dtype if fits else torch.get_default_dtype())
