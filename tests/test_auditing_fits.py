@@ -96,6 +96,11 @@ def test_a_guide_may_name_its_arguments_in_its_own_way(guide):
     np.testing.assert_allclose(audit(guide, draws=4), DATA.groupby("t").y.mean().diff()[1], atol=1e-5)
 
 
+def test_handlers_around_a_model_do_not_hide_the_order_of_its_arguments():
+    found = audit(lambda treated, outcome: difference(treated, outcome), pyro.poutine.scale(line, 0.5), draws=4)
+    np.testing.assert_allclose(found, DATA.groupby("t").y.mean().diff()[1], atol=1e-5)
+
+
 def by_hand(t, y):
     scale = pyro.param("scale", torch.ones(2) / 10, constraint=dist.constraints.positive)
     pyro.sample("w", dist.Normal(pyro.param("loc", torch.randn(2)), scale).to_event(1))
@@ -110,7 +115,7 @@ GUIDES = {
 
 
 @pytest.mark.parametrize("make", GUIDES.values(), ids=GUIDES)
-def test_a_guide_is_refused_until_it_is_trained_and_may_then_be_loaded(make, tmp_path):
+def test_a_guide_is_refused_until_it_is_trained_and_may_then_be_loaded(make):
     guide = make()
     with pytest.raises(ValueError, match="never trained"):
         audit(guide)

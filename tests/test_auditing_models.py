@@ -274,3 +274,13 @@ def test_group_effects_take_the_fits_draws():
     )
     with pytest.raises(ValueError, match="no draws of the site 'effects'"):
         audit(model, data)
+
+
+def test_a_treatment_under_obs_mask_is_set_in_the_rows_that_lack_it_too():
+    def model(x, t, y):
+        b = slope()
+        with pyro.plate("rows", len(t)):
+            t = pyro.sample("t", dist.Bernoulli(0.5), obs=t, obs_mask=x > 1)
+            pyro.sample("y", dist.Normal(b.mul_(2) * t, 1.0), obs=y)
+
+    np.testing.assert_allclose(audit(model).draws, 2 * B, rtol=1e-4)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,12 +40,12 @@ class Roles:
         confounded = {name for name in treatments if _causes(graph, [name]) & _causes(graph, outcomes)}
         unrecorded = set(graph.observed) - simulator.own.keys()
         self.described, self.asked = simulator.described, {each.name for each in asked}
-        self.relevant = graph.ancestors(*self.asked) & set(graph.observed)
+        self.relevant = graph.ancestors(*self.asked)
         self.drawn = self._downstream({*reached, *outcomes, *confounded, *unrecorded})
         self.treatments = treatments
 
     def _downstream(self, names: Collection[str]) -> set[str]:
-        return set(self.graph.descendants(*names) & self.described) if names else set()
+        return set(self.graph.descendants(*names) & self.described)
 
     @property
     def covariates(self) -> set[str]:
@@ -54,10 +55,10 @@ class Roles:
         """The hidden causes of what is drawn that also cause a covariate, which therefore says something of them."""
         return _causes(self.graph, self.covariates) & _causes(self.graph, self.drawn & self.relevant)
 
-    def redraw(self, shared: Collection[str]) -> set[str]:
-        """Draw the covariates too whose hidden causes, other than the `shared` ones, must come from their priors."""
+    def redraw(self, fitted: Collection[str]) -> set[str]:
+        """Draw the covariates too whose hidden causes, other than the `fitted` ones, must come from their priors."""
         before = set(self.drawn)
-        while unknown := self.informed() - set(shared):
+        while unknown := self.informed() - set(fitted):
             self.drawn |= self._downstream([at for at in self.covariates if _causes(self.graph, [at]) & unknown])
         return self.drawn - before
 
@@ -117,7 +118,8 @@ class Counterfactuals:
             }
             for place, (known, (batch, rows)) in enumerate(zip(worlds[outcome.shown_settings], batches, strict=True)):
                 known |= {name: at.expand(size * len(batches)).split(size)[place] for name, at in levels.items()}
-                parts.append(self._column(outcome.name, batch, rows, known))
+                changed = replace(batch, replaced={*levels, *self.roles.drawn})
+                parts.append(self._column(outcome.name, changed, rows, known))
             return torch.cat(parts)
 
         return float(self.query.value(lambda expression: evaluate(expression, value_of)[:count].double().mean()))
@@ -158,19 +160,15 @@ class Counterfactuals:
             return known.setdefault(name, own[name].masked_fill(gaps, torch.nan))
         unknown = [column for column, values in known.items() if values.isnan().any()]
         try:
-            drawn = simulator.draw(batch, own | known, [name], known.keys())[name]
+            drawn = simulator.draw(name, batch, own | known, known.keys())
         except (RuntimeError, IndexError) as error:
             if unknown:
                 raise self._missing(unknown) from error
             raise
         if drawn.isnan().any():
-            raise (
-                self._missing(unknown)
-                if unknown
-                else ValueError(
-                    f"The model draws NaN for {name!r} at some of the posterior's draws. Check the fit and the model."
-                )
-            )
+            if unknown:
+                raise self._missing(unknown)
+            raise ValueError(f"The model draws NaN for {name!r} at some of the posterior's draws. Check the fit.")
         return known.setdefault(name, drawn if name in self.roles.drawn else torch.where(gaps, drawn, own[name]))
 
     def _is_drawn(self, name: str) -> bool:

@@ -51,6 +51,8 @@ def posterior_draws(
 
 
 def _samples(fit: Any, model: Any, arguments: Mapping[str, Any], names: list[str], count: int) -> Mapping[str, Any]:
+    if isinstance(fit, pyro.infer.Predictive):
+        fit = fit.posterior_samples if fit.guide is None else fit.guide
     if isinstance(fit, pyro.infer.MCMC):
         try:
             return fit.get_samples()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 import math
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyrobound.model.names import listed
@@ -46,28 +48,31 @@ def _draw(call: Callable[[], Any], names: Collection[str], noise: tuple[int, int
 
 
 def _signature(function: Any) -> inspect.Signature:
+    """That of the function itself, inside any handlers."""
+    while isinstance(function, functools.partial):
+        if any(isinstance(each, Messenger) for each in function.args):
+            function = function.args[-1]
+        elif not function.args and not function.keywords:
+            function = function.func
+        else:
+            break
     return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
 
 
 def _bound(guide: Any, model: Any, arguments: Mapping[str, Any]) -> Callable[[], Any]:
-    """The guide's call: by name where it has the model's names, and otherwise by position, as `SVI.step` passes them."""
-    signature, of_model = _signature(guide), _signature(model).bind(**arguments)
+    """The guide's call: by name where it has only the model's names, and otherwise by position, as in `SVI.step`."""
+    signature, given, filled = _signature(guide), *(_signature(model).bind(**arguments) for _ in range(2))
+    filled.apply_defaults()
     named = {
-        name: each
-        for name, each in signature.parameters.items()
-        if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        name for name, each in signature.parameters.items() if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
     }
-    known = {name: value for name, value in arguments.items() if name in named}
-    of_model.apply_defaults()
-    ways: list[tuple[tuple, Mapping[str, Any]]] = [(of_model.args, of_model.kwargs), ((), arguments), ((), known)]
-    if named and named.keys() <= {*arguments, *of_model.arguments}:
-        ways.reverse()
-    # Trailing arguments that the model was not given may be ones that the guide does not take.
-    given = _signature(model).bind(**arguments)
-    for args, kwargs in [*ways[:2], (given.args, given.kwargs), ways[2], (tuple(arguments.values()), {})]:
+    ways = [(filled.args, filled.kwargs), (given.args, given.kwargs), ((), arguments)]
+    by_name = (), {name: value for name, value in arguments.items() if name in named}
+    ways = [ways[-1], by_name, *ways] if named and named <= {*arguments, *filled.arguments} else [*ways, by_name]
+    for args, kwargs in ways:
         with contextlib.suppress(TypeError):
             signature.bind(*args, **kwargs)
-            return lambda: guide(*args, **kwargs)  # noqa: B023
+            return functools.partial(guide, *args, **kwargs)
     raise TypeError(
         f"The guide takes {signature}, and cannot be called with the model's arguments ({listed(arguments)}). "
         "Give it the same arguments as the model, in the same order."

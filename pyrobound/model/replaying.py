@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
@@ -42,7 +42,7 @@ class Statement:
 
 
 class Replay(Messenger):
-    """Gives the `held` sites their values, and passes the value of each site in `changed` through its function.
+    """Gives the `held` sites their values, and passes each site in `changed` through its function.
 
     A subsampled plate takes its indices in order, starting at the minibatch numbered `batch`.
     """
@@ -60,18 +60,14 @@ class Replay(Messenger):
         self.indices: dict[str, Tensor] = {}
         self.sizes: dict[str, int] = {}
 
-    def __enter__(self) -> Replay:
+    def __enter__(self) -> Self:
         self._seed("")
         super().__enter__()
         return self
 
-    def observations(self, names: Collection[str] | None = None) -> dict[str, Tensor]:
-        """The `obs=` of each site that has one, or of those named."""
-        return {
-            name: each.value
-            for name, each in self.statements.items()
-            if each.observed and (names is None or name in names)
-        }
+    def observations(self) -> dict[str, Tensor]:
+        """The `obs=` of each site that has one."""
+        return {name: each.value for name, each in self.statements.items() if each.observed}
 
     def draw(self, name: str) -> Tensor:
         """What a site with `obs=` would have been without it."""
@@ -112,7 +108,8 @@ class Replay(Messenger):
             value = self._value(msg) if msg["value"] is None else torch.as_tensor(msg["value"])
         plates = tuple(frame for frame in msg["cond_indep_stack"] if frame.vectorized)
         self.statements[name] = Statement(distribution, value, observed, deterministic, msg["mask"], plates)
-        msg["value"], msg["done"] = self.changed[name](value) if name in self.changed else value, True
+        # The model may write to what it is given.
+        msg["value"], msg["done"] = (self.changed[name](value) if name in self.changed else value).clone(), True
         # What the model draws with torch after a site must not repeat that site's random numbers.
         self._seed(f"after {name}")
 

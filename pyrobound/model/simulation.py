@@ -33,11 +33,15 @@ MOST_LAYOUTS = 256
 
 @dataclass(frozen=True)
 class Batch:
-    """The units of one run. They take the `slots` among the model's rows, with the sites `held` and one `noise`."""
+    """The units of one run. They take the `slots` among the model's rows, with the sites `held` and one `noise`.
+
+    The `replaced` columns are set or drawn, and not as recorded.
+    """
 
     noise: Hashable
     slots: Tensor
     held: Mapping[str, Tensor]
+    replaced: Collection[str] = ()
 
 
 class Simulator:
@@ -60,26 +64,32 @@ class Simulator:
         self.rows, self.filler = len(rows), {name: column[rows] for name, column in self.own.items()}
         with undisturbed(0):
             self.survey = self._call(Survey(0, {}), self.filler)
-        named = {name: reading.columns.get(name, (name,)) for name in self.survey.statements}
-        named = {name: of for name, of in named.items() if of[0] in self.graph.observed}
-        seen = {column for name in self.survey.observations(named) for column in named[name]}
-        # The sites that are columns by name, with no obs=. Those that obs_mask= adds repeat one that has it.
-        self.named = {name: of for name, of in named.items() if seen.isdisjoint(of)}
         self.fed = {column for each in self.inputs for column in each.columns}
-        self.described = {column for of in named.values() for column in of}
-        # A loop over the rows names its sites by row, and the reading by their common stem.
-        arguments = {each.name for each in self.inputs}
-        self.described |= {column for name, of in reading.columns.items() if name not in arguments for column in of}
-        self.described |= {head for _, head in self.graph.edges} | (set(self.graph.observed) - self.fed)
         self.parents = {name: sorted(self.graph.project().parents(name)) for name in self.graph.observed}
-        self.latent = {
-            name: each
-            for name, each in self.survey.statements.items()
-            if not (each.observed or each.deterministic or name in named)
-        }
+        self._sort_sites(reading)
         self._count_rows()
         self._layouts: dict[Hashable, list[Observation]] = {}
         self._inverted, self._beyond = Counter[str](), Counter[str]()
+
+    def _sort_sites(self, reading: Reading) -> None:
+        statements, arguments = self.survey.statements, {each.name for each in self.inputs}
+        named = {name: reading.columns.get(name, (name,)) for name in statements}
+        self.columns = {name: of for name, of in named.items() if of[0] in self.graph.observed}
+        seen = self.fed & {column for name, of in self.columns.items() if statements[name].observed for column in of}
+        # The sites that are columns by name, and observe no argument.
+        self.named = {name: of for name, of in self.columns.items() if seen.isdisjoint(of)}
+        self.latent = {
+            name: each
+            for name, each in statements.items()
+            if not (each.observed or each.deterministic or name in self.columns)
+        }
+        # A loop over the rows names its sites by row, so the graph must show that its column has a site.
+        self.described = {
+            *(column for of in self.columns.values() for column in of),
+            *(column for name, of in reading.columns.items() if name not in arguments for column in of),
+            *(head for _, head in self.graph.edges),
+            *(set(self.graph.observed) - self.fed),
+        }
 
     def _count_rows(self) -> None:
         """A model with no arguments has its own number of rows, and a subsampled one takes a few of them at a time."""
@@ -120,17 +130,17 @@ class Simulator:
             return torch.arange(self.rows)
         return self._call(Survey(noise, held), self.filler).indices[self.plate]
 
-    def draw(self, batch: Batch, values: Columns, names: Collection[str], settled: Collection[str]) -> Columns:
-        """A draw of each named column, where the `settled` ones have their `values`."""
-        replay, found = self._run(batch, values, settled), dict[str, Tensor]()
-        for site, of in self.named.items():
-            if site in replay.statements and set(of) & set(names):
-                found |= _split(replay.statements[site].value, of)
-        for name in set(names) - found.keys():
-            found[name] = self._observed(name, batch, values, settled, replay)
-        for name in (name for name in names if len(found[name]) != len(batch.slots)):
+    def draw(self, name: str, batch: Batch, values: Columns, settled: Collection[str]) -> Tensor:
+        """A draw of a column, where the `settled` ones have their `values`."""
+        replay = self._run(batch, values, settled)
+        site = next((site for site, of in self.named.items() if name in of and site in replay.statements), None)
+        if site is None:
+            return self._observed(name, batch, values, settled, replay)
+        statement = replay.statements[site]
+        drawn = _split(replay.draw(site) if statement.observed else statement.value, self.named[site])[name]
+        if len(drawn) != len(batch.slots):
             raise ValueError(f"The model draws {name!r} for only some of its rows. Give its site a value for each.")
-        return {name: found[name] for name in names}
+        return drawn
 
     def check_ranges(self) -> None:
         """Refuse a transform that could not give a fair share of the draws so far."""
@@ -145,14 +155,19 @@ class Simulator:
 
     def _run(self, batch: Batch, values: Columns, settled: Collection[str]) -> Replay:
         """A site with `obs=` follows its argument, through any transform. One without is set directly."""
-        changed = {
+        changed: dict[str, Any] = {
             site: functools.partial(_set, of, {name: values[name] for name in of if name in settled})
             for site, of in self.named.items()
             if any(name in settled for name in of)
         }
         if self.plate:
             values = {name: self.filler[name].index_put((batch.slots,), values[name]) for name in self.fed}
-        return self._call(Replay(batch.noise, batch.held, changed), values)
+        replay = Replay(batch.noise, batch.held, changed)
+        # obs_mask= would draw a column afresh in the rows that lack it, though it has now been given to them.
+        for site, of in self.columns.items():
+            if f"{site}_observed" in self.columns and any(name in batch.replaced for name in of):
+                changed[site] = lambda _, site=site: replay.statements[f"{site}_observed"].value
+        return self._call(replay, values)
 
     def _observed(self, name: str, batch: Batch, values: Columns, settled: Collection[str], replay: Replay) -> Tensor:
         """A draw of a column from the sites that observe it, in the column's own units."""
@@ -198,7 +213,7 @@ class Simulator:
             if len(self._layouts) >= MOST_LAYOUTS:
                 self._layouts.clear()
             low, high = self.levels[name][[0, -1]].tolist() if name in self.fed else (0, 1)
-            self._layouts[key] = locate(observe, name, rows, low, high + (low == high)) if name in self.fed else []
+            self._layouts[key] = locate(observe, name, rows, low, high + (low == high))
         if not self._layouts[key]:
             raise ValueError(
                 f"audit needs draws of {name!r}, and finds no site that gives them here. Give that column one site in "

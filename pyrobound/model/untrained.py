@@ -1,14 +1,15 @@
-"""Whether a guide is as it was initialised. Pyro keeps no record of training, so this goes by the parameters' values."""
+"""Whether a guide is as it was initialised. Pyro keeps no record of training, so the parameters' values must tell."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from operator import attrgetter
 from typing import Any
 
 import pyro
 import torch
-from pyro.infer.autoguide import AutoGuide
+from pyro.infer.autoguide import AutoDelta, AutoGuide
 from pyro.infer.autoguide.effect import AutoMessenger
 from torch import Tensor
 
@@ -45,6 +46,7 @@ def refuse_untrained(guide: Any, call_guide: Callable[[], Any], call_model: Call
     }
     values = {name: site["value"] for name, site in params.items()}
     unmoved |= dict(_unmoved_scales(values) if is_auto else ())
+    unmoved |= dict(_unmoved_points(guide) if isinstance(guide, AutoDelta) else ())
     unmoved |= dict(_unmoved_layers(values | dict(guide.named_parameters() if hasattr(guide, "parameters") else ())))
     if unmoved and all(unmoved.values()):
         raise _untrained(f"{listed(unmoved)} did not move from their initial values")
@@ -83,6 +85,13 @@ def _unmoved_scales(values: Mapping[str, Tensor]) -> Iterator[tuple[str, bool]]:
         every = torch.cat([value.flatten() for value in scales.values()])
         start = every[:1].expand(every.shape) if len(every) > 1 else torch.tensor([INITIAL_SCALE])
         yield from ((name, _same(every, start)) for name in scales)
+
+
+def _unmoved_points(guide: Any) -> Iterator[tuple[str, bool]]:
+    """`AutoDelta` starts at its prototype trace, which keeps the start of a constrained site only."""
+    for name, site in guide.prototype_trace.iter_stochastic_nodes():
+        if (point := attrgetter(name)(guide)).data_ptr() != site["value"].data_ptr():
+            yield name, _same(site["value"], point)
 
 
 def _unmoved_layers(values: Mapping[str, Tensor]) -> Iterator[tuple[str, bool]]:
