@@ -82,7 +82,7 @@ class Counterfactuals:
         self.roles = Roles(simulator, query)
         self.order = self.rows[torch.randperm(len(rows))]
         self.redrawn: set[str] = set()
-        self._slots: dict[Any, Tensor] = {}
+        self._units: dict[Any, tuple[Tensor, Columns]] = {}
         latent = simulator.latent
         self.shared = {name: each.value for name, each in latent.items() if simulator.is_shared(name)}
         self.dims = {
@@ -133,16 +133,18 @@ class Counterfactuals:
         shared, batches = {name: draw[name] for name in self.shared}, []
         for place, part in enumerate(rows.split(size)):
             noise = seed, turn, place
-            if simulator.plate is None or noise not in self._slots:
-                self._slots = {key: at for key, at in self._slots.items() if key[1] in (0, turn)}
-                self._slots[noise] = simulator.slots(noise, shared)
-            slots, held = self._slots[noise], dict(shared)
+            if noise not in self._units:
+                # Every draw is evaluated on the first turn's units, and one draw on each other turn's.
+                self._units = {key: at for key, at in self._units.items() if key[1] in (0, turn)}
+                own = {name: column[part] for name, column in simulator.own.items()}
+                self._units[noise] = simulator.slots(noise, shared), own
+            (slots, own), held = self._units[noise], dict(shared)
             for name in self.dims.keys() & draw.keys():
                 # A site outside the subsampled plate has all the rows, of which the model then picks the slots.
                 count = simulator.latent[name].value.shape[self.dims[name]]
                 places = part if count == size else part.new_zeros(count).index_put((slots,), part)
                 held[name] = draw[name].index_select(self.dims[name], places)
-            batches.append((Batch(noise, slots, held), part))
+            batches.append((Batch(noise, slots, own, held), part))
         return batches, max(size, min(len(rows), len(self.rows)))
 
     def _column(self, name: str, batch: Batch, rows: Tensor, known: Columns) -> Tensor:
@@ -152,15 +154,14 @@ class Counterfactuals:
         simulator = self.simulator
         for parent in simulator.parents[name] if self._is_drawn(name) else ():
             self._column(parent, batch, rows, known)
-        own = {column: values[rows] for column, values in simulator.own.items()}
         gaps = simulator.gaps[name][rows] if name in simulator.gaps else torch.tensor(False)
         if not self._is_drawn(name):
             if name in self.roles.asked and gaps.any():
                 raise self._missing([name])
-            return known.setdefault(name, own[name].masked_fill(gaps, torch.nan))
+            return known.setdefault(name, batch.own[name].masked_fill(gaps, torch.nan))
         unknown = [column for column, values in known.items() if values.isnan().any()]
         try:
-            drawn = simulator.draw(name, batch, own | known, known.keys())
+            drawn = simulator.draw(name, batch, known)
         except (RuntimeError, IndexError) as error:
             if unknown:
                 raise self._missing(unknown) from error
@@ -169,7 +170,7 @@ class Counterfactuals:
             if unknown:
                 raise self._missing(unknown)
             raise ValueError(f"The model draws NaN for {name!r} at some of the posterior's draws. Check the fit.")
-        return known.setdefault(name, drawn if name in self.roles.drawn else torch.where(gaps, drawn, own[name]))
+        return known.setdefault(name, drawn if name in self.roles.drawn else torch.where(gaps, drawn, batch.own[name]))
 
     def _is_drawn(self, name: str) -> bool:
         """A covariate's gaps are filled by its site, where it has one."""

@@ -35,11 +35,12 @@ MOST_LAYOUTS = 256
 class Batch:
     """The units of one run. They take the `slots` among the model's rows, with the sites `held` and one `noise`.
 
-    The `replaced` columns are set or drawn, and not as recorded.
+    `own` holds their recorded values. The `replaced` columns are set or drawn, and not as recorded.
     """
 
     noise: Hashable
     slots: Tensor
+    own: Columns
     held: Mapping[str, Tensor]
     replaced: Collection[str] = ()
 
@@ -130,8 +131,9 @@ class Simulator:
             return torch.arange(self.rows)
         return self._call(Survey(noise, held), self.filler).indices[self.plate]
 
-    def draw(self, name: str, batch: Batch, values: Columns, settled: Collection[str]) -> Tensor:
-        """A draw of a column, where the `settled` ones have their `values`."""
+    def draw(self, name: str, batch: Batch, known: Columns) -> Tensor:
+        """A draw of a column, given the `known` ones, which include its parents."""
+        values, settled = batch.own | known, known.keys()
         replay = self._run(batch, values, settled)
         site = next((site for site, of in self.named.items() if name in of and site in replay.statements), None)
         if site is None:
@@ -177,7 +179,11 @@ class Simulator:
 
         layout = self._layout(name, batch, values, replay, observe)
         draws = {each.site: replay.draw(each.site) for each in layout}
-        picks = _picks(name, layout, replay, draws, len(batch.slots))
+        picks = (
+            slice(None)
+            if _in_order(layout, len(batch.slots))
+            else _picks(name, layout, replay, draws, len(batch.slots))
+        )
 
         def gathered(sites: Mapping[str, Tensor]) -> Tensor:
             return torch.cat([sites[each.site].flatten()[each.elements].double() for each in layout])[picks]
@@ -220,6 +226,10 @@ class Simulator:
                 "a vectorised plate, with obs= its values for every row, or a one-to-one function of them."
             )
         return self._layouts[key]
+
+
+def _in_order(layout: Sequence[Observation], rows: int) -> bool:
+    return len(layout) == 1 and torch.equal(layout[0].rows, torch.arange(rows))
 
 
 def _picks(name: str, layout: Sequence[Observation], replay: Replay, draws: Mapping[str, Tensor], rows: int) -> Tensor:
