@@ -66,7 +66,8 @@ def bound(  # type: ignore[misc]
         kinds: How to read some columns: "binary", "categorical", "ordinal", "count" or "continuous".
         confounded: Groups of variables that share a further hidden cause, as `[("educ", "wage")]`.
         hidden: Nodes to treat as hidden though a column has that name, or nearly.
-        inputs: The Pyro model's per-row arguments, from columns, as `{"X": ["age", "bmi"], "t": "statin"}`.
+        inputs: The Pyro model's per-row arguments, from columns, as `{"X": ["age", "bmi"], "t": "statin"}`. A
+            function of columns, as `lambda statin, age: statin * age`, gives a derived one. A dict gives a dict.
         model_kwargs: Its other arguments.
         engine: "auto" uses all that suit. "exact" and "adversarial" force one. "paper" carries no guarantee.
         sharing: "cause" gives each hidden cause one latent site, and "component" each c-component.

@@ -13,10 +13,12 @@ import pandas as pd
 
 from pyrobound.assumptions import Assumption, Compared, Mismeasured, Restrictions, Selected, restrictions_of
 from pyrobound.data import Data, Kind, Sample, Study, read_studies
+from pyrobound.data.derived import functions_of
 from pyrobound.encoding import Encoder, rename_mean, require_order, resolve, same_value
 from pyrobound.graphs.mixed import Graph
 from pyrobound.isolation import check_device
 from pyrobound.model import Reading, read
+from pyrobound.model.names import listed
 from pyrobound.nuisance.folds import FOLDS, CrossFitting, Learners
 from pyrobound.problem import Problem
 from pyrobound.query import Comparison, Mean, Query, Var, summands
@@ -25,7 +27,7 @@ from pyrobound.query.limits import refuse_intricate
 Sharing = Literal["cause", "component"]
 Claim = Assumption | Comparison
 Claims = Iterable[Claim] | Claim
-Inputs = Mapping[str, Hashable | Sequence[Hashable]]
+Inputs = Mapping[str, Any]
 Frames: TypeAlias = pd.DataFrame | Study | Sequence[Study]
 
 
@@ -111,6 +113,9 @@ class Source:
             check_device(self.device),
         )
         _check_query(problem)
+        if found.reading.program is not None:
+            _check_joint(problem)
+            _check_derived(problem)
         return problem
 
     def restricted(self, claims: Sequence[Claim]) -> tuple[Read, list[Assumption], str]:
@@ -125,6 +130,12 @@ class Source:
         sloped = [name for edge in restrictions.slopes for name in edge]
         for name in (*restrictions.ranges, *restrictions.linear, *restrictions.additive, *sloped):
             require_order(found.data.columns[name])
+        for name in sorted(restrictions.linear):
+            if sources := sorted(found.reading.derived_from & found.graph.parents(name)):
+                raise ValueError(
+                    f"Linear({name!r}) is linear in the columns {sources}, and would leave out what inputs= derives "
+                    f"from them. Use Additive({name!r}), or pass a column if the treatment does not change it."
+                )
         outside, refuted = _outside_ranges(found.data, restrictions)
         return self._read(claims, outside), stated, refuted
 
@@ -136,14 +147,14 @@ class Source:
     @functools.cached_property
     def studies(self) -> list[Study]:
         options: dict[str, Any] = {"counts": self.counts, "weights": self.weights, "cluster": self.cluster}
-        listed = [self.data] if isinstance(self.data, Study) else self.data
-        if not isinstance(listed, list | tuple):
-            return [Study(listed, **options)]
-        if not listed or not all(isinstance(study, Study) for study in listed):
+        studies = [self.data] if isinstance(self.data, Study) else self.data
+        if not isinstance(studies, list | tuple):
+            return [Study(studies, **options)]
+        if not studies or not all(isinstance(study, Study) for study in studies):
             raise TypeError("The data must be a pandas DataFrame, or a list of one or more Study(frame).")
         if given := [name for name, column in options.items() if column is not None]:
             raise ValueError(f"With studies, {given[0]}= belongs to each: Study(frame, {given[0]}=...).")
-        return list(listed)
+        return list(studies)
 
     def reading(self, studies: Sequence[Study]) -> Reading:
         frames = [study.frame for study in studies]
@@ -227,6 +238,39 @@ def _check_query(problem: Problem) -> None:
             raise ValueError(
                 f"The outcome {outcome!r} is {low:g} in every row, so the data do not show what else it can be. "
                 f"Declare that, as in assume=[Range({outcome!r}, 0, 1)]."
+            )
+
+
+def _check_joint(problem: Problem) -> None:
+    """A reduced form, whose one site gives both treatment and outcome from their causes, says nothing of the effect."""
+    graph = problem.reading.graph
+    for pair in graph.bidirected:
+        for treatment, outcome in (pair, pair[::-1]):
+            is_asked = treatment in problem.treatments and outcome in problem.outcomes
+            if is_asked and outcome not in graph.descendants(treatment) | graph.ancestors(treatment):
+                raise ValueError(
+                    f"One site gives both {treatment!r} and {outcome!r}, and computes neither from the other, so the "
+                    f"effect would be 0 by construction. Compute the mean of {outcome!r} from the column "
+                    f"{treatment!r}, or write the graph as text."
+                )
+
+
+def _check_derived(problem: Problem) -> None:
+    """Refuse a column that an intervention would change, and that the Pyro model would hold fixed."""
+    graph, means = problem.graph, [problem.encoded, *problem.restrictions.excesses]
+    settings = (name for mean in means for each in mean.variables(nested=True) for name, _ in each.settings)
+    if not (treatments := set(settings)):
+        return
+    for cause in sorted(graph.descendants(*treatments) & problem.involved):
+        # Where the model makes one of the two a cause of the other, it has said which way the function goes.
+        suspects = problem.involved - graph.descendants(cause) - graph.ancestors(cause) - treatments
+        others = problem.involved - graph.descendants(cause)
+        if derived := functions_of(problem.data, cause, sorted(suspects), sorted(others)):
+            raise ValueError(
+                f"In the data, {cause!r} determines {listed(derived)}, alone or with another column. The model "
+                f"holds such a column fixed when {cause!r} changes. Compute it in the model, or put its formula in "
+                "place of its name in inputs=, as ['t', 'w', lambda t, w: t * w]. If it does stay fixed, write the "
+                "graph as text."
             )
 
 

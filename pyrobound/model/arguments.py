@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,12 +12,15 @@ import numpy as np
 import pandas as pd
 import torch
 
+from pyrobound.model.inputs import flattened
 from pyrobound.model.names import unknown
 
 # Primes that nobody picks for a layer's width, so that a dimension of this size can be taken for the rows.
 PROBE_SIZES = (23, 29, 37, 43)
 # Some rows are repeated, so that a count of the groups among them is never the number of rows.
 DISTINCT_ROWS = 17
+# A model that counts a column's levels is given a row of each, up to this many.
+MOST_COVERED = 1000
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,9 @@ def check_arguments(
         if not isinstance(given, Mapping):
             raise TypeError(f"{argument}= takes a dict keyed by the names of the model's arguments; got {given!r}.")
     labels = [str(label) for label in frame.columns]
-    for name, source in inputs.items():
-        if name in model_kwargs:
-            raise ValueError(f"{name!r} is in both inputs= and model_kwargs=. Remove it from one of them.")
+    for name in inputs.keys() & model_kwargs.keys():
+        raise ValueError(f"{name!r} is in both inputs= and model_kwargs=. Remove it from one of them.")
+    for name, source in flattened(inputs).items():
         for column in _columns(name, source, frame):
             if column not in labels:
                 raise unknown("inputs", column, "a column of the data", labels)
@@ -80,25 +84,47 @@ def _columns(name: str, source: Any, frame: pd.DataFrame) -> tuple[str, ...]:
     labels = list(source) if _is_matrix(source, frame) else [source]
     if not labels or any(isinstance(label, torch.Tensor) or not isinstance(label, Hashable) for label in labels):
         raise TypeError(
-            f"inputs= takes a column's name, or a list of names, for {name!r}; got {type(source).__name__}. "
-            "Put per-row values in the DataFrame, and pass anything else through model_kwargs=."
+            f"inputs= takes a column's name, a function of columns, or a list or a dict of those, for {name!r}; got "
+            f"{type(source).__name__}. Put per-row values in the DataFrame, and anything else in model_kwargs=."
         )
     return tuple(map(str, labels))
 
 
-def few_rows(frame: pd.DataFrame, inputs: Mapping[str, Any], batch: int) -> pd.DataFrame:
-    """Rows from all through the frame, enough for a minibatch of size `batch`, in a number that no width shares."""
+def few_rows(frame: pd.DataFrame, inputs: Mapping[str, Any], batch: int, covered: Collection[str]) -> pd.DataFrame:
+    """Rows from all through the frame, enough for a minibatch of size `batch`, in a number that no width shares.
+
+    They hold every level of the `covered` columns.
+    """
     if not inputs:
         return frame
-    distinct = frame.iloc[np.linspace(0, len(frame) - 1, DISTINCT_ROWS).round().astype(int)]
+    places = np.linspace(0, len(frame) - 1, DISTINCT_ROWS).round().astype(int)
+    for column in sorted(covered):
+        values = _numbers(frame.iloc[:, [str(label) for label in frame.columns].index(column)])
+        levels, firsts = np.unique(values, return_index=True)
+        wanted = firsts if len(levels) <= MOST_COVERED else firsts[[0, -1]]
+        places = np.concatenate([places, wanted[~np.isin(values[wanted], values[places])]])
+    distinct, added = frame.iloc[places], len(places) - DISTINCT_ROWS
     tensors = [each.tensor for each in next(probes(distinct, inputs))]
     widths = {len(frame), *(each.shape[1] if each.dim() > 1 else each.max().item() + 1 for each in tensors)}
-    size = next((size for size in PROBE_SIZES if size not in widths), PROBE_SIZES[-1])
-    return distinct.iloc[np.arange(2 * batch + size) % DISTINCT_ROWS]
+    size = next((size for size in PROBE_SIZES if size + added not in widths), PROBE_SIZES[-1]) + added
+    return distinct.iloc[np.arange(2 * batch + size) % len(places)]
 
 
-def probes(frame: pd.DataFrame, inputs: Mapping[str, Hashable | Sequence[Hashable]]) -> Iterator[list[Input]]:
+def is_column(frame: pd.DataFrame, name: str, value: torch.Tensor) -> bool:
+    """Whether the tensor holds the values of the column `name`, or of `name[0]`, `name[1]` and so on, in any order."""
+    pattern = re.compile(re.escape(name) + r"(\[\d+\])?")
+    own = [frame.iloc[:, place] for place, label in enumerate(frame.columns) if pattern.fullmatch(str(label))]
+    if not own or value.numel() != len(own) * len(frame):
+        return False
+    held = np.concatenate([_numbers(column)[column.notna().to_numpy()] for column in own]).astype(float)
+    given = value.detach().cpu().double().flatten().numpy()
+    given = given[~np.isnan(given)]
+    return len(held) == len(given) and np.allclose(np.sort(held), np.sort(given))
+
+
+def probes(frame: pd.DataFrame, inputs: Mapping[str, Any]) -> Iterator[list[Input]]:
     """Ways to pass these rows, likeliest first. A column does not say whether it is wanted as an index or a number."""
+    inputs = flattened(inputs)
     columns = {name: _columns(name, source, frame) for name, source in inputs.items()}
     places = {str(label): place for place, label in enumerate(frame.columns)}
     values = {column: _numbers(frame.iloc[:, places[column]]) for column in set().union(*columns.values())}

@@ -4,10 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from pyro.poutine import Trace
-from pyro.poutine.condition_messenger import ConditionMessenger
-from pyro.poutine.do_messenger import DoMessenger
-
 from pyrobound.model.names import listed
 
 
@@ -23,18 +19,20 @@ class TooFewRows(Exception):
         self.batch = batch
 
 
-def wrapped(handler: DoMessenger | ConditionMessenger) -> Unreadable:
-    """The error for a handler that already answers a query."""
-    names = list(handler.data.nodes if isinstance(handler.data, Trace) else handler.data)
-    name = names[0] if names else "x"
-    if isinstance(handler, DoMessenger):
-        return Unreadable(
-            f"The model is wrapped in poutine.do, which sets {listed(names)}. Pass the model that made the data, and "
-            f"put the intervention in the query, as pb.E(pb.Var('outcome').do({{{name!r}: value}}))."
-        )
+def overridden(name: str, place: str, how: str) -> Unreadable:
+    """The error for a site that a handler keeps from the reader, or from the model."""
     return Unreadable(
-        f"The model is wrapped in poutine.condition, which fixes {listed(names)}. Pass the plain model: its sites are "
-        f"matched to the data by name. Put a condition in the query, as pb.E(..., given=pb.Var({name!r}) == value)."
+        f"A handler {how} the site {name!r} ({place}), so its edges cannot be read. Pass the model that made the data, "
+        f"without that handler. Put an intervention in the query, as pb.E(pb.Var('outcome').do({{{name!r}: value}}))."
+    )
+
+
+def untraced(name: str, causes: Iterable[str], place: str) -> Unreadable:
+    """The error for an edge that only running the model shows."""
+    return Unreadable(
+        f"The site {name!r} ({place}) changes with {listed(causes)}, though no torch call joins them: the value passes "
+        "through text, a length, a test of all the rows, or code outside torch. Compute the site from each row's own "
+        "values with torch functions, or write the graph as text."
     )
 
 

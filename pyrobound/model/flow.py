@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass, replace
 
@@ -63,7 +64,8 @@ class Flows:
 
     def __init__(self, run: Run, rows: RowLayout, columns: Collection[str], frame_length: int) -> None:
         self.run, self.rows, self.columns = run, rows, columns
-        self.sizes = [size for size in (rows.size,) if size and size > 1]
+        self.sizes = [size for size in (rows.size, *rows.levels) if size and size > 1]
+        self.group_sizes = list(self.sizes)
         if frame_length >= FEWEST_TELLING_ROWS:
             self.sizes.append(frame_length)
         self.sites = {site.step: site for site in run.sites}
@@ -134,7 +136,7 @@ class Flows:
         if step.operation not in (*operations.LOOKUPS, "__setitem__"):
             return step.parents
         table, *rest = step.parents
-        sizes = {self.rows.size, *self.rows.batches}.intersection(table.tensor.shape)
+        sizes = {self.rows.size, *self.rows.batches, *self.rows.levels}.intersection(table.tensor.shape)
 
         def is_idle(index: TapedTensor) -> bool:
             if self._is_plate_index(index):
@@ -147,6 +149,11 @@ class Flows:
         return step in self.run.indices or step.origin in self.run.indices
 
     def _lengths(self, step: TapedTensor) -> frozenset[int]:
+        site = self.sites.get(step)
+        if site and (site.name in self.rows.shared or (site.kind == "param" and self.rows.shared_constants)):
+            return frozenset()
+        if site and self.rows.levels and (dims := self.rows.row_dims(site)):
+            return frozenset([math.prod(step.tensor.shape[dim] for dim in dims)])
         # A minibatch is often as long as a layer is wide, so a site of that length counts only inside its plate.
         plated = step not in self.sites or any(name in self.run.batches for name, _ in self.sites[step].plates)
         batches = self.rows.batches if plated else ()
@@ -163,7 +170,13 @@ class Flows:
     def _site(self, site: Site) -> Flow:
         reads = self.into(*site.reads, reader=site)
         observes = site.given is not None and self._flows[site.given].per_row
-        has_rows = bool(self._lengths(site.step)) and not site.shared and (self.rows.size != 1 or bool(site.plates))
+        # A handler can give one value to a site that the model draws for each row.
+        is_fixed = site.kind == "sample" and site.given and any(name in self.rows.plates for name, _ in site.plates)
+        has_rows = (
+            bool(self._lengths(site.step) or is_fixed)
+            and not site.shared
+            and (self.rows.size != 1 or bool(site.plates))
+        )
         if site.kind == "param":
             is_variable = has_rows and not isinstance(site.step.tensor, torch.nn.Parameter)
         elif site.kind == "deterministic":
@@ -186,8 +199,12 @@ class Flows:
     def _without_variables(self, step: TapedTensor, flow: Flow) -> Flow:
         if flow.stray or isinstance(step.tensor, torch.nn.Parameter):
             return flow
+        if self.rows.size and self._deals_out(step, flow):
+            self._promote(flow)
         stretched = any(source in self.sites and self.sites[source].shared for source in flow.shared)
-        sizes = self.sizes[:1] if flow.shared and self.rows.size else self.sizes
+        if self.rows.shared_constants and all(map(self._is_cleared, flow.shared)):
+            return flow
+        sizes = self.group_sizes if flow.shared and self.rows.size else self.sizes
         value = self.run.overwritten.get(step, step.tensor)
         if stretched or "empty" in step.operation or not any(varies_by_row(value, size) for size in sizes):
             return flow
@@ -195,6 +212,19 @@ class Flows:
             self._promote(flow)
             return flow
         return flow if flow.shared else replace(flow, stray=step)
+
+    def _deals_out(self, step: TapedTensor, flow: Flow) -> bool:
+        """Whether the step gives a plate's draws to rows by their position. A few rows may all get the same one."""
+        if not any(source in self.sites and self.sites[source].plates for source in flow.shared):
+            return False
+        indices = self._parents(step)[1:] if step.operation in operations.LOOKUPS else ()
+        return step.operation == "repeat_interleave" or any(
+            index.tensor.shape == (self.rows.size,) for index in indices
+        )
+
+    def _is_cleared(self, source: TapedTensor) -> bool:
+        """Whether the source was among those whose elements differed while the rows stayed identical."""
+        return source in self.sites and not self._lengths(source)
 
     def _promote(self, flow: Flow) -> None:
         """Rows get different values from these parameters, so they are hidden causes."""
@@ -224,18 +254,21 @@ class Flows:
             return replace(flow, lengths=frozenset(shape[:1]))
         if name in operations.LOOKUPS and any(map(self._is_plate_index, step.parents[1:])):
             return replace(flow, lengths=frozenset(shape) & {*flow.lengths, *self.rows.batches})
-        if self.rows.levels and not flow.lengths.issubset(shape):
-            return replace(flow, lengths=frozenset(), pooled=step)
+        if self.rows.levels:
+            # Sizes cannot tell groups from features, so mixing that keeps the count is left to `perturbation`.
+            is_pooled = any(step.tensor.numel() % length for length in flow.lengths if length)
+            return replace(flow, lengths=frozenset(), pooled=step) if is_pooled else flow
         if kept := flow.lengths & frozenset(shape):
             if step not in self._mixing:
                 per_row = [parent for parent in step.parents if self._flows[parent].lengths]
                 self._mixing[step] = any(
-                    crosses_rows(step, per_row, length) or mixes_rows(step, length)
+                    crosses_rows(step, per_row, length) or mixes_rows(step, per_row, length)
                     for length in kept - (self._subsets - {size})
                 )
             return replace(flow, lengths=kept, pooled=step if self._mixing[step] else None)
         if name in operations.RESHAPES and size > 1:
-            return replace(flow, lengths=frozenset(length for length in shape if length % size == 0))
+            lengths = frozenset(length for length in shape if length % size == 0)
+            return replace(flow, lengths=lengths, pooled=None if lengths else step)
         if (row := row_picked(step, size)) is not None:
             return replace(flow, lengths=frozenset(), picks=flow.picks | {row})
         return replace(flow, lengths=frozenset(), pooled=step if size > 1 else None)

@@ -32,6 +32,7 @@ CASTS = _names(
     "float double half long int short bool to type type_as cpu detach data clone contiguous as_tensor tensor"
 )
 RESHAPES = _names("view reshape flatten unflatten ravel view_as reshape_as")
+JOINS = _names("stack cat concat concatenate hstack vstack column_stack")
 SPLITS = _names("unbind split chunk tensor_split")
 LOOKUPS = _names("__getitem__ index_select gather take take_along_dim embedding")
 # Each element of the result is a copy of an element of the first argument.

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
@@ -22,11 +23,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """A Pyro model with its fixed arguments, and a run of it that shows what its sites read."""
+    """A Pyro model with its fixed arguments, and a run of it that shows what its sites read.
+
+    `model` takes one tensor for each of the run's inputs. `arguments` turns those into the user's own arguments.
+    """
 
     model: Callable[..., Any]
     kwargs: Mapping[str, Any]
     run: Run
+    arguments: Callable[[Mapping[str, Any]], dict[str, Any]]
 
 
 @dataclass(frozen=True)
@@ -35,12 +40,14 @@ class Reading:
 
     The observed nodes of `graph` are named by their columns. `columns` gives those of each site, input or vector that
     has another name. `supports` gives the values that a column's site can take, where they are finite.
+    `derived_from` holds the columns that derived inputs are computed from.
     """
 
     graph: Graph
     columns: Mapping[str, tuple[str, ...]]
     supports: Mapping[str, tuple]
     program: Program | None = None
+    derived_from: frozenset[str] = frozenset()
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -52,7 +59,7 @@ def read(
     model: Callable[..., Any] | Graph | nx.Graph | str,
     frame: pd.DataFrame,
     *,
-    inputs: Mapping[str, Hashable | Sequence[Hashable]] | None = None,
+    inputs: Mapping[str, Any] | None = None,
     model_kwargs: Mapping[str, Any] | None = None,
     confounded: Iterable[Iterable[str]] | None = None,
     hidden: Iterable[str] = (),
@@ -80,10 +87,13 @@ def read(
         reading = Reading(_as_graph(model), {}, {})
     elif callable(model):
         # Imported here so that reading a graph does not wait for torch.
+        from pyrobound.model.inputs import arguments, assembled, derived_from
         from pyrobound.model.structure import read_structure
 
-        graph, columns, supports, run = read_structure(model, frame, inputs or {}, model_kwargs or {}, hiding)
-        reading = Reading(graph, columns, supports, Program(model, model_kwargs or {}, run))
+        inputs, model_kwargs = inputs or {}, model_kwargs or {}
+        graph, columns, supports, run = read_structure(model, frame, inputs, model_kwargs, hiding)
+        program = Program(assembled(model, inputs), model_kwargs, run, functools.partial(arguments, inputs))
+        reading = Reading(graph, columns, supports, program, derived_from(inputs))
     else:
         raise TypeError(
             "The model must be a Pyro model, a Graph, a networkx DiGraph or text such as 'z -> x -> y; x <-> y', "
@@ -194,8 +204,10 @@ def _confound(graph: Graph, reading: Reading, groups: Iterable[Iterable[str]]) -
 
 
 def _require_hidden_cause(graph: Graph) -> None:
-    # Bidirected edges here come from sites that observe several columns at once, which claim nothing about the rest.
-    if not Graph(graph.nodes, graph.edges, hidden=graph.hidden).causes:
+    # Bidirected edges here come from sites that observe several columns at once. Those claim nothing about confounding,
+    # unless one of the columns causes another, as in a joint distribution of a treatment and an outcome.
+    is_joint = any(pair in graph.edges or pair[::-1] in graph.edges for pair in graph.bidirected)
+    if not is_joint and not Graph(graph.nodes, graph.edges, hidden=graph.hidden).causes:
         example = next(((tail, head) for tail, head in graph.project().edges[::-1]), ("treatment", "outcome"))
         raise ValueError(
             "This Pyro model has no hidden common cause, so it claims that nothing unmeasured confounds its variables. "

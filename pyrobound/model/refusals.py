@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import bisect
-import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-from pyro.poutine.condition_messenger import ConditionMessenger
-from pyro.poutine.do_messenger import DoMessenger
 
 from pyrobound.model import operations
 from pyrobound.model.branches import answers_of
-from pyrobound.model.errors import Unreadable, interference, stray, wrapped
+from pyrobound.model.errors import Unreadable, interference, stray
 from pyrobound.model.flow import Flow, Flows
 from pyrobound.model.names import listed
 from pyrobound.model.running import Run, Site
@@ -28,15 +25,6 @@ _SPELLINGS = {
     "__index__": "indexing a list",
     "__array__": "a numpy function",
 }
-
-
-def refuse_wrapped(model: Any) -> None:
-    """Refuse a model inside `poutine.do` or `poutine.condition`, however deep."""
-    while isinstance(model, functools.partial):
-        for handler in model.args:
-            if isinstance(handler, DoMessenger | ConditionMessenger):
-                raise wrapped(handler)
-        model = next((each for each in model.args if callable(each) and hasattr(each, "__name__")), model.func)
 
 
 def check_site(site: Site, flow: Flow, flows: Flows) -> None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
@@ -11,8 +12,10 @@ from typing import Any
 import torch
 
 from pyrobound.model import operations
-from pyrobound.model.running import Run
-from pyrobound.model.tape import TapedTensor, tensors_in
+from pyrobound.model.running import Run, Site
+from pyrobound.model.tape import TapedTensor, ancestry, tensors_in
+
+SOURCES = ("input", "site", "random")
 
 
 @dataclass(frozen=True)
@@ -20,13 +23,22 @@ class RowLayout:
     """`size` is the number of rows, or None for a model of one unit.
 
     `looped` gives the variable and the row of each site that a loop over the rows made, as `y_3`. `batches`
-    holds the sizes of minibatches, and `levels` those of further plates that the columns' sites are nested in.
+    holds the sizes of minibatches, and `levels` those of the groups that nested plates or a reshape put the rows in.
+    `plates` names the plates over the rows or their groups. `shared` holds the sites that all rows are known to share
+    though they have such a size, and `shared_constants` says the same of every constant.
     """
 
     size: int | None
     looped: Mapping[str, tuple[str, int]]
     batches: frozenset[int] = frozenset()
     levels: frozenset[int] = frozenset()
+    plates: frozenset[str] = frozenset()
+    shared: frozenset[str] = frozenset()
+    shared_constants: bool = False
+
+    def row_dims(self, site: Site) -> list[int]:
+        """The dimensions of the site's value that run over the rows or their groups."""
+        return [dim for name, dim in site.dims.items() if name in self.plates]
 
     def variable(self, site: str) -> str:
         """The site's name without its row."""
@@ -55,7 +67,25 @@ def find_rows(run: Run, columns: Collection[str]) -> RowLayout:
         if len(names) == size or (len(names) in batches and candidates[names[0]].in_loop)
         for row, name in enumerate(names)
     }
-    return RowLayout(size, looped, batches - {size}, frozenset(plated) - {size, 1})
+    observed += [site for site in run.sites if site.given is not None and site.kind == "sample"]
+    levels = frozenset([*plated, *_group_sizes(run, observed, {size, *batches})]) - {1}
+    # Where the rows are a square, their groups are as many as the rows of one.
+    is_nested = levels > {size} or any(sum(length > 1 for _, length in site.plates) > 1 for site in observed)
+    levels -= set() if plated and is_nested else {size}
+    plates = {name for site in observed for name, length in site.plates if length in {size, *levels}}
+    return RowLayout(size, looped, batches - {size}, levels, frozenset(plates))
+
+
+def _group_sizes(run: Run, observed: Collection[Site], sizes: Collection[int]) -> Iterator[int]:
+    """The lengths that the rows are split into, by plates whose sizes multiply to theirs or by a reshape."""
+    for lengths in ([length for _, length in site.plates] for site in observed):
+        if math.prod(lengths) in sizes:
+            yield from set(lengths).difference(sizes)
+    for step in (step for step in run.steps if step.operation in operations.RESHAPES and step.parents):
+        before, after = step.parents[0].tensor.shape, step.tensor.shape
+        for size in (size for size in sizes if size > 1 and size in before):
+            if all(length % size for length in after) and any(each.operation in SOURCES for each in ancestry(step)):
+                yield from after
 
 
 def _loops(names: list[str]) -> Iterator[tuple[str, list[str]]]:
@@ -106,7 +136,7 @@ def crosses_rows(step: TapedTensor, per_row: Collection[TapedTensor], size: int)
     return step.tensor.shape.count(size) > 1 and len({shape.index(size) for shape in shapes}) > 1
 
 
-def mixes_rows(step: TapedTensor, size: int) -> bool:
+def mixes_rows(step: TapedTensor, per_row: Collection[TapedTensor], size: int) -> bool:
     """Whether a call with rows in and rows out, such as `cumsum` or `softmax`, lets one row see another.
 
     The call is made again with half of the rows changed, and the other half of the result must stay as it was.
@@ -117,9 +147,9 @@ def mixes_rows(step: TapedTensor, size: int) -> bool:
         return False
     halves = torch.arange(size) < size // 2
     try:
-        before = _again(step, size, torch.zeros_like(halves))
+        before = _again(step, per_row, size, torch.zeros_like(halves))
         for changed in (halves, ~halves):
-            after = _again(step, size, changed)
+            after = _again(step, per_row, size, changed)
             if not any(
                 torch.allclose(before.movedim(dim, 0)[~changed], after.movedim(dim, 0)[~changed], equal_nan=True)
                 for dim, length in enumerate(before.shape)
@@ -132,14 +162,14 @@ def mixes_rows(step: TapedTensor, size: int) -> bool:
     return False
 
 
-def _again(step: TapedTensor, size: int, changed: torch.Tensor) -> torch.Tensor:
+def _again(step: TapedTensor, per_row: Collection[TapedTensor], size: int, changed: torch.Tensor) -> torch.Tensor:
     def disturbed(value: Any) -> Any:
         if isinstance(value, list | tuple) and not isinstance(value, torch.Size):
             return [*map(disturbed, value)] if isinstance(value, list) else tuple(map(disturbed, value))
         if not isinstance(value, torch.Tensor):
             return value
         copy = value.detach().clone()
-        if size in copy.shape and not counts_rows(copy, size):
+        if size in copy.shape and any(value is each.tensor for each in per_row) and not counts_rows(copy, size):
             rows = copy.movedim(copy.shape.index(size), 0)
             if rows.is_floating_point():
                 rows[changed] += 1 + rows.abs().nan_to_num().max()

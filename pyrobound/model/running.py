@@ -3,30 +3,35 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 import math
-import pickle
 import random
 import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 import pyro
 import pyro.distributions as dist
 import torch
-from pyro.nn import PyroModule
-from pyro.poutine.do_messenger import DoMessenger
 from pyro.poutine.messenger import Messenger
 from pyro.poutine.util import site_is_subsample
 
 from pyrobound.model.arguments import Input
-from pyrobound.model.errors import TooFewRows, Unreadable, wrapped
+from pyrobound.model.errors import TooFewRows, Unreadable, overridden
+from pyrobound.model.statements import CallTracer, SampleCall
 from pyrobound.model.tape import LOOPED_ROWS, Escape, Tape, TapedTensor, ancestry, caller, tensors_in
 
 # A support with more values than this is a count, whose observed range says more.
 MOST_LEVELS = 1000
+# In these families, a component is its own location plus noise that does not depend on the other locations.
+LOCATION_FAMILIES = (
+    torch.distributions.MultivariateNormal,
+    torch.distributions.LowRankMultivariateNormal,
+    dist.MultivariateStudentT,
+    torch.distributions.Normal,
+    torch.distributions.StudentT,
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +40,8 @@ class Site:
 
     `step` holds its value and `reads` all that its distribution was computed from. `given` is its `obs=`. `plates`
     holds the vectorised plates, and `in_loop` tells of a sequential one. A `shared` site is a module's attribute that a
-    plate stretched over the rows.
+    plate stretched over the rows. `dims` gives each plate's dimension of the value, where it has one. A location
+    family's reads are also given in two parts, `location` and `dispersion`.
     """
 
     name: str
@@ -48,6 +54,10 @@ class Site:
     in_loop: bool = False
     shared: bool = False
     support: tuple = ()
+    constraint: Any = None
+    dims: Mapping[str, int] = field(default_factory=dict)
+    location: tuple[TapedTensor, ...] = ()
+    dispersion: tuple[TapedTensor, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -75,12 +85,14 @@ def run(
     answers: Mapping[int, Any],
     seed: int = 0,
     *,
+    is_column: Callable[[str, torch.Tensor], bool],
     long_loop: int = 0,
     most_sites: float = math.inf,
 ) -> Run:
     """Call the model once, steered by `answers`.
 
-    With any seed but 0, a finite site takes each of its values equally often, so that the rare ones show.
+    With any seed but 0, a finite site takes each of its values equally often, so that the rare ones show. `is_column`
+    tells whether a site is conditioned on just the data's column of its name.
     """
     tape = Tape(answers, long_loop)
     columns = list(dict.fromkeys(column for each in inputs for column in each.columns))
@@ -89,25 +101,28 @@ def run(
         tensor = each.tensor.clone()
         cells = torch.tensor([columns.index(column) for column in each.columns]).expand(tensor.shape).contiguous()
         steps[tape.add(TapedTensor("input", tensor, hash(each.name), cells=cells))] = each
-    recorder = _Recorder(tape, most_sites, evenly=seed != 0)
-    with undisturbed(seed), pyro.poutine.block(), recorder, tape:
-        before = _other_generators()
-        model(**{each.name: step.tensor for step, each in steps.items()}, **model_kwargs)
-        for library, state in _other_generators().items():
-            if state != before[library]:
-                raise Unreadable(
-                    f"The model draws from {library}, which may be a hidden cause of any site, and cannot be followed. "
-                    "Draw it with pyro.sample."
-                )
+    calls = CallTracer()
+    recorder = _Recorder(tape, calls, is_column, most_sites, evenly=seed != 0)
+    with undisturbed(seed):
+        with pyro.poutine.block(), recorder, tape, calls.tracing():
+            model(**{each.name: step.tensor for step, each in steps.items()}, **model_kwargs)
+        for generator in calls.generators_used():
+            raise Unreadable(
+                f"The model draws from {generator}, which may be a hidden cause of any site, and cannot be followed. "
+                "Draw it with pyro.sample."
+            )
+    _refuse_overrides(calls.returned, recorder.reached)
     batches = recorder.batches | ({"": LOOPED_ROWS} if tape.cut_a_loop else {})
     return Run(recorder.sites, tape.steps, tape.escapes, steps, columns, recorder.indices, batches, tape.overwritten)
 
 
-def _other_generators() -> dict[str, Any]:
-    return {
-        "Python's random module": random.getstate(),
-        "numpy.random": pickle.dumps(np.random.get_state(legacy=False)),
-    }
+def _refuse_overrides(returned: Sequence[tuple[SampleCall, Any]], reached: Mapping[SampleCall, TapedTensor]) -> None:
+    """Each statement must have reached the recorder, and have given the model the recorder's tensor."""
+    for call, value in returned:
+        if call not in reached:
+            raise overridden(call.name, call.place, "such as poutine.block hides")
+        if value is not reached[call].tensor:
+            raise overridden(call.name, call.place, "such as poutine.do or ChiRho's do overrides")
 
 
 @contextlib.contextmanager
@@ -132,8 +147,17 @@ def undisturbed(seed: int) -> Iterator[None]:
 class _Recorder(Messenger):
     """Gives each site a tensor of its own, and notes what the site read."""
 
-    def __init__(self, tape: Tape, most_sites: float, evenly: bool) -> None:
+    def __init__(
+        self,
+        tape: Tape,
+        calls: CallTracer,
+        is_column: Callable[[str, torch.Tensor], bool],
+        most_sites: float,
+        evenly: bool,
+    ) -> None:
         super().__init__()
+        self.calls, self.is_column = calls, is_column
+        self.reached: dict[SampleCall, TapedTensor] = {}
         self.tape, self.most_sites, self.evenly = tape, most_sites, evenly
         self.sites: list[Site] = []
         self.names: set[str] = set()
@@ -180,15 +204,19 @@ class _Recorder(Messenger):
         if len(self.names) >= self.most_sites:
             raise OverflowError(f"The model has more than {self.most_sites} sites.")
         self.names.add(name)
-        written, is_attribute = _as_written()
+        call = self.calls.open[-1] if self.calls.open else SampleCall(name, distribution, None, caller()[0], False)
+        if call.obs is not None and msg["value"] is None:
+            raise overridden(name, call.place, "such as poutine.uncondition drops the obs= of")
+        written = call.distribution
         kind = "factor" if isinstance(written, dist.Unit) else "sample"
         kind = "deterministic" if _is_deterministic(distribution, msg["value"], tape) else kind
         given = None if msg["value"] is None else tape.step_of(torch.as_tensor(msg["value"]))
         # A mask says which rows follow this distribution, so it is a cause like any other.
-        parts = list(_parts(distribution, set()))
+        # What the model wrote counts too, in case a handler has put another distribution in its place.
+        parts = list(_parts([distribution, written], set()))
         used: list[Any] = [msg["mask"], *(type(part).__name__ if _is_distribution(part) else part for part in parts)]
         if kind == "deterministic":
-            used, value = [msg["value"]], msg["value"]
+            used, value = [msg["value"], [] if call.obs is msg["value"] else used], msg["value"]
         else:
             with _forgetting([part for part in parts if _is_distribution(part)]):
                 value = self._draw(msg, used)
@@ -196,18 +224,36 @@ class _Recorder(Messenger):
             raise Unreadable(f"The site {name!r} is a {type(value).__name__}. Make it a tensor, with a site for each.")
         reads = tuple(dict.fromkeys(map(tape.step_of, tensors_in(used))))
         support = tape.levels_of(given) if given and kind == "deterministic" else _support(distribution, tape)
-        if self.evenly and support and not given:
+        if given and kind == "sample" and _is_constant(given) and self.is_column(name, value):
+            given = None
+        elif self.evenly and support and not given:
             value = torch.tensor(support)[torch.randint(len(support), value.shape)].to(value)
         step = tape.add(TapedTensor("site", value.detach().clone(), hash(name), place=caller()[0]))
         tape.levels[step] = support
         plates = tuple((frame.name, frame.size) for frame in msg["cond_indep_stack"] if frame.vectorized)
         in_loop = len(plates) < len(msg["cond_indep_stack"])
         stretched = step.tensor.shape != getattr(written, "shape", lambda: None)()
-        self.sites.append(
-            Site(
-                name, kind, step, reads, tape.formula(used), given, plates, in_loop, is_attribute and stretched, support
-            )
+        locations = _locations(distribution, written)
+        rest = [part for part in (msg["mask"], *parts) if all(part is not each for each in locations)]
+        site = Site(
+            name=name,
+            kind=kind,
+            step=step,
+            reads=reads,
+            formula=tape.formula(used),
+            given=given,
+            plates=plates,
+            in_loop=in_loop,
+            shared=call.is_attribute and stretched,
+            support=support,
+            constraint=_constraint(distribution),
+            dims=_plate_dims(msg, value) if kind == "sample" else {},
+            location=tuple(map(tape.step_of, locations)),
+            dispersion=tuple(map(tape.step_of, tensors_in(rest))) if locations else (),
         )
+        self.sites.append(site)
+        # By the statement, since a handler may rename its site or, as ChiRho's condition does, make it again.
+        self.reached |= {each: step for each in self.calls.open if each is call or each.name == call.name}
         msg["value"], msg["done"] = step.tensor, True
 
     def _draw(self, msg: Any, used: list[Any]) -> Any:
@@ -259,16 +305,28 @@ def _is_deterministic(distribution: Any, value: Any, tape: Tape) -> bool:
     return (point.origin or point) is (given.origin or given)
 
 
-def _as_written() -> tuple[Any, bool]:
-    """The distribution as the model passed it, before any plate stretched it, and whether it is a `PyroSample`."""
-    frame = inspect.currentframe()
-    while frame is not None and frame.f_code is not pyro.sample.__code__:
-        if isinstance(handler := frame.f_locals.get("self"), DoMessenger):
-            raise wrapped(handler)
-        frame = frame.f_back
-    if frame is None or frame.f_back is None:
-        return None, False
-    return frame.f_locals["fn"], frame.f_back.f_code is PyroModule.__getattr__.__code__
+def _is_constant(step: TapedTensor) -> bool:
+    return all(each.operation not in ("site", "input", "random") for each in ancestry(step))
+
+
+def _constraint(distribution: Any) -> Any:
+    with contextlib.suppress(NotImplementedError, AttributeError):
+        return distribution.support
+    return None
+
+
+def _plate_dims(msg: Any, value: torch.Tensor) -> dict[str, int]:
+    batch_rank = value.dim() - len(getattr(msg["fn"], "event_shape", ()))
+    dims = {frame: batch_rank + frame.dim for frame in msg["cond_indep_stack"] if frame.vectorized}
+    return {frame.name: dim for frame, dim in dims.items() if dim >= 0 and value.shape[dim] == frame.size}
+
+
+def _locations(*distributions: Any) -> list[torch.Tensor]:
+    """The distributions' `loc`, if all are of a location family."""
+    bases = [unwrapped(each) for each in distributions]
+    if all(isinstance(base, LOCATION_FAMILIES) and _is_built_in(base) for base in bases):
+        return [base.loc for base in bases]
+    return []
 
 
 def _is_built_in(distribution: Any) -> bool:
@@ -317,10 +375,10 @@ def _support(distribution: Any, tape: Tape) -> tuple:
     if not getattr(distribution, "has_enumerate_support", False) or distribution.event_shape:
         return ()
     count = getattr(distribution, "total_count", None)
-    if isinstance(count, torch.Tensor):
-        is_fixed = all(step.operation not in ("site", "input", "random") for step in ancestry(tape.step_of(count)))
-        if not is_fixed or count.unique().numel() != 1 or count.max() >= MOST_LEVELS:
-            return ()
+    if isinstance(count, torch.Tensor) and not (
+        _is_constant(tape.step_of(count)) and count.unique().numel() == 1 and count.max() < MOST_LEVELS
+    ):
+        return ()
     try:
         return tuple(int(level) for level in distribution.enumerate_support(expand=False).flatten().tolist())
     except NotImplementedError:

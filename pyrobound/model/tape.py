@@ -8,6 +8,7 @@ import itertools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from types import FrameType
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from pyrobound.model import operations
 
 # Every row of a loop costs as much as a whole vectorised model. A prime, fewer than the rows that inputs are given.
 LOOPED_ROWS = 19
+LIBRARIES = frozenset(["torch", "pyro", "chirho", "numpy", "contextlib", "functools", "random"])
 
 
 @dataclass(frozen=True)
@@ -89,14 +91,18 @@ def tensors_in(value: Any) -> Iterator[torch.Tensor]:
         yield from tensors_in((value.start, value.stop, value.step))
 
 
+def is_library(frame: FrameType) -> bool:
+    """Whether the frame runs code that is not the user's."""
+    module = frame.f_globals.get("__name__", "")
+    return module.partition(".")[0] in LIBRARIES or module.startswith("pyrobound.model.")
+
+
 def caller() -> tuple[str, bool]:
     """The line of the user's code that is running, and whether it is a distribution or a plate that called torch."""
     frame, in_distribution = inspect.currentframe(), False
     while frame is not None:
         module = frame.f_globals.get("__name__", "")
-        if module.partition(".")[0] not in ("torch", "pyro", "numpy", "contextlib") and (
-            not module.startswith("pyrobound.model.")
-        ):
+        if not is_library(frame):
             return f"{os.path.basename(frame.f_code.co_filename)}, line {frame.f_lineno}", in_distribution
         in_distribution |= module.startswith(("torch.distributions", "pyro.distributions", "pyro.poutine"))
         frame = frame.f_back

@@ -6,16 +6,14 @@ import itertools
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-import torch
-
 from pyrobound.graphs.mixed import Edge
-from pyrobound.model import refusals
+from pyrobound.model import operations, refusals
+from pyrobound.model.elements import into_component
 from pyrobound.model.errors import Unreadable
 from pyrobound.model.flow import Flow, Flows, merged
 from pyrobound.model.names import listed
 from pyrobound.model.running import Site
-
-JOINS = ("stack", "cat", "concat", "hstack", "column_stack")
+from pyrobound.model.tape import TapedTensor
 
 
 @dataclass(frozen=True)
@@ -29,6 +27,7 @@ class Wiring:
     parameters: frozenset[str]
     columns: Mapping[str, tuple[str, ...]]  # of each site or input that is not itself a node
     supports: Mapping[str, tuple]
+    sites: Mapping[Site, tuple[str, ...]]  # the nodes of each site that is a variable
 
 
 def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str]) -> Wiring:
@@ -49,15 +48,19 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
         own = observed[site] or (rows.variable(site.name),)
         given = [site.given] if site.given else []
         flow = merged([flows.into(*site.reads, *given, reader=site), decided_by.get(site.name, Flow())])
-        if site.kind != "deterministic" or own[0] in columns:
-            refusals.check_site(site, replace(flow, columns=flow.columns.difference(own)), flows)
         if site.kind == "sample" and site.given and not observed[site]:
             raise _fixed(site, flows)
-        causes = {*flow.columns, *(node for cause in flow.sites for node in names.get(cause, [cause]))}
-        edges.update(itertools.product(causes.difference(own), own))
+        if site.kind != "deterministic" or own[0] in columns:
+            refusals.check_site(site, replace(flow, columns=flow.columns.difference(own)), flows)
+        decided = decided_by.get(site.name, Flow())
         # In a joint distribution, as of a treatment and an outcome, one column may set the mean of another.
         within = flows.into(*site.reads, reader=site).columns.intersection(own)
-        edges.update((cause, node) for cause in within for node in own if node != cause)
+        apart = _components(site, own, flows)
+        for node in own:
+            reaching = merged([apart[node], decided]) if apart else flow
+            causes = {*reaching.columns, *(each for cause in reaching.sites for each in names.get(cause, [cause]))}
+            causes = causes if apart else causes.difference(own) | within
+            edges.update((cause, node) for cause in causes - {node})
         gap_edges.update(itertools.product(flow.gaps.difference(own), own))
         if site.support and (not observed[site] or site.given is None or site.given.cells is not None):
             for node in own:
@@ -72,7 +75,25 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
         frozenset(site.name for site in run.sites if site.step not in flows.variables),
         {name: group for name, group in pairs if name not in nodes},
         supports,
+        {site: observed[site] or (rows.variable(site.name),) for site in variables},
     )
+
+
+def _components(site: Site, own: tuple[str, ...], flows: Flows) -> dict[str, Flow]:
+    """What reaches each column of a site that observes several, if each has a location of its own."""
+    if len(own) < 2 or not site.location or site.given is None or site.given.tensor.shape[-1:] != (len(own),):
+        return {}
+    seen = [into_component(flows, site.given, place) for place in range(len(own))]
+    if any(len(each.columns) != 1 or each.sites for each in seen):
+        return {}
+
+    def located(step: TapedTensor, place: int) -> Flow:
+        return into_component(flows, step, place) if step.tensor.shape[-1:] == (len(own),) else flows.into(step)
+
+    return {
+        min(each.columns): merged([flows.into(*site.dispersion), *(located(step, place) for step in site.location)])
+        for place, each in enumerate(seen)
+    }
 
 
 def _observed(site: Site, flows: Flows) -> tuple[str, ...]:
@@ -87,9 +108,10 @@ def _observed(site: Site, flows: Flows) -> tuple[str, ...]:
     if flow.sites or not flow.columns:
         return ()
     whole = given.origin or given
-    if whole.operation in JOINS and all(part.cells is not None for part in whole.parents):
+    parts = whole.parents if whole.operation in operations.JOINS else ()
+    if parts and all(part.cells is not None or _is_one_to_one(part, flows) for part in parts):
         return tuple(sorted(flow.columns))
-    if len(flow.columns) > 1 or _loses_detail(given.tensor, next(iter(flow.columns)), flows):
+    if not _is_one_to_one(given, flows):
         raise Unreadable(
             f"The site {site.name!r} observes a value computed from {listed(flow.columns)}, and says nothing of the "
             "rest of what they hold. Add that value to the data as a column, and name that column in inputs=."
@@ -108,11 +130,15 @@ def _masked_parts(observed: Mapping[Site, tuple[str, ...]]) -> dict[Site, tuple[
     }
 
 
-def _loses_detail(value: torch.Tensor, column: str, flows: Flows) -> bool:
-    """Whether a function of one column, unlike a logarithm or a rescaling, merges some of its values."""
+def _is_one_to_one(step: TapedTensor, flows: Flows) -> bool:
+    """Whether the step is a function of one column that, like a logarithm or a rescaling, merges none of its values."""
+    value, columns = step.tensor, flows.into(step).columns
+    if len(columns) != 1:
+        return False
+    (column,) = columns
     source = next(each for each in flows.run.inputs.values() if column in each.columns)
     original = source.tensor.reshape(len(source.tensor), -1)[:, source.columns.index(column)]
-    return value.numel() == len(original) and len(value.unique()) < len(original.unique())
+    return value.numel() != len(original) or len(value.unique()) >= len(original.unique())
 
 
 def _fixed(site: Site, flows: Flows) -> Unreadable:
@@ -121,7 +147,8 @@ def _fixed(site: Site, flows: Flows) -> Unreadable:
     what = f"a value computed from {listed(flow.sites)}" if flow.sites else "a value that comes from no column"
     return Unreadable(
         f"The site {name!r} is conditioned on {what}. Pass its obs= as an argument of the model and name the column "
-        "in inputs=, or leave obs= out and give the site its column's name. A condition belongs in the query's given=."
+        "in inputs=, or give the site its column's name and condition it on that whole column or on nothing. Any other "
+        "condition belongs in the query's given=."
     )
 
 

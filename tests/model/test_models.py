@@ -388,7 +388,7 @@ def test_a_joint_distribution_keeps_the_edge_between_its_columns(join):
         law = dist.MultivariateNormal(torch.stack([a, 2 * b], -1), torch.eye(2))
         pyro.sample("both", law, obs=join([b, y], -1).double())
 
-    check(model, "a -> {b y}; b -> y; b <-> y", inputs={name: name for name in "aby"})
+    check(model, "a -> b -> y; b <-> y", inputs={name: name for name in "aby"})
 
 
 def test_a_minibatch_that_the_model_chooses_is_not_a_cause():

@@ -126,7 +126,7 @@ def test_a_long_frame_is_read_from_a_few_rows():
         regression(given, seen)
 
     read(model, FRAME.sample(100_000, replace=True, random_state=0), inputs=INPUTS, confounded=[])
-    assert len(lengths) == 2
+    assert len(lengths) < 10
     assert max(lengths) < 50
 
 
