@@ -15,6 +15,7 @@ from torch import Tensor
 from pyrobound.model.reruns import Reruns, Setting, differs
 from pyrobound.model.rows import RowLayout
 from pyrobound.model.running import Site
+from pyrobound.model.tape import TapedTensor
 
 
 def cleared(rows: RowLayout, reruns: Reruns, columns: Collection[str], frame_length: int) -> RowLayout:
@@ -49,9 +50,14 @@ def cleared(rows: RowLayout, reruns: Reruns, columns: Collection[str], frame_len
         after = scores(shared | {name: value})
         if after and any(differs(*pair).any() for pair in zip(before, after, strict=True)):
             before, shared[name] = after, value
-    # A module's weights cannot be changed, and those that start at zero would hide a per-row constant.
-    is_blind = any(isinstance(each, torch.nn.Parameter) and not each.any() for each in constants)
-    return replace(rows, shared=frozenset(shared), shared_constants=not is_blind)
+    return replace(rows, shared=frozenset(shared), shared_constants=not any(map(_is_switched_off, run.steps)))
+
+
+def _is_switched_off(step: TapedTensor) -> bool:
+    """Whether a module's weights, which no rerun changes, are still zero and may hide a per-row constant here."""
+    has_bias = step.operation in ("linear", "layer_norm") and len(step.parents) == 3
+    weights = () if step.operation in ("add", "alias") else step.parents[: -1 if has_bias else None]
+    return any(isinstance(each.tensor, torch.nn.Parameter) and not each.tensor.any() for each in weights)
 
 
 def _identical_rows(rows: RowLayout, reruns: Reruns, units: Collection[Site], greatest: bool) -> Setting:

@@ -19,11 +19,12 @@ class TooFewRows(Exception):
         self.batch = batch
 
 
-def overridden(name: str, place: str, how: str) -> Unreadable:
-    """The error for a site that a handler keeps from the reader, or from the model."""
+def overridden(name: str | None, place: str, how: str) -> Unreadable:
+    """The error for a site, or a value with no name, that a handler keeps from the reader or from the model."""
     return Unreadable(
-        f"A handler {how} the site {name!r} ({place}), so its edges cannot be read. Pass the model that made the data, "
-        f"without that handler. Put an intervention in the query, as pb.E(pb.Var('outcome').do({{{name!r}: value}}))."
+        f"A handler {how} {f'the site {name!r}' if name else 'a value'} ({place}), so its edges cannot be read. Pass "
+        "the model that made the data, without that handler. Put an intervention in the query, as "
+        f"pb.E(pb.Var('outcome').do({{{name or 'treatment'!r}: value}}))."
     )
 
 

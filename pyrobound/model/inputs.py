@@ -20,7 +20,7 @@ def flattened(inputs: Mapping[str, Any]) -> dict[str, Any]:
     >>> flattened({"batch": {"y": "y", "x": ["t", lambda t, w: t * w]}})
     {'batch.y': 'y', 'batch.x.t': 't', 'batch.x.w': 'w'}
     """
-    found = {}
+    found: dict[str, Any] = {}
     for name, source in _leaves(inputs):
         if _is_derived(source):
             found |= {f"{name}.{column}": column for entry in _entries(source) for column in _reads(entry)}

@@ -41,7 +41,7 @@ class Site:
     `step` holds its value and `reads` all that its distribution was computed from. `given` is its `obs=`. `plates`
     holds the vectorised plates, and `in_loop` tells of a sequential one. A `shared` site is a module's attribute that a
     plate stretched over the rows. `dims` gives each plate's dimension of the value, where it has one. A location
-    family's reads are also given in two parts, `location` and `dispersion`.
+    family's reads are also given in two parts, `location` and `dispersion`. `scale` is that of `poutine.scale`.
     """
 
     name: str
@@ -58,6 +58,7 @@ class Site:
     dims: Mapping[str, int] = field(default_factory=dict)
     location: tuple[TapedTensor, ...] = ()
     dispersion: tuple[TapedTensor, ...] = ()
+    scale: tuple[TapedTensor, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -122,7 +123,7 @@ def _refuse_overrides(returned: Sequence[tuple[SampleCall, Any]], reached: Mappi
         if call not in reached:
             raise overridden(call.name, call.place, "such as poutine.block hides")
         if value is not reached[call].tensor:
-            raise overridden(call.name, call.place, "such as poutine.do or ChiRho's do overrides")
+            raise overridden(call.name, call.place, "such as poutine.do overrides")
 
 
 @contextlib.contextmanager
@@ -182,6 +183,11 @@ class _Recorder(Messenger):
                 self._batch(msg)
             else:
                 self._site(msg)
+
+    def _pyro_intervene(self, msg: Any) -> None:
+        """ChiRho's `intervene`, which a model can also call on a value that is no site."""
+        if any(action is not None for action in (*msg["args"][1:], msg["kwargs"].get("act"))):
+            raise overridden(msg["name"], caller()[0], "such as ChiRho's do or intervene overrides")
 
     def _batch(self, msg: Any) -> None:
         self.tape.note_sizes([msg["fn"].size, msg["fn"].subsample_size])
@@ -250,6 +256,7 @@ class _Recorder(Messenger):
             dims=_plate_dims(msg, value) if kind == "sample" else {},
             location=tuple(map(tape.step_of, locations)),
             dispersion=tuple(map(tape.step_of, tensors_in(rest))) if locations else (),
+            scale=tuple(map(tape.step_of, tensors_in(msg["scale"]))),
         )
         self.sites.append(site)
         # By the statement, since a handler may rename its site or, as ChiRho's condition does, make it again.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -41,18 +42,21 @@ def wire(flows: Flows, decided_by: Mapping[str, Flow], columns: Collection[str])
         variable = rows.variable(site.name)
         names[variable] = tuple(dict.fromkeys([*names.get(variable, ()), *(observed[site] or [variable])]))
     _check_names(flows, observed, columns)
+    observers = Counter(observed[site] for site in variables if site.given and site.kind == "sample")
     edges: set[Edge] = set()
     gap_edges: set[Edge] = set()
     supports: dict[str, tuple] = {}
     for site in variables:
         own = observed[site] or (rows.variable(site.name),)
         given = [site.given] if site.given else []
-        flow = merged([flows.into(*site.reads, *given, reader=site), decided_by.get(site.name, Flow())])
+        # Where several sites observe one column, their scales say which of them describes each row, as masks do.
+        scale = site.scale if observed[site] and observers[own] > 1 else ()
+        decided = merged([decided_by.get(site.name, Flow()), flows.into(*scale)])
+        flow = merged([flows.into(*site.reads, *given, reader=site), decided])
         if site.kind == "sample" and site.given and not observed[site]:
             raise _fixed(site, flows)
         if site.kind != "deterministic" or own[0] in columns:
             refusals.check_site(site, replace(flow, columns=flow.columns.difference(own)), flows)
-        decided = decided_by.get(site.name, Flow())
         # In a joint distribution, as of a treatment and an outcome, one column may set the mean of another.
         within = flows.into(*site.reads, reader=site).columns.intersection(own)
         apart = _components(site, own, flows)

@@ -182,6 +182,7 @@ def test_a_layer_as_wide_as_the_rows_holds_parameters(rows, inputs):
     with torch.random.fork_rng():
         torch.manual_seed(0)
         layer = nn.Linear(rows, rows)
+        nn.init.zeros_(layer.bias)
 
     def model(t=None, y=None):
         first, last = (pyro.sample(name, STANDARD.expand([rows]).to_event(1)) for name in ("first", "last"))
@@ -192,6 +193,17 @@ def test_a_layer_as_wide_as_the_rows_holds_parameters(rows, inputs):
 
     graph = read(model, frame(200), inputs=inputs).graph
     assert (graph.hidden, graph.parameters) == (("u",), ("first", "last"))
+
+
+def test_weights_that_start_at_zero_do_not_hide_a_per_row_constant():
+    loading, age = nn.Parameter(torch.zeros(1)), torch.linspace(20, 70, 60)
+
+    def model():
+        with pyro.plate("rows", 60):
+            pyro.sample("y", dist.Normal(pyro.sample("t", dist.Bernoulli(0.5)) + loading * age, 1.0))
+
+    with pytest.raises(ValueError, match="'y' uses a tensor"):
+        read(model, frame(60), confounded=[])
 
 
 @pytest.mark.parametrize("loading", [1.0, 0.0])

@@ -10,6 +10,7 @@ import pytest
 import torch
 from chirho.counterfactual.handlers import MultiWorldCounterfactual
 from chirho.interventional.handlers import do
+from chirho.interventional.ops import intervene
 from chirho.observational.handlers import condition
 from pyro import poutine
 from pyro.contrib.autoname import scope
@@ -121,6 +122,23 @@ def test_a_model_may_condition_on_its_inputs(handler):
             simulator(len(z))
 
     assert read(model, FRAME, inputs=INPUTS).graph == INSTRUMENT
+
+
+def test_an_intervention_on_a_value_is_refused():
+    def model():
+        pyro.sample("y", dist.Bernoulli(intervene(pyro.sample("t", dist.Bernoulli(0.5)), ONE)))
+
+    with pytest.raises(ValueError, match=r"overrides a value.*query"):
+        read(model, FRAME, confounded=[])
+
+
+def test_scales_that_choose_a_site_for_each_row_make_a_parent():
+    def model(t, y):
+        for arm in (0, 1):
+            with pyro.plate(f"rows_{arm}", len(y)), poutine.scale(scale=(t == arm) + 1e-9):
+                pyro.sample(f"arm_{arm}", dist.Bernoulli(0.3 + 0.4 * arm), obs=y)
+
+    assert read(model, FRAME, inputs={"t": "t", "y": "y"}, confounded=[]).graph == parse("t -> y")
 
 
 def test_a_handler_may_rename_sites():
