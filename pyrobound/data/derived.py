@@ -13,6 +13,8 @@ from pyrobound.data.table import Data
 SCREENED_ROWS, CONFIRMED_ROWS = 300, 20_000
 # On fewer rows, a few binary columns can fit a formula by chance.
 FEWEST_ROWS = 20
+# So can a column that differs from its median in fewer rows than this.
+FEWEST_UNUSUAL = 3
 # The share of a column's standard deviation that rounding may leave unexplained by its formula.
 ROUNDING = 5e-3
 # A curve has at most this many turning points, and a shuffle must give it this many times as many.
@@ -62,7 +64,7 @@ def _determined(table: Floats, x: Floats, w: Floats) -> np.ndarray:
     ratios = [top / bottom for top, bottom in ((x, w), (w, x)) if bottom.all()]
     found = _fits(table, [w, x, x * x, x * w, *ratios])
     if found.any():
-        found &= ~_fits(table, [w, w * w])
+        found &= ~_fits(table, [w, w * w]) & ((table != np.median(table, axis=0)).sum(0) >= FEWEST_UNUSUAL)
     shuffled = np.random.default_rng(0).permutation(x)
     for group, along, null in ((x, w, (shuffled, w)), (w, x, (w, shuffled))):
         if (levels := len(np.unique(group))) <= MOST_LEVELS:
