@@ -64,14 +64,14 @@ def _determined(table: Floats, x: Floats, w: Floats) -> np.ndarray:
     ratios = [top / bottom for top, bottom in ((x, w), (w, x)) if bottom.all()]
     found = _fits(table, [w, x, x * x, x * w, *ratios])
     if found.any():
-        found &= ~_fits(table, [w, w * w]) & ((table != np.median(table, axis=0)).sum(0) >= FEWEST_UNUSUAL)
+        found &= ~_fits(table, [w, w * w])
     shuffled = np.random.default_rng(0).permutation(x)
     for group, along, null in ((x, w, (shuffled, w)), (w, x, (w, shuffled))):
         if (levels := len(np.unique(group))) <= MOST_LEVELS:
-            turns = _turns(table, group, along)
-            if (few := turns <= MOST_TURNS * levels).any():
-                found |= few & (_turns(table, *null) >= FEWEST_ROWS + SHUFFLED_TURNS * turns)
-    return found
+            turns, ties = _turns(table, group, along)
+            if (few := (turns <= MOST_TURNS * levels) & (ties == 0)).any():
+                found |= few & (np.add(*_turns(table, *null)) >= FEWEST_ROWS + SHUFFLED_TURNS * turns)
+    return found & ((table != np.median(table, axis=0)).sum(0) >= FEWEST_UNUSUAL) if found.any() else found
 
 
 def _fits(table: Floats, terms: list[Floats]) -> np.ndarray:
@@ -82,17 +82,14 @@ def _fits(table: Floats, terms: list[Floats]) -> np.ndarray:
     return (np.ptp(table, axis=0) > 0) & (residual.std(0) < ROUNDING * centred.std(0))
 
 
-def _turns(table: Floats, group: Floats, along: Floats) -> Ints:
-    """How often each column changes direction within the groups, with the rows in the order of `along`.
-
-    A step between tied rows, which no function takes, counts as more turns than a curve has.
-    """
+def _turns(table: Floats, group: Floats, along: Floats) -> tuple[Ints, Ints]:
+    """How often each column turns in the order of `along` within the groups, and how often it differs at a tie."""
     order = np.lexsort((along, group))
     within = np.diff(group[order]) == 0
     steps, tied = np.sign(np.diff(table[order], axis=0))[within], (np.diff(along[order]) == 0)[within]
     latest = np.maximum.accumulate(np.where(steps != 0, np.arange(len(steps))[:, None], 0), axis=0)
     direction = np.take_along_axis(steps, latest, axis=0)
-    return (direction[1:] * direction[:-1] < 0).sum(0) + (MOST_TURNS * MOST_LEVELS + 1) * (steps[tied] != 0).sum(0)
+    return (direction[1:] * direction[:-1] < 0).sum(0), (steps[tied] != 0).sum(0)
 
 
 def _switched_off(table: Floats, x: Floats) -> np.ndarray:

@@ -91,6 +91,7 @@ FREE = {
     "a product of covariates": {"extra": W * V},
     "a strong confounder": {"extra": T + DOSE + 0.05 * RNG.normal(size=ROWS)},
     "a rare dummy": {"extra": np.arange(ROWS) == 7},
+    "a dummy for one treated row": {"extra": np.arange(ROWS) == T.argmax()},
     "a constant": {"extra": 1.0},
     "what decides the treatment": {"extra": DOSE - 0.5, "t": DOSE > 0.5, "dose": DOSE[::-1]},
     "who was eligible": {"extra": np.maximum(T, RNG.integers(2, size=ROWS))},
@@ -114,10 +115,21 @@ def test_a_product_with_a_mediator_is_refused():
         pb.bound(model, frame, pb.ace("t", "y"), inputs={k: k for k in ("t", "w", "v", "product", "y")}, confounded=[])
 
 
+def test_a_kept_mechanism_reads_dicts_and_derived_columns():
+    def model(batch):
+        with pyro.plate("rows", len(batch["y"])):
+            pyro.sample("y", dist.Normal(batch["x"].sum(-1), 0.3), obs=batch["y"])
+
+    inputs = {"batch": {"x": ["t", "w", lambda t, w: t * w], "y": "y"}}
+    result = pb.bound(model, FRAME, pb.ace("t", "y"), inputs=inputs, confounded=[], assume=pb.Keep("y"))
+    assert (result.lower, result.upper) == pytest.approx([1 + W.mean()] * 2, abs=0.1)
+
+
 def test_a_declared_product_moves_with_the_treatment():
     options = {"inputs": {"features": ["t", "w", lambda t, w: t * w], "y": "y"}, "confounded": []}
-    result = pb.bound(regression, FRAME, pb.ace("t", "y"), **options)
-    assert (result.lower, result.upper) == pytest.approx([1 + W.mean()] * 2, abs=0.1)
+    for assume in ([], pb.Additive("y")):
+        result = pb.bound(regression, FRAME, pb.ace("t", "y"), assume=assume, **options)
+        assert (result.lower, result.upper) == pytest.approx([1 + W.mean()] * 2, abs=0.1)
     fit = {"slopes": torch.ones(20, 3) + torch.linspace(-0.01, 0.01, 20)[:, None]}
     assert np.mean(pb.audit(regression, FRAME, pb.ace("t", "y"), fit, **options).draws) == pytest.approx(3, abs=0.1)
     with pytest.raises(ValueError, match=r"Linear\('y'\).*Additive"):
