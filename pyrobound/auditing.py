@@ -79,9 +79,8 @@ def audit(
         reading, rows = replace(source, confounded=[]).restricted(claims)[0].reading, _units(study)
         simulator = Simulator(reading, study.frame, rows, source.inputs or {})
         worlds = Counterfactuals(simulator, problem.encoded, rows)
-        samples = posterior_draws(
-            fit, model, simulator.arguments(simulator.own), *worlds.sites(len(study.frame)), draws
-        )
+        given = simulator.program.arguments(simulator.arguments(simulator.own))
+        samples = posterior_draws(fit, model, given, *worlds.sites(len(study.frame)), draws)
         worlds.use(samples[0].keys())
         found = np.array([worlds.value(sample, source.seed, 0) for sample in samples])
         again = enumerate(np.linspace(0, len(samples) - 1, FRESH_UNITS).round().astype(int), start=1)

@@ -190,3 +190,21 @@ def test_a_subsampled_guide_gives_each_row_its_own_hidden_cause():
     data = DATA.assign(x=np.linspace(0, 3, 60))
     found = audit(guide, model, data=data, inputs={name: name for name in "xty"}, draws=4)
     np.testing.assert_allclose(found, np.mean(data.x**2), rtol=1e-4)
+
+
+def test_a_derived_column_in_a_dict_follows_the_treatment_and_reaches_the_guide():
+    def model(batch):
+        slopes = pyro.sample("slopes", dist.Normal(0.0, 5.0).expand([3]).to_event(1))
+        with pyro.plate("rows", len(batch["y"])):
+            pyro.sample("y", dist.Normal(batch["X"] @ slopes, 1.0), obs=batch["y"])
+
+    def guide(batch):
+        assert batch["X"].shape[1] == 3
+        pyro.sample("slopes", dist.Delta(torch.tensor([1.0, 0.5, 2.0]), event_dim=1))
+
+    rng = np.random.default_rng(0)
+    t, w = 1.0 * rng.integers(2, size=300), rng.normal(1.5, size=300)
+    data = pd.DataFrame({"t": t, "w": w, "y": t + w / 2 + 2 * t * w + rng.normal(size=300)})
+    inputs = {"batch": {"X": ["t", "w", lambda t, w: t * w], "y": "y"}}
+    found = pb.audit(model, data, pb.ace("t", "y"), guide, inputs=inputs, confounded=[("t", "y")], draws=8)
+    assert found.draws == pytest.approx(1 + 2 * w.mean(), abs=1e-3)
