@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Generator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -214,22 +215,30 @@ class GComputation:
                 return np.nan_to_num(self._payoffs(term, trusted, branches), posinf=0, neginf=0)
 
             of_distributions = replace(run, weight=run.weight.repeat(2, axis=1)).thinned().errors(payoffs)
+            leverage = self._reach(term, of_distributions[0].leverage)
+            of_distributions = [replace(each, leverage=leverage) for each in of_distributions]
             for side, paid in enumerate(payoffs(branches).T):
                 by_row = np.bincount(branches.start, branches.weight * paid)[cell]
                 found[side] += of_distributions[side] + InfluenceFunction.of_mean(self.problem.data, by_row)
                 faint = too_faint_to_learn(self.problem.data, confounders, of_distributions[side].spread)
-                found[side] += InfluenceFunction(variance=faint**2, gross_error=float(np.ptp(by_row)))
+                found[side] += InfluenceFunction(variance=faint**2)
         return found
+
+    def _reach(self, term: WeightedPart, leverage: float) -> float:
+        """A row is among the starts and in each equation, and in each place can be worth all that the term can pay."""
+        data, held = self.problem.data, (at for at in term.worlds.copies if isinstance(at.level, float))
+        # A curve is learnt at a continuous dose from the nearest rows, which may be as few as the root of them all.
+        if not all(data.columns[each.variable].discrete for each in held):
+            leverage = max(leverage, math.sqrt(data.rows))
+        return (1 + leverage) * float(np.ptp(self.problem.span(term.weight * term.whole)))
 
     def _scores(self, sampling: Around, value: float | None) -> Floats:
         """See `Solution.scores`. A row's outcome is not told apart from its other values: each may be the worst."""
-        problem, data, found = self.problem, self.problem.data, []
-        widths = [(np.ptp(problem.range(at)), data.columns[at].high - data.columns[at].low) for at in problem.outcomes]
-        stretch = max(1.0, *(declared / (seen or 1) for declared, seen in widths)) if np.isnan(value or 0) else 1.0
+        data, found = self.problem.data, []
         mass = np.bincount(data.origin, data.weight, data.units.length)[data.origin]
         for sign, end, error in zip(SIGNS.values(), sampling.ends, sampling.errors, strict=True):
             own = error.scores.get(data.units, np.zeros(data.units.length))[data.origin] / mass
-            found.append(end + (own if value is None else np.full(len(data), sign * stretch * error.gross_error)))
+            found.append(end + (own if value is None else np.full(len(data), sign * error.leverage)))
         return np.array(found)
 
     def _confounders(self, kernels: Kernels) -> int:

@@ -170,6 +170,7 @@ class ForwardStep:
 
         `reach` is the size of a residual that the rows may by chance not show.
         """
+        assert self.after.parent is not None
         data, count, figures, found = distribution.data, len(self.before.start), residuals.shape[1], []
         if isinstance(distribution, TableDistribution):
             cells = distribution.locate(data.values, len(data)), distribution.locate(self.given, count)
@@ -193,7 +194,7 @@ class ForwardStep:
             fit = own @ (inverse @ ((own.T * data.weight) @ residuals))
             noise = np.where(leverage[:, None] < MOST_LEVERAGE, residuals - fit, residuals)
             noise /= np.sqrt(1 - np.minimum(leverage, MOST_LEVERAGE))[:, None]
-        for amounts in (self.weight * slopes).T:
+        for weight, amounts in zip(self.weight.T, (self.weight * slopes).T, strict=True):
             by_parent = sparse.csr_array((amounts, (self.after.parent, mark)), shape=(count, figures))
             moments = by_parent.T @ asked
             weights = inverse @ (moments.toarray() if sparse.issparse(moments) else moments).T
@@ -212,8 +213,9 @@ class ForwardStep:
                     * float(np.sqrt(data.weight @ size**2))
                     * (distribution.column.spread if figures == 1 else 0.5)
                 )
-            gross = np.abs(size).max() * (distribution.column.high - distribution.column.low if figures == 1 else 1)
-            found.append(replace(error, shift=shift, unseen=unseen, bias=bias, gross_error=float(gross)))
+            # The ratio of densities bounds what a row can do to a payoff with a range of one.
+            ratio = own @ (inverse @ (np.bincount(self.after.parent, np.abs(weight), count) @ asked))
+            found.append(replace(error, shift=shift, unseen=unseen, bias=bias, leverage=float(np.abs(ratio).max())))
         return found
 
     def _misfit(self, distribution: Learned) -> float:

@@ -29,7 +29,7 @@ class InfluenceFunction:
     design_variance: float = 0.0
     design_noise: float = 0.0
     bias: float = 0.0  # how large a bias of either sign the fits may have left
-    gross_error: float = 0.0  # the greatest influence that a residual within the observed range can have (Hampel, 1974)
+    leverage: float = 0.0  # the most that one row can move the estimate, over that row's share of the data
 
     @classmethod
     def of(cls, data: Data, amounts: Floats, rows: Ints | slice = slice(None)) -> InfluenceFunction:
@@ -70,7 +70,7 @@ class InfluenceFunction:
             self.design_variance + other.design_variance,
             self.design_noise + other.design_noise,
             self.bias + other.bias,
-            self.gross_error + other.gross_error,
+            self.leverage + other.leverage,
         )
 
     def __mul__(self, factor: float) -> InfluenceFunction:
@@ -84,7 +84,7 @@ class InfluenceFunction:
             factor**2 * self.design_variance,
             factor**4 * self.design_noise,
             abs(factor) * self.bias,
-            abs(factor) * self.gross_error,
+            abs(factor) * self.leverage,
         )
 
 

@@ -217,6 +217,8 @@ class Downstream(Payoff):
         by_graph = hedge(problem.graph, problem.treatment, [problem.outcome]) is None
         self.identified = not missing and (by_graph or not plan.confounded or (plan.affine and bool(plan.formula)))
         self.gaps, self.testable = bool(lacking or self.unknown.any()), not plan.formula
+        # An open outcome is put at one extreme for each dose, which only an equation that reads the dose can do.
+        self.faithful = not self.unknown.any() or problem.treatment in plan.downstream[-1].reads.values()
         self.linear, self.replayed_units = plan.affine and not plan.formula, MEASURED_UNITS
         sampled = self.thinned or not self.exact or bool(plan.formula and not plan.formula.exact)
         self.fitted = sampled or any(

@@ -161,7 +161,8 @@ class Ends:
         reduction, strata = programme.reduction, programme.strata
         fitted, point = strata.fitted or payoff.fitted, payoff.identified and not payoff.gaps
         allowed = reduction.complete and saturated(problem, reduction, payoff.context_names)
-        inner = self._inner(not reduction.outcomes or (allowed and self._exact and not fitted and not self.broken))
+        faithful = not reduction.outcomes or (allowed and self._exact and not fitted and not self.broken)
+        inner = self._inner(faithful and payoff.faithful)
         bounds = self._interval([each.bound for each in self.maxima.values()])
         bounds, reaching = Interval(*np.clip(bounds, *problem.span(problem.expression))), Mixtures(self._witness, inner)
         mixable = not payoff.gaps and inner.lower < inner.upper

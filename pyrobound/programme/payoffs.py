@@ -35,6 +35,7 @@ class Payoff(ABC):
     fitted = False  # it rests on a fitted model, or on sampling
     identified = False
     gaps = False  # the data leave some outcomes open that the graph would not
+    faithful = True  # the equations of a witness can give all that it pays
     testable = True  # a misfit would be the constraints' fault, and not that of a fit
     replayed_units = 2**14  # on which its witnesses are measured
     contradiction = ""

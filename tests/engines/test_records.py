@@ -83,3 +83,36 @@ def test_identified_queries_price_the_rows_that_were_lost_for_their_outcomes(fra
         found = pb.bound(graph, frame.assign(**{column: frame[column].mask(highest)}), query)
         assert whole.lower - most < found.lower < whole.lower + 0.005
         assert whole.upper - 0.005 < found.upper < whole.upper + most
+
+
+@pytest.fixture(scope="module")
+def front_door():
+    """Under x=1, y passes 10 with probability 0.82 * 0.15."""
+    rng = np.random.default_rng(0)
+    u, w, noise = rng.normal(size=(3, 3000))
+    x = 1.0 * (u + rng.normal(size=3000) > 0)
+    m = 1.0 * (rng.random(3000) < 0.8 * x + 0.02)
+    y = u + w + noise + 20 * m * (rng.random(3000) < 0.15)
+    return pd.DataFrame({"w": w, "x": x, "m": m, "y": y})
+
+
+@pytest.mark.parametrize("column", ["w", "y"])
+def test_an_event_that_only_damaged_rows_had_is_allowed_for(front_door, column):
+    data = front_door.assign(**{column: front_door[column].mask(front_door.y > 10)})
+    result = pb.bound("x -> m -> y; x <-> y; w -> y", data, pb.P(Y.do(x=1) > 10), assume=pb.Range("y", -30, 30))
+    assert result.lower - 0.02 < 0.123 < result.upper + 0.02  # two standard errors
+
+
+def test_missing_outcomes_behind_a_front_door_claim_only_what_the_witnesses_attain(front_door):
+    data = front_door.assign(y=front_door.y.mask(front_door.index < 10))
+    result = pb.bound("x -> m -> y; x <-> y", data, ACE, assume=pb.Range("y", -30, 30))
+    assert result.status == "certified"
+    assert result.verify()
+
+
+def test_damage_that_takes_the_rows_near_a_dose_hides_no_peak_there():
+    rng = np.random.default_rng(0)
+    w, x = rng.normal(size=ROWS), rng.uniform(0, 10, ROWS)
+    y = 3 * np.exp(-(((x - 5) / 0.15) ** 2)) + np.tanh(w) + rng.uniform(-0.5, 0.5, ROWS)
+    data = pd.DataFrame({"w": np.where(abs(x - 5) < 0.25, np.nan, w), "x": x, "y": y})
+    assert pb.bound("w -> {x y}; x -> y", data, pb.E(Y.do(x=5)), assume=pb.Range("y", -2, 5)).upper > 3
