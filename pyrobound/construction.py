@@ -267,7 +267,7 @@ def _check_derived(problem: Problem) -> None:
         others = problem.involved - graph.descendants(cause)
         if derived := functions_of(problem.data, cause, sorted(suspects), sorted(others)):
             raise ValueError(
-                f"In the data, {cause!r} determines {listed(derived)}, alone or with another column. The model "
+                f"In the data, {cause!r} determines {listed(derived)}, alone or with other columns. The model "
                 f"holds such a column fixed when {cause!r} changes. Compute it in the model, or put its formula in "
                 "place of its name in inputs=, as ['t', 'w', lambda t, w: t * w]. If it does stay fixed, write the "
                 "graph as text."

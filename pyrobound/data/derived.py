@@ -1,4 +1,4 @@
-"""Columns that are functions of another, alone or with a third: squares, dummies, products, ratios."""
+"""Columns that are functions of another, alone or with others: squares, dummies, products, ratios."""
 
 from __future__ import annotations
 
@@ -21,10 +21,12 @@ ROUNDING = 5e-3
 MOST_TURNS, SHUFFLED_TURNS = 4, 10
 # The most values of a column that is taken level by level.
 MOST_LEVELS = 20
+# A column that is missing in more of the rows than this is left out of a regression on all the others.
+MOST_GAPS = 0.1
 
 
 def functions_of(data: Data, cause: str, suspects: Sequence[str], others: Sequence[str]) -> list[str]:
-    """The `suspects` that `cause` determines, alone or with one of the `others` that does not do so by itself."""
+    """The `suspects` that `cause` determines, alone or with `others` that do not do so by themselves."""
     found = list(suspects)
     for most in (SCREENED_ROWS, CONFIRMED_ROWS):
         if not found or len(rows := _some_rows(data, cause, most)) < FEWEST_ROWS:
@@ -33,6 +35,9 @@ def functions_of(data: Data, cause: str, suspects: Sequence[str], others: Sequen
         is_derived = _determined(table, x, np.zeros(len(x))) | _switched_off(table, x)
         for name in others:
             is_derived |= _determined(table, x, data.values[name][rows]) & (np.array(found) != name)
+        if len(others) > 1:
+            rest, apart = np.column_stack([data.values[name][rows] for name in others]), np.c_[found] != np.r_[others]
+            is_derived |= _linear(table, x, rest, apart) | _triple_product(table, x, rest, apart)
         found = [name for name, derived in zip(found, is_derived, strict=True) if derived]
     return found
 
@@ -72,6 +77,43 @@ def _determined(table: Floats, x: Floats, w: Floats) -> np.ndarray:
             if (few := (turns <= MOST_TURNS * levels) & (ties == 0)).any():
                 found |= few & (np.add(*_turns(table, *null)) >= FEWEST_ROWS + SHUFFLED_TURNS * turns)
     return found & ((table != np.median(table, axis=0)).sum(0) >= FEWEST_UNUSUAL) if found.any() else found
+
+
+def _linear(table: Floats, x: Floats, others: Floats, apart: np.ndarray) -> np.ndarray:
+    """Whether each column is linear in x and the others that are `apart` from it, and not in those alone.
+
+    Dummies are passed over, since a treatment that is given by group makes any group's dummy such a column.
+    """
+    found, filled = np.zeros(table.shape[1], bool), np.isnan(others).mean(0) <= MOST_GAPS
+    known = ~np.isnan(others[:, filled]).any(1)
+    if len(np.unique(others[known][:, filled], axis=0)) < FEWEST_ROWS + filled.sum():
+        return found
+    # Those that x and the others give are among the few that all of them together tie up.
+    every = np.column_stack([x, others[:, filled]])[known]
+    every = (every - every.mean(0)) / np.where(every.std(0) > 0, every.std(0), 1)
+    spreads, directions = np.linalg.eigh(every.T @ every / len(every))
+    tied = np.zeros(others.shape[1], bool)
+    tied[filled] = np.abs(directions[1:, spreads < ROUNDING**2]).max(1, initial=0) > ROUNDING
+    for place in np.flatnonzero((~apart & tied).any(1)):
+        column, terms = table[known][:, [place]], list(others[known][:, tied & apart[place]].T)
+        if terms and len(np.unique(column)) > 2:
+            found[place] = _fits(column, [x[known], *terms])[0] and not _fits(column, terms)[0]
+    return found
+
+
+def _triple_product(table: Floats, x: Floats, others: Floats, apart: np.ndarray) -> np.ndarray:
+    """Whether each column is a multiple of x times two others that are `apart` from it, and not of those two alone."""
+    table, others = np.nan_to_num(table), np.nan_to_num(others)
+    found, sizes = np.zeros(table.shape[1], bool), (table**2).sum(0)[:, None]
+
+    def is_multiple(terms: Floats) -> np.ndarray:
+        return (table.T @ terms) ** 2 > (1 - ROUNDING**2) * sizes * (terms**2).sum(0)
+
+    for first in range(others.shape[1]):
+        pairs = others[:, [first]] * others[:, first:]
+        if (fits := is_multiple(x[:, None] * pairs) & apart[:, [first]] & apart[:, first:]).any():
+            found |= (fits & ~is_multiple(pairs)).any(1)
+    return found & ((table != 0).sum(0) >= FEWEST_UNUSUAL)
 
 
 def _fits(table: Floats, terms: list[Floats]) -> np.ndarray:

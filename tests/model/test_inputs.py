@@ -62,12 +62,16 @@ DERIVED = {
     "product with a curve": ("t", T * np.exp(W)),
     "product with a column that is not passed": ("t", T * RNG.normal(size=ROWS)),
     "product with gaps": ("t", np.where(RNG.random(ROWS) < 0.1, np.nan, T * W)),
+    "product of three": ("t", T * W * V),
+    "sum of three": ("t", T + 2 * W - V),
     "complement": ("t", 1 - T),
     "square": ("dose", DOSE**2),
     "logarithm": ("dose", np.log(DOSE)),
     "threshold": ("dose", DOSE > 0.5),
     "hinge": ("dose", np.maximum(DOSE - 0.3, 0)),
     "continuous product": ("dose", DOSE * W),
+    "continuous product of three": ("dose", DOSE * W * V),
+    "rounded difference of three": ("dose", (W - DOSE - V).round(3)),
     "ratio": ("dose", DOSE / W),
     "curve within a group": ("dose", np.sqrt(DOSE) * V),
 }
@@ -89,6 +93,7 @@ SCHOOL = np.arange(ROWS) // 30
 FREE = {
     "a function of a covariate": {"extra": W**2},
     "a product of covariates": {"extra": W * V},
+    "a sum of covariates": {"extra": W + V},
     "a strong confounder": {"extra": T + DOSE + 0.05 * RNG.normal(size=ROWS)},
     "a rare dummy": {"extra": np.arange(ROWS) == 7},
     "a dummy for one treated row": {"extra": np.arange(ROWS) == T.argmax()},
@@ -103,6 +108,12 @@ FREE = {
 @pytest.mark.parametrize("columns", FREE.values(), ids=FREE)
 def test_a_column_that_the_treatment_does_not_determine_is_a_covariate(columns, treatment):
     assert "extra" in pose(FRAME.assign(**columns), [treatment, "w", "v", "extra"], treatment).graph.parents("y")
+
+
+def test_the_dummies_of_groups_that_are_treated_whole_are_covariates():
+    dummies = pd.get_dummies(SCHOOL % 8, prefix="school", drop_first=True)
+    frame = FRAME.join(dummies).assign(t=SCHOOL % 2, size=RNG.random(8)[SCHOOL % 8])
+    assert "school_1" in pose(frame, ["t", "w", "size", *dummies]).graph.parents("y")
 
 
 def test_a_product_with_a_mediator_is_refused():
