@@ -19,6 +19,13 @@ class TooFewRows(Exception):
         self.batch = batch
 
 
+class ModelFailed(ValueError):
+    """The model raised the error that caused this one."""
+
+    def __init__(self, error: BaseException, circumstance: str) -> None:
+        super().__init__(f"The model raised {type(error).__name__}: {error}\n{circumstance}")
+
+
 def overridden(name: str | None, place: str, how: str) -> Unreadable:
     """The error for a site, or a value with no name, that a handler keeps from the reader or from the model."""
     return Unreadable(

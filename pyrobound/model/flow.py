@@ -59,8 +59,18 @@ def merged(flows: Iterable[Flow]) -> Flow:
     )
 
 
+def _used_by_element(run: Run) -> set[int]:
+    """The ids of the tensors that a distribution or a call takes element by element."""
+    calls = {*operations.ELEMENTWISE, *operations.RESHAPES, *operations.LOOKUPS, "repeat_interleave"} - {"alias"}
+    used = [step.parents for step in run.steps if step.operation in calls] + [site.reads for site in run.sites]
+    return {id(step.tensor) for steps in used for step in steps if isinstance(step.tensor, torch.nn.Parameter)}
+
+
 class Flows:
-    """The flow into every step of a run. `variables` holds the steps of the sites that are not parameters."""
+    """The flow into every step of a run. `variables` holds the steps of the sites that are not parameters.
+
+    Those in `indexed` are tables, from which a variable picks each row's element.
+    """
 
     def __init__(self, run: Run, rows: RowLayout, columns: Collection[str], frame_length: int) -> None:
         self.run, self.rows, self.columns = run, rows, columns
@@ -83,6 +93,8 @@ class Flows:
         self._selectors: dict[TapedTensor, frozenset[str]] = {}
         self._subsets: set[int] = set()
         self.variables: set[TapedTensor] = set()
+        self.indexed: set[TapedTensor] = set()
+        self._spread = _used_by_element(run)
         # A site can turn out to be per-row only when it is used, so the pass is repeated until none does.
         known = None
         while known != (len(self.variables), len(self._subsets)):
@@ -178,7 +190,7 @@ class Flows:
             and (self.rows.size != 1 or bool(site.plates))
         )
         if site.kind == "param":
-            is_variable = has_rows and not isinstance(site.step.tensor, torch.nn.Parameter)
+            is_variable = has_rows and not self._is_weight(site.step)
         elif site.kind == "deterministic":
             is_variable = site.name in self.columns and (self.rows.size is None or bool(site.plates) or has_rows)
         else:
@@ -197,7 +209,7 @@ class Flows:
         return flow
 
     def _without_variables(self, step: TapedTensor, flow: Flow) -> Flow:
-        if flow.stray or isinstance(step.tensor, torch.nn.Parameter):
+        if flow.stray or self._is_weight(step):
             return flow
         if self.rows.size and self._deals_out(step, flow):
             self._promote(flow)
@@ -212,6 +224,10 @@ class Flows:
             self._promote(flow)
             return flow
         return flow if flow.shared else replace(flow, stray=step)
+
+    def _is_weight(self, step: TapedTensor) -> bool:
+        """Whether it is a module's parameter that only layers use, so that its size says nothing of the rows."""
+        return isinstance(step.tensor, torch.nn.Parameter) and id(step.tensor) not in self._spread
 
     def _deals_out(self, step: TapedTensor, flow: Flow) -> bool:
         """Whether the step gives a plate's draws to rows by their position. A few rows may all get the same one."""
@@ -238,6 +254,7 @@ class Flows:
         table, *indices = step.parents[::-1] if step.operation == "embedding" else step.parents
         if self.into(*indices).per_row and not self._flows[table].lengths:
             self._promote(self._flows[table])
+            self.indexed |= self._flows[table].shared
 
     def _across_rows(self, step: TapedTensor, flow: Flow, size: int) -> Flow:
         """Follow the row dimension through a call."""

@@ -47,7 +47,7 @@ MOVES = (
 FILTERS = _names("nonzero argwhere masked_select")
 ELEMENTWISE = CASTS | _names(
     "add sub mul div neg pow exp log sigmoid tanh relu softplus abs sqrt gt lt ge le eq ne expand unsqueeze squeeze "
-    "alias __rsub__ __rdiv__ __rpow__ __and__ __or__ __invert__"
+    "log1p log2 log10 expm1 logit square reciprocal asinh alias __rsub__ __rdiv__ __rpow__ __and__ __or__ __invert__"
 )
 
 _SHAPED_LIKE_FIRST = _names(

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from pyrobound.graphs.mixed import Graph
-from pyrobound.model.errors import interference, untraced
+from pyrobound.model.errors import Unreadable, interference, untraced
 from pyrobound.model.flow import Flows
 from pyrobound.model.reruns import Reruns, Setting, differs
 from pyrobound.model.running import Site
@@ -76,32 +76,43 @@ class Perturbations:
         if (scores := self.reruns.scores(setting)) is None:
             return
         allowed, moved = frozenset().union(*map(self.reach, changed)), dict[torch.Size, Tensor]()
+        others: dict[str, Tensor] = {}
         for site, of in self.nodes.items():
             before, after = self.scores.get(site.name), scores.get(site.name)
             if before is None or after is None or not _moved(before, after):
                 continue
-            name = self.rows.variable(site.name)
             if allowed.isdisjoint(of):
-                raise untraced(name, changed, site.step.place)
+                raise untraced(self.rows.variable(site.name), changed, site.step.place)
             if units is not None and before.shape == after.shape and self._has_every_row(before, len(units)):
                 # Sites of one shape share their rows, so the same ones must move in all of them.
                 mask = moved[before.shape] = differs(before, after) | moved.get(before.shape, False)
                 if int(mask.sum()) * len(units) > int(units.sum()) * mask.numel():
-                    raise interference(name, changed, site.step.place)
+                    raise self._interference(site, changed)
+            elif units is not None and self.rows.batches and self.rows.levels and before.shape == after.shape:
+                # A minibatch of groups holds only some of the changed rows. None of those that moved may move again
+                # when other rows are changed in their place.
+                others = others or self.reruns.scores(self._changed(changed, up, share=1)[0]) or self.scores
+                other = others.get(site.name, before)
+                if other.shape == before.shape and (differs(before, after) & differs(before, other)).any():
+                    raise self._interference(site, changed)
+
+    def _interference(self, site: Site, changed: list[str]) -> Unreadable:
+        causes = set(changed).difference(self.nodes[site]) or changed
+        return interference(self.rows.variable(site.name), causes, site.step.place)
 
     def _has_every_row(self, score: Tensor, units: int) -> bool:
         if self.rows.batches:
             return False
         return score.numel() % units == 0 if self.rows.levels else units in score.shape and units >= FEWEST_ROWS
 
-    def _changed(self, changed: Collection[str], up: bool) -> tuple[Setting, Tensor | None]:
+    def _changed(self, changed: Collection[str], up: bool, share: int = 0) -> tuple[Setting, Tensor | None]:
         """The setting with some rows of these nodes pushed up or down, and which rows those are, if that is known."""
         inputs, sites, masks = dict(self.base.inputs), dict(self.base.sites), list[Tensor | None]()
         for each in self.run.inputs.values():
             table = each.tensor.reshape(len(each.tensor), -1).clone()
             for place in (place for place, column in enumerate(each.columns) if column in changed):
                 column = table[:, place]
-                new = torch.where(_chosen(len(column)) & _spare(column), _end(column, (), up), column)
+                new = torch.where(_chosen(len(column), share) & _spare(column, share), _end(column, (), up), column)
                 masks.append(new != column)
                 table[:, place] = new
             inputs[each.name] = table.reshape(each.tensor.shape)
@@ -109,7 +120,7 @@ class Perturbations:
             if site.name in sites and sites[site.name].numel() and not set(of).isdisjoint(changed):
                 value, dims = sites[site.name], self._dims(site)
                 shape = [length if dim in dims else 1 for dim, length in enumerate(value.shape)]
-                chosen = _chosen(math.prod(shape)).reshape(shape)
+                chosen = _chosen(math.prod(shape), share).reshape(shape)
                 sites[site.name] = torch.where(chosen, _end(value, site.support, up), value)
                 masks.append((sites[site.name] != value).long().sum_to_size(shape).flatten() > 0 if dims else None)
         known = [mask for mask in masks if mask is not None]
@@ -128,16 +139,18 @@ def _moved(before: Tensor, after: Tensor | None) -> bool:
     return after is None or before.shape != after.shape or bool(differs(before, after).any())
 
 
-def _chosen(count: int) -> Tensor:
-    return torch.randperm(count, generator=torch.Generator().manual_seed(0)) < math.ceil(count / CHANGED_ONE_IN)
+def _chosen(count: int, share: int) -> Tensor:
+    """The rows to change. Different shares have none in common."""
+    order = torch.randperm(count, generator=torch.Generator().manual_seed(0))
+    return order // math.ceil(count / CHANGED_ONE_IN) == share
 
 
-def _spare(column: Tensor) -> Tensor:
+def _spare(column: Tensor, share: int) -> Tensor:
     """The rows that can change without taking a level from a column of codes, whose number a model may count."""
     if column.is_floating_point() and not column.equal(column.round()):
         return torch.ones(len(column), dtype=torch.bool)
     # Rows that stay as they are come first, so that they are the ones to keep a level.
-    order, seen = _chosen(len(column)).long().argsort(stable=True).tolist(), dict[float, int]()
+    order, seen = _chosen(len(column), share).long().argsort(stable=True).tolist(), dict[float, int]()
     values = column.tolist()
     for row in order:
         seen.setdefault(values[row], row)

@@ -26,12 +26,14 @@ class Program:
     """A Pyro model with its fixed arguments, and a run of it that shows what its sites read.
 
     `model` takes one tensor for each of the run's inputs. `arguments` turns those into the user's own arguments.
+    `indexed` holds the sites whose elements a variable picks for each row, as in `quality[clinic]`.
     """
 
     model: Callable[..., Any]
     kwargs: Mapping[str, Any]
     run: Run
     arguments: Callable[[Mapping[str, Any]], dict[str, Any]]
+    indexed: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -91,8 +93,8 @@ def read(
         from pyrobound.model.structure import read_structure
 
         inputs, model_kwargs = inputs or {}, model_kwargs or {}
-        graph, columns, supports, run = read_structure(model, frame, inputs, model_kwargs, hiding)
-        program = Program(assembled(model, inputs), model_kwargs, run, functools.partial(arguments, inputs))
+        graph, columns, supports, run, indexed = read_structure(model, frame, inputs, model_kwargs, hiding)
+        program = Program(assembled(model, inputs), model_kwargs, run, functools.partial(arguments, inputs), indexed)
         reading = Reading(graph, columns, supports, program, derived_from(inputs))
     else:
         raise TypeError(

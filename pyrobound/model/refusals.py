@@ -39,7 +39,9 @@ def check_site(site: Site, flow: Flow, flows: Flows) -> None:
         raise stray(name, f"a tensor of shape {tuple(flow.stray.tensor.shape)} ({flow.stray.place or site.step.place})")
     if flow.pooled or flow.picks - {row}:
         how = f"{flow.pooled.operation.strip('_')} at {flow.pooled.place}" if flow.pooled else site.step.place
-        raise interference(name, flow.sites | flow.columns | flow.gaps, how)
+        # A step that decided a branch may be of another run.
+        mixed = flows.into(flow.pooled) if flow.pooled and flow.pooled in flows.times else flow
+        raise interference(name, mixed.sites | mixed.columns | mixed.gaps, how)
 
 
 def forks(flows: Flows) -> list[Escape]:

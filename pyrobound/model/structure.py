@@ -15,7 +15,7 @@ from pyrobound.graphs.mixed import Graph
 from pyrobound.model import branches, refusals
 from pyrobound.model.arguments import Input, check_arguments, few_rows, is_column, probes
 from pyrobound.model.coincidences import cleared
-from pyrobound.model.errors import TooFewRows, Unreadable, untraced
+from pyrobound.model.errors import ModelFailed, TooFewRows, Unreadable, untraced
 from pyrobound.model.flow import Flow, Flows, merged
 from pyrobound.model.inputs import assembled
 from pyrobound.model.perturbation import Perturbations
@@ -38,8 +38,8 @@ def read_structure(
     inputs: Mapping[str, Any],
     model_kwargs: Mapping[str, Any],
     hiding: Collection[str],
-) -> tuple[Graph, dict[str, tuple[str, ...]], dict[str, tuple], Run]:
-    """The graph, the columns of each site or input that has another name, the finite supports, and one run.
+) -> tuple[Graph, dict[str, tuple[str, ...]], dict[str, tuple], Run, frozenset[str]]:
+    """The graph, the columns of each site or input with another name, the supports, one run, and its indexed sites.
 
     The model is run on a few rows while every torch call is recorded. An edge is a path of calls, whatever the values
     were, so a coefficient that happens to be zero loses none. Further runs with changed values check the result.
@@ -77,7 +77,8 @@ def read_structure(
         guards = merged(filter(_is_guard, deciding.get(site.name, ())))
         if strangers := [column for column in guards.columns if perturbations.reach(column).isdisjoint(nodes)]:
             raise untraced(site.name, strangers, site.step.place)
-    return graph, renamed, supports, first
+    indexed = frozenset(site.name for path in paths for site in path.sites if site.step in follow(path).indexed)
+    return graph, renamed, supports, first, indexed
 
 
 def _is_guard(flow: Flow) -> bool:
@@ -140,10 +141,10 @@ def _first_run(
     # A complaint about a dtype is likelier to come from a wrong guess than from the fault that stopped every guess.
     probe, failure = min(failures, key=lambda each: bool(re.search(ABOUT_DTYPES, str(each[1]))))
     shapes = ", ".join(f"{each.name}: {each.tensor.dtype} {list(each.tensor.shape)}" for each in probe)
-    raise ValueError(
-        f"The model raised {type(failure).__name__}: {failure}\nIt was called with "
-        f"{f'the tensors {shapes}' if probe else 'no per-row arguments'}. In inputs=, a column's name gives a vector "
-        "and a list of names gives a matrix. Other arguments go in model_kwargs=."
+    raise ModelFailed(
+        failure,
+        f"It was called with {f'the tensors {shapes}' if probe else 'no per-row arguments'}. In inputs=, a column's "
+        "name gives a vector and a list of names gives a matrix. Other arguments go in model_kwargs=.",
     ) from failure
 
 

@@ -7,6 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
+import torch
+
 from pyrobound.graphs.mixed import Edge
 from pyrobound.model import operations, refusals
 from pyrobound.model.elements import into_component
@@ -14,7 +16,7 @@ from pyrobound.model.errors import Unreadable
 from pyrobound.model.flow import Flow, Flows, merged
 from pyrobound.model.names import listed
 from pyrobound.model.running import Site
-from pyrobound.model.tape import TapedTensor
+from pyrobound.model.tape import TapedTensor, ancestry
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,8 @@ def _observed(site: Site, flows: Flows) -> tuple[str, ...]:
     parts = whole.parents if whole.operation in operations.JOINS else ()
     if parts and all(part.cells is not None or _is_one_to_one(part, flows) for part in parts):
         return tuple(sorted(flow.columns))
+    if len(flow.columns) > 1 and _is_columnwise(given, flows):
+        return tuple(sorted(flow.columns))
     if not _is_one_to_one(given, flows):
         raise Unreadable(
             f"The site {site.name!r} observes a value computed from {listed(flow.columns)}, and says nothing of the "
@@ -136,13 +140,28 @@ def _masked_parts(observed: Mapping[Site, tuple[str, ...]]) -> dict[Site, tuple[
 
 def _is_one_to_one(step: TapedTensor, flows: Flows) -> bool:
     """Whether the step is a function of one column that, like a logarithm or a rescaling, merges none of its values."""
-    value, columns = step.tensor, flows.into(step).columns
-    if len(columns) != 1:
+    columns = flows.into(step).columns
+    return len(columns) == 1 and _keeps_apart(step, step.tensor, min(columns), flows)
+
+
+def _is_columnwise(step: TapedTensor, flows: Flows) -> bool:
+    """Whether each component of the step is such a function of a column of its own, as in `(X - means) / scales`."""
+    columns = flows.into(step).columns
+    if step.tensor.shape[-1:] != (len(columns),):
         return False
-    (column,) = columns
-    source = next(each for each in flows.run.inputs.values() if column in each.columns)
-    original = source.tensor.reshape(len(source.tensor), -1)[:, source.columns.index(column)]
-    return value.numel() != len(original) or len(value.unique()) >= len(original.unique())
+    parts = [into_component(flows, step, place).columns for place in range(len(columns))]
+    return all(
+        len(part) == 1 and _keeps_apart(step, step.tensor[..., place], min(part), flows)
+        for place, part in enumerate(parts)
+    )
+
+
+def _keeps_apart(step: TapedTensor, value: torch.Tensor, column: str, flows: Flows) -> bool:
+    """Whether `value` has as many distinct elements as the copy of the column, or of some of its rows, behind it."""
+    cell = flows.run.columns.index(column)
+    copies = [each.tensor[each.cells == cell] for each in ancestry(step) if each.cells is not None]
+    counts = [len(copy.unique()) for copy in copies if copy.numel() == value.numel()]
+    return len(value.unique()) >= max(counts, default=0)
 
 
 def _fixed(site: Site, flows: Flows) -> Unreadable:
