@@ -12,7 +12,6 @@ import torch
 from pyrobound.construction import Claims, claims_in
 from pyrobound.data import Study
 from pyrobound.data.table import read_rows
-from pyrobound.fitting.sampler import evenly
 from pyrobound.isolation import isolated
 from pyrobound.model.counterfactuals import Counterfactuals
 from pyrobound.model.fits import posterior_draws
@@ -26,7 +25,7 @@ from pyrobound.tables import Session
 # All the draws share their units' noise, so that it does not pass for doubt. Its mean is then measured on this many
 # fresh sets of units and taken away, which leaves an eighth of a standard error.
 FRESH_UNITS = 64
-# The rows that stand for a table of counts or for weighted rows.
+# The most units that a table of counts is written out to.
 MOST_ROWS = 50_000
 
 
@@ -76,9 +75,10 @@ def audit(
     with isolated(), undisturbed(source.seed), torch.no_grad():
         problem, study = source.pose(query, claims), source.studies[0]
         # The hidden causes that confounded= adds are no part of the model that was fitted.
-        reading, rows = replace(source, confounded=[]).restricted(claims)[0].reading, _units(study)
-        simulator = Simulator(reading, study.frame, rows, source.inputs or {})
-        worlds = Counterfactuals(simulator, problem.encoded, rows)
+        reading = replace(source, confounded=[]).restricted(claims)[0].reading
+        units, weights = _units(study)
+        simulator = Simulator(reading, study.frame, units, source.inputs or {})
+        worlds = Counterfactuals(simulator, problem.encoded, units, weights)
         given = simulator.program.arguments(simulator.arguments(simulator.own))
         samples = posterior_draws(fit, model, given, *worlds.sites(len(study.frame)), draws)
         worlds.use(samples[0].keys())
@@ -93,9 +93,10 @@ def audit(
     return result
 
 
-def _units(study: Study) -> np.ndarray:
-    """The frame's row for each of a set of units of equal weight."""
+def _units(study: Study) -> tuple[int, np.ndarray]:
+    """How many units are to stand for the frame, and the weights of its rows."""
+    recorded = len(study.frame)
     if study.counts is None and study.weights is None:
-        return np.arange(len(study.frame))
+        return recorded, np.full(recorded, 1 / recorded)
     rows = read_rows(study.frame, (), study.counts, study.weights, None)
-    return evenly(rows.weight, int(min(rows.count.sum(), MOST_ROWS)))
+    return max(recorded, int(min(rows.count.sum(), MOST_ROWS))), rows.weight

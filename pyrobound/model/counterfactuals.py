@@ -16,7 +16,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from pyrobound.fitting.sampler import evenly
 from pyrobound.graphs.mixed import Graph
+from pyrobound.model.errors import ModelFailed
 from pyrobound.model.names import listed
 from pyrobound.model.simulation import Batch, Columns, Simulator
 from pyrobound.query import Query, Var
@@ -37,7 +39,9 @@ class Roles:
         outcomes = outcomes or {each.name for mean in query.means() for each in variables(mean.expression)}
         reached = {child for name in treatments for child in graph.descendants(name) - {name}}
         # Where the model confounds the treatment, who takes it says something of the outcome's noise.
-        confounded = {name for name in treatments if _causes(graph, [name]) & _causes(graph, outcomes)}
+        # A cause that rows share, such as a group's effect, is given by the fit and leaves nothing to learn.
+        unknown = _causes(graph, outcomes) - {name for name in simulator.latent if simulator.is_shared(name)}
+        confounded = {name for name in treatments if _causes(graph, [name]) & unknown}
         unrecorded = set(graph.observed) - simulator.own.keys()
         self.described, self.asked = simulator.described, {each.name for each in asked}
         self.relevant = graph.ancestors(*self.asked)
@@ -75,26 +79,30 @@ def _causes(graph: Graph, names: Collection[str]) -> set[Any]:
 
 
 class Counterfactuals:
-    """`rows` gives the frame's row for each unit. `redrawn` holds the covariates that could not be the rows' own."""
+    """`units` units stand for the frame's rows, which have these `weights`.
 
-    def __init__(self, simulator: Simulator, query: Query, rows: np.ndarray) -> None:
-        self.simulator, self.query, self.rows = simulator, query, torch.tensor(rows)
-        self.roles = Roles(simulator, query)
-        self.order = self.rows[torch.randperm(len(rows))]
+    `redrawn` holds the covariates that could not be the rows' own.
+    """
+
+    def __init__(self, simulator: Simulator, query: Query, units: int, weights: np.ndarray) -> None:
+        self.simulator, self.query, self.roles = simulator, query, Roles(simulator, query)
+        weights = weights[simulator.order.numpy()]
+        self.rows = torch.arange(units) if simulator.in_place else torch.tensor(evenly(weights, units))
+        self.weights = torch.tensor(weights) if simulator.in_place else None
+        self.order = self.rows[torch.randperm(units)]
         self.redrawn: set[str] = set()
         self._units: dict[Any, tuple[Tensor, Columns]] = {}
         latent = simulator.latent
         self.shared = {name: each.value for name, each in latent.items() if simulator.is_shared(name)}
-        self.dims = {
-            name: dim
-            for name in self.roles.informed().intersection(latent) - self.shared.keys()
-            if (dim := simulator.row_dim(latent[name])) is not None
-        }
+        informed = self.roles.informed().intersection(latent) - self.shared.keys()
+        self.dims = {name: dim for name in informed if (dim := simulator.row_dim(latent[name])) is not None}
+        # In nested plates the rows lie along several dimensions, so their draws can only be taken whole.
+        self.nested = {name: latent[name].value for name in informed - self.dims.keys() if simulator.in_place}
 
     def sites(self, rows: int) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         """A value of each site that a fit to so many rows must give, and of each whose draws by row are wanted."""
         values = {name: self.simulator.latent[name].value for name in self.dims}
-        return self.shared, {
+        return self.shared, self.nested | {
             name: values[name].index_select(dim, torch.zeros(rows, dtype=torch.long)) for name, dim in self.dims.items()
         }
 
@@ -122,7 +130,11 @@ class Counterfactuals:
                 parts.append(self._column(outcome.name, changed, rows, known))
             return torch.cat(parts)
 
-        return float(self.query.value(lambda expression: evaluate(expression, value_of)[:count].double().mean()))
+        def mean(expression: Any) -> Tensor:
+            values = evaluate(expression, value_of)[:count].double()
+            return values.mean() if self.weights is None else values @ self.weights
+
+        return float(self.query.value(mean))
 
     def _batches(self, draw: Mapping[str, Tensor], seed: int, turn: int) -> tuple[list[tuple[Batch, Tensor]], int]:
         """Each run's units with their rows of the frame, and how many units there are before any repeats."""
@@ -130,7 +142,7 @@ class Counterfactuals:
         runs = min(math.ceil(len(rows) / size), MOST_BATCHES)
         if size != len(rows):
             rows = self.order[(torch.arange(runs * size) + turn * runs * size) % len(rows)]
-        shared, batches = {name: draw[name] for name in self.shared}, []
+        shared, batches = {name: draw[name] for name in (*self.shared, *self.nested) if name in draw}, []
         for place, part in enumerate(rows.split(size)):
             noise = seed, turn, place
             if noise not in self._units:
@@ -162,7 +174,7 @@ class Counterfactuals:
         unknown = [column for column, values in known.items() if values.isnan().any()]
         try:
             drawn = simulator.draw(name, batch, known)
-        except (RuntimeError, IndexError) as error:
+        except (RuntimeError, IndexError, ModelFailed) as error:
             if unknown:
                 raise self._missing(unknown) from error
             raise

@@ -10,6 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import torch
+from pyro.infer.autoguide import AutoLaplaceApproximation
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
@@ -24,6 +25,12 @@ def guide_draws(
     """`count` draws of those of the named sites that the guide gives in full."""
     call, seed = _bound(guide, model, arguments), int(torch.randint(2**31, ()))
     refuse_untrained(guide, call, lambda: model(**arguments))
+    if isinstance(guide, AutoLaplaceApproximation):
+        # It is trained as a point, and the curvature there gives its spread.
+        with torch.enable_grad():
+            call = functools.partial(
+                guide.laplace_approximation(*call.args, **call.keywords), *call.args, **call.keywords
+            )
     drawn = [_draw(call, names, (seed, number)) for number in range(count)]
     return {name: torch.stack([each[name] for each in drawn]) for name in drawn[0]}
 
@@ -59,7 +66,7 @@ def _signature(function: Any) -> inspect.Signature:
     return inspect.signature(function.forward if isinstance(function, torch.nn.Module) else function)
 
 
-def _bound(guide: Any, model: Any, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+def _bound(guide: Any, model: Any, arguments: Mapping[str, Any]) -> functools.partial[Any]:
     """The guide's call: by name where it has only the model's names, and otherwise by position, as in `SVI.step`."""
     signature, given, filled = _signature(guide), *(_signature(model).bind(**arguments) for _ in range(2))
     filled.apply_defaults()

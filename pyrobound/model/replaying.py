@@ -97,10 +97,7 @@ class Replay(Messenger):
                 self.indices[name], self.sizes[name] = torch.as_tensor(msg["value"]), int(distribution.size)
             return
         self._seed(name)
-        point = distribution
-        while hasattr(point, "base_dist"):
-            point = point.base_dist
-        deterministic = msg["value"] is not None and isinstance(point, dist.Delta | dist.Unit)
+        deterministic = msg["value"] is not None and _is_record(distribution, torch.as_tensor(msg["value"]))
         observed = msg["value"] is not None and not deterministic
         if name in self.held:
             value = self.held[name]
@@ -115,6 +112,15 @@ class Replay(Messenger):
 
     def _value(self, msg: Any) -> Tensor:
         return msg["fn"](*msg["args"], **msg["kwargs"])
+
+
+def _is_record(distribution: Any, value: Tensor) -> bool:
+    """Whether the site is a factor, or observes its own point mass as `pyro.deterministic` does."""
+    while hasattr(distribution, "base_dist"):
+        distribution = distribution.base_dist
+    if isinstance(distribution, dist.Delta):
+        return distribution.v.data_ptr() == value.data_ptr()
+    return isinstance(distribution, dist.Unit)
 
 
 class Survey(Replay):

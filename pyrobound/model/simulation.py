@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from pyrobound.model.arguments import probes
+from pyrobound.model.errors import ModelFailed
 from pyrobound.model.inversion import ROUNDING, Floats, NotInvertible, invert
 from pyrobound.model.observations import Observation, locate
 from pyrobound.model.reading import Reading
@@ -29,6 +30,10 @@ Columns = dict[str, Tensor]
 MOST_BEYOND_RANGE = 0.01
 # Layouts of a site that observes a subset of the rows. Enough for every world and minibatch of a draw.
 MOST_LAYOUTS = 256
+INTERVENED = (
+    "audit called it at a draw of the fit, with columns set as the query asks or drawn from the model. An arm may then "
+    "have no rows: pick its rows with poutine.mask, in a plate over all of them."
+)
 
 
 @dataclass(frozen=True)
@@ -46,9 +51,12 @@ class Batch:
 
 
 class Simulator:
-    """Calls the model with arguments of `rows` rows. `own` holds the frame's columns, as the model is given them."""
+    """Calls the model with arguments of `rows` rows. `own` holds the frame's columns, as the model is given them.
 
-    def __init__(self, reading: Reading, frame: pd.DataFrame, rows: np.ndarray, inputs: Mapping[str, Any]) -> None:
+    They are in the model's `order` of the frame's rows. `in_place` tells that each run takes just those rows.
+    """
+
+    def __init__(self, reading: Reading, frame: pd.DataFrame, units: int, inputs: Mapping[str, Any]) -> None:
         assert reading.program is not None
         self.program, self.graph, run = reading.program, reading.graph, reading.program.run
         kinds = {each.name: each.tensor.dtype for each in run.inputs.values()}
@@ -62,13 +70,18 @@ class Simulator:
         self.levels = {name: column.unique() for name, column in self.own.items()}
         # A model of one unit is run inside a plate.
         self.plated = not self.inputs and all(not site.plates and not site.step.tensor.dim() for site in run.sites)
-        self.rows, self.filler = len(rows), {name: column[rows] for name, column in self.own.items()}
+        self.rows = units
+        self.filler = {name: column[torch.arange(units) % len(frame)] for name, column in self.own.items()}
         with undisturbed(0):
-            self.survey = self._call(Survey(0, {}), self.filler)
+            self.survey = self._call(Survey(0, {}), self.filler, _as_stored(units, len(frame)))
         self.fed = {column for each in self.inputs for column in each.columns}
         self.parents = {name: sorted(self.graph.project().parents(name)) for name in self.graph.observed}
         self._sort_sites(reading)
         self._count_rows()
+        self.in_place = self.batch_size == units == len(frame)
+        self._check_positions()
+        self.order = self._order(len(frame))
+        self.own, self.gaps = ({name: at[self.order] for name, at in each.items()} for each in (self.own, self.gaps))
         self._layouts: dict[Hashable, list[Observation]] = {}
         self._inverted, self._beyond = Counter[str](), Counter[str]()
 
@@ -101,6 +114,40 @@ class Simulator:
         self.plate = next((name for name, size in self.survey.sizes.items() if size == self.rows), None)
         self.batch_size = len(self.survey.indices[self.plate]) if self.plate else self.rows
 
+    def _check_positions(self) -> None:
+        """Units leave their places in a minibatch, and where a table of counts is written out."""
+        for name, indices in self.survey.indices.items():
+            if name != self.plate and len(indices) != self.rows:
+                raise ValueError(
+                    f"The plate {name!r} takes minibatches of groups or of their members, and audit takes only "
+                    "minibatches of rows. Pass the model without its subsample_size, with the same fit."
+                )
+        fitted = [site.name for site in self.program.run.sites if site.kind == "param"]
+        fitted += filter(self.is_shared, self.latent)
+        placed = sorted(set(fitted).intersection(self.graph.nodes) - self.program.indexed)
+        if placed and not self.in_place:
+            raise ValueError(
+                f"The model gives {placed[0]!r} to rows by their position, so each run must take all the frame's "
+                "rows, once each. Size its plates to the frame and leave out subsample_size and counts=, or index "
+                f"{placed[0]!r} by a column of labels."
+            )
+
+    def _order(self, recorded: int) -> Tensor:
+        """A model that is conditioned on whole columns may hold their rows in any order, as after a transpose."""
+        held: Columns = {}
+        for name, of in self.named.items():
+            statement = self.survey.statements[name]
+            if statement.observed and not self.inputs and statement.value.numel() == recorded * len(of):
+                held |= _split(statement.value, of)
+        held = {name: column for name, column in held.items() if name in self.own}
+        order = torch.arange(recorded)
+        if held:
+            none = torch.tensor(False)
+            own = [self.own[name].masked_fill(self.gaps.get(name, none), torch.nan) for name in held]
+            theirs, ours = (np.lexsort(torch.stack(each).float().numpy()) for each in (list(held.values()), own))
+            order[theirs] = torch.from_numpy(ours)
+        return order
+
     def row_dim(self, statement: Statement) -> int | None:
         """The dimension of a site's value along which the rows lie, if they lie along one."""
         for plate in statement.plates:
@@ -111,7 +158,7 @@ class Simulator:
     def is_shared(self, name: str) -> bool:
         """Whether several rows share each value of a latent site."""
         statement = self.latent[name]
-        if name in self.graph.parameters:
+        if name in self.graph.parameters or name in self.program.indexed:
             return True
         nested = math.prod(plate.size for plate in statement.plates) == self.rows
         return name in self.graph.nodes and self.row_dim(statement) is None and not nested
@@ -150,9 +197,12 @@ class Simulator:
             if (share := beyond / self._inverted[name]) > MOST_BEYOND_RANGE:
                 raise _not_invertible(name, f"cannot give {share:.0%} of the values that the model draws for it")
 
-    def _call(self, replay: Replay, columns: Columns) -> Replay:
-        with replay, pyro.plate("units", self.rows) if self.plated else contextlib.nullcontext():
-            self.program.model(**self.arguments(columns))
+    def _call(self, replay: Replay, columns: Columns, circumstance: str = INTERVENED) -> Replay:
+        try:
+            with replay, pyro.plate("units", self.rows) if self.plated else contextlib.nullcontext():
+                self.program.model(**self.arguments(columns))
+        except Exception as error:
+            raise ModelFailed(error, circumstance) from error
         return replay
 
     def _run(self, batch: Batch, values: Columns, settled: Collection[str]) -> Replay:
@@ -226,6 +276,15 @@ class Simulator:
                 "a vectorised plate, with obs= its values for every row, or a one-to-one function of them."
             )
         return self._layouts[key]
+
+
+def _as_stored(units: int, recorded: int) -> str:
+    """How the model is first called."""
+    counted = f", one for each unit that counts= gives the frame's {recorded}" if units != recorded else ""
+    return (
+        f"audit called it with {units} rows{counted}, and with numbers as the frame stores them. Size its plates by "
+        "its arguments, as in pyro.plate('rows', len(y)), and give a column of labels the codes that the fit had."
+    )
 
 
 def _in_order(layout: Sequence[Observation], rows: int) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyro
 import torch
-from pyro.infer.autoguide import AutoDelta, AutoGuide
+from pyro.infer.autoguide import AutoDelta, AutoGuide, AutoLaplaceApproximation
 from pyro.infer.autoguide.effect import AutoMessenger
 from torch import Tensor
 
@@ -47,6 +47,7 @@ def refuse_untrained(guide: Any, call_guide: Callable[[], Any], call_model: Call
     values = {name: site["value"] for name, site in params.items()}
     unmoved |= dict(_unmoved_scales(values) if is_auto else ())
     unmoved |= dict(_unmoved_points(guide) if isinstance(guide, AutoDelta) else ())
+    unmoved |= dict(_unmoved_modes(guide, call_guide()) if isinstance(guide, AutoLaplaceApproximation) else ())
     unmoved |= dict(_unmoved_layers(values | dict(guide.named_parameters() if hasattr(guide, "parameters") else ())))
     if unmoved and all(unmoved.values()):
         raise _untrained(f"{listed(unmoved)} did not move from their initial values")
@@ -92,6 +93,12 @@ def _unmoved_points(guide: Any) -> Iterator[tuple[str, bool]]:
     for name, site in guide.prototype_trace.iter_stochastic_nodes():
         if (point := attrgetter(name)(guide)).data_ptr() != site["value"].data_ptr():
             yield name, _same(site["value"], point)
+
+
+def _unmoved_modes(guide: Any, modes: Mapping[str, Tensor]) -> Iterator[tuple[str, bool]]:
+    """A Laplace approximation starts at its prototype trace too."""
+    for name, site in guide.prototype_trace.iter_stochastic_nodes():
+        yield name, _same(site["value"], modes.get(name))
 
 
 def _unmoved_layers(values: Mapping[str, Tensor]) -> Iterator[tuple[str, bool]]:
