@@ -143,6 +143,31 @@ def by_arm(t, y):
             normal(f"y in {arm}", b * arm, y[t == arm])
 
 
+def test_a_plate_for_each_arm_is_never_left_empty():
+    assert audit(by_arm, "ty").draws == pytest.approx(B, abs=0.02)
+
+
+@pytest.mark.parametrize(
+    "dose",
+    [
+        lambda t: 2 * t / int(t.max()),
+        lambda t: t.unique(return_inverse=True)[1],
+        lambda t: 3 * t / len(t.unique()),
+        lambda t: (torch.nn.functional.one_hot(t) * torch.arange(3)).sum(-1),
+        lambda t: t + 1 if t.any() else t,
+    ],
+)
+@pytest.mark.parametrize("control", [0, 1])
+def test_a_count_of_the_treatments_levels_is_that_of_the_data(dose, control):
+    def model(t, y):
+        b = normal("b")
+        with pyro.plate("rows", len(t)):
+            normal("y", b * dose(t), y)
+
+    found = audit(model, "ty", DATA.assign(t=G % 3), pb.ace("t", "y", 2, control))
+    assert found.draws == pytest.approx(B * (2 - control), rel=1e-4)
+
+
 @pytest.mark.parametrize(
     ("model", "columns", "options", "message"),
     [
@@ -151,7 +176,6 @@ def by_arm(t, y):
         (by_position, "ty", {}, "'a' to rows by their position"),
         (fixed, "ty", {"data": DATA.assign(n=2), "counts": "n"}, r"640 rows.*counts=.*len\(y\)"),
         (indexed, "gty", {"data": DATA.assign(g=G + 100)}, "the codes that the fit had"),
-        (by_arm, "ty", {}, "poutine.mask"),
     ],
 )
 def test_a_model_that_cannot_be_run_on_the_units_is_refused_with_its_fix(model, columns, options, message):

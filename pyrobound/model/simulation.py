@@ -30,9 +30,11 @@ Columns = dict[str, Tensor]
 MOST_BEYOND_RANGE = 0.01
 # Layouts of a site that observes a subset of the rows. Enough for every world and minibatch of a draw.
 MOST_LAYOUTS = 256
+# The most levels of a column that are each kept in some row under an intervention.
+MOST_LENT = 50
 INTERVENED = (
-    "audit called it at a draw of the fit, with columns set as the query asks or drawn from the model. An arm may then "
-    "have no rows: pick its rows with poutine.mask, in a plate over all of them."
+    "audit called it at a draw of the fit, with columns set as the query asks or drawn from the model. Check that it "
+    "takes those values, and that the fit is of this model."
 )
 
 
@@ -83,6 +85,7 @@ class Simulator:
         self.order = self._order(len(frame))
         self.own, self.gaps = ({name: at[self.order] for name, at in each.items()} for each in (self.own, self.gaps))
         self._layouts: dict[Hashable, list[Observation]] = {}
+        self._counts_levels: dict[Hashable, bool] = {}
         self._inverted, self._beyond = Counter[str](), Counter[str]()
 
     def _sort_sites(self, reading: Reading) -> None:
@@ -179,7 +182,35 @@ class Simulator:
         return self._call(Survey(noise, held), self.filler).indices[self.plate]
 
     def draw(self, name: str, batch: Batch, known: Columns) -> Tensor:
-        """A draw of a column, given the `known` ones, which include its parents."""
+        """A draw of a column, given the `known` ones, which include its parents.
+
+        A model may count a column's levels, as `one_hot` does, and one that is set in every row has lost some. Where
+        that matters, a few rows are lent to those levels, and get their own draws in a second run that lends others.
+        """
+        kept = {column: self._ends(column) for column in sorted(known.keys() & self.own.keys() & set(batch.replaced))}
+        lost = {column: tuple(at[~torch.isin(at, known[column])].tolist()) for column, at in kept.items()}
+        count, key = max(map(len, kept.values()), default=0), (name, *lost.items())
+        if not any(lost.values()) or 2 * count > len(batch.slots) or not self._counts_levels.get(key, True):
+            return self._draw(name, batch, known)
+
+        def lending(rows: Tensor) -> Tensor:
+            lent = {column: known[column].index_put((rows[: len(at)],), at) for column, at in kept.items()}
+            return self._draw(name, batch, known | lent)
+
+        first = torch.arange(count)
+        drawn = lending(first).index_put((first,), lending(first + count)[first])
+        if key not in self._counts_levels:
+            self._counts_levels[key] = True
+            with contextlib.suppress(ValueError):
+                self._counts_levels[key] = not torch.allclose(self._draw(name, batch, known), drawn, equal_nan=True)
+        return drawn
+
+    def _ends(self, column: str) -> Tensor:
+        """A column's levels or, if they are many, the least and the greatest."""
+        levels = self.levels[column]
+        return levels if len(levels) <= MOST_LENT else levels[[0, -1]]
+
+    def _draw(self, name: str, batch: Batch, known: Columns) -> Tensor:
         values, settled = batch.own | known, known.keys()
         replay = self._run(batch, values, settled)
         site = next((site for site, of in self.named.items() if name in of and site in replay.statements), None)
