@@ -12,6 +12,7 @@ import torch
 from pyrobound.construction import Claims, claims_in
 from pyrobound.data import Study
 from pyrobound.data.table import read_rows
+from pyrobound.fitting.sampler import evenly
 from pyrobound.isolation import isolated
 from pyrobound.model.counterfactuals import Counterfactuals
 from pyrobound.model.fits import posterior_draws
@@ -78,7 +79,9 @@ def audit(
         reading = replace(source, confounded=[]).restricted(claims)[0].reading
         units, weights = _units(study)
         simulator = Simulator(reading, study.frame, units, source.inputs or {})
-        worlds = Counterfactuals(simulator, problem.encoded, units, weights)
+        weights = weights[simulator.order.numpy()]
+        rows = np.arange(units) if simulator.in_place else evenly(weights, units)
+        worlds = Counterfactuals(simulator, problem.encoded, rows, weights if simulator.in_place else None)
         given = simulator.program.arguments(simulator.arguments(simulator.own))
         samples = posterior_draws(fit, model, given, *worlds.sites(len(study.frame)), draws)
         worlds.use(samples[0].keys())

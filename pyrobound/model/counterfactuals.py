@@ -16,7 +16,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pyrobound.fitting.sampler import evenly
 from pyrobound.graphs.mixed import Graph
 from pyrobound.model.errors import ModelFailed
 from pyrobound.model.names import listed
@@ -79,17 +78,15 @@ def _causes(graph: Graph, names: Collection[str]) -> set[Any]:
 
 
 class Counterfactuals:
-    """`units` units stand for the frame's rows, which have these `weights`.
+    """`rows` gives the simulator's row for each unit. The units have equal `weights` if there are none.
 
     `redrawn` holds the covariates that could not be the rows' own.
     """
 
-    def __init__(self, simulator: Simulator, query: Query, units: int, weights: np.ndarray) -> None:
+    def __init__(self, simulator: Simulator, query: Query, rows: np.ndarray, weights: np.ndarray | None) -> None:
         self.simulator, self.query, self.roles = simulator, query, Roles(simulator, query)
-        weights = weights[simulator.order.numpy()]
-        self.rows = torch.arange(units) if simulator.in_place else torch.tensor(evenly(weights, units))
-        self.weights = torch.tensor(weights) if simulator.in_place else None
-        self.order = self.rows[torch.randperm(units)]
+        self.rows, self.weights = torch.tensor(rows), None if weights is None else torch.tensor(weights)
+        self.order = self.rows[torch.randperm(len(rows))]
         self.redrawn: set[str] = set()
         self._units: dict[Any, tuple[Tensor, Columns]] = {}
         latent = simulator.latent
