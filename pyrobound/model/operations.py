@@ -83,6 +83,13 @@ def values_and_sizes(name: str, args: tuple, kwargs: Mapping[str, Any]) -> tuple
     return (args, options), ()
 
 
+def counts_levels(name: str, call: Call) -> bool:
+    """Whether the result's size depends on which values the first argument holds."""
+    if name == "one_hot":
+        return bool((call.args[1] if len(call.args) > 1 else call.kwargs.get("num_classes", -1)) == -1)
+    return name in ("unique", "unique_consecutive", "bincount")
+
+
 def written_by(name: str, args: tuple, kwargs: Mapping[str, Any]) -> Any:
     """The arguments that a call changes in place."""
     if kwargs.get("out") is not None:

@@ -19,6 +19,7 @@ from pyro.poutine.util import site_is_subsample
 
 from pyrobound.model.arguments import Input
 from pyrobound.model.errors import TooFewRows, Unreadable, overridden
+from pyrobound.model.operations import counts_levels
 from pyrobound.model.statements import CallTracer, SampleCall
 from pyrobound.model.tape import LOOPED_ROWS, Escape, Tape, TapedTensor, ancestry, caller, tensors_in
 
@@ -77,6 +78,14 @@ class Run:
     indices: Collection[TapedTensor]
     batches: Mapping[str, int]
     overwritten: Mapping[TapedTensor, torch.Tensor]
+
+    @property
+    def counted(self) -> set[str]:
+        """The input columns whose levels the model may count, or loop over."""
+        steps = [each.step for each in self.escapes if not each.choices]
+        steps += [step for step in self.steps if step.call and counts_levels(step.operation, step.call)]
+        sources = {source for step in steps for source in ancestry(step) if source in self.inputs}
+        return {column for source in sources for column in self.inputs[source].columns}
 
 
 def run(

@@ -22,7 +22,6 @@ from pyrobound.model.perturbation import Perturbations
 from pyrobound.model.reruns import Reruns
 from pyrobound.model.rows import find_rows
 from pyrobound.model.running import Run, run
-from pyrobound.model.tape import ancestry
 from pyrobound.model.wiring import Wiring, wire
 
 # A model that failed on a few rows is tried on them all, within limits that keep a real error quick to come.
@@ -49,7 +48,7 @@ def read_structure(
     columns = labels.difference(hiding)
     model = assembled(model, inputs)
     first, again = _first_run(model, frame, inputs, model_kwargs)
-    if counted := _counted(first):
+    if counted := first.counted:
         first, again = _first_run(model, frame, inputs, model_kwargs, covered=counted)
     known: dict[int, Flows] = {}
 
@@ -84,14 +83,6 @@ def read_structure(
 def _is_guard(flow: Flow) -> bool:
     """Whether a branch tests all the data, as `if treated.any()` does. It may only skip work on the same columns."""
     return bool(flow.pooled and flow.pooled.operation in ("any", "all") and not flow.sites)
-
-
-def _counted(path: Run) -> set[str]:
-    """The input columns whose levels the model may count, or loop over."""
-    steps = [each.step for each in path.escapes if not each.choices]
-    steps += [step for step in path.steps if step.operation in ("unique", "unique_consecutive", "bincount")]
-    sources = {source for step in steps for source in ancestry(step) if source in path.inputs}
-    return {column for source in sources for column in path.inputs[source].columns}
 
 
 def _first_run(

@@ -1,4 +1,6 @@
-"""Minibatches of groups, transforms in obs=, and a module's parameters."""
+"""Minibatches of groups, transforms in obs=, parameters of modules, and counts of levels."""
+
+import contextlib
 
 import numpy as np
 import pandas as pd
@@ -7,8 +9,10 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.nn import PyroModule, PyroParam
+from torch.nn.functional import one_hot
 
 import pyrobound as pb
+from pyrobound.construction import Source
 
 GROUPS, EACH = 32, 20
 ROWS = GROUPS * EACH
@@ -104,3 +108,22 @@ def test_a_bias_as_long_as_a_group_is_no_hidden_cause(width):
                 normal("y", layer.mean(-1), y.view(GROUPS, EACH))
 
     assert graph(Layer()) == "t -> y"
+
+
+@pytest.mark.parametrize(
+    ("dose", "counts"),
+    [
+        (lambda t: 2 * t / int(t.max()), True),
+        (lambda t: t.unique(return_inverse=True)[1], True),
+        (lambda t: (one_hot(t) * torch.arange(3)).sum(-1), True),
+        (lambda t: (one_hot(t, 3) * torch.arange(3)).sum(-1), False),
+    ],
+)
+def test_keep_refuses_a_count_of_the_treatments_levels(dose, counts):
+    def model(t, y):
+        with pyro.plate("rows", len(t)):
+            normal("y", 1.0 * dose(t), y)
+
+    source = Source(model, DATA.assign(t=np.arange(ROWS) % 3), inputs={"t": "t", "y": "y"}, confounded=[])
+    with pytest.raises(ValueError, match="counts the levels") if counts else contextlib.nullcontext():
+        source.pose(pb.ace("t", "y", 2, 1), pb.Keep("y"))
