@@ -47,7 +47,7 @@ MOVES = (
 FILTERS = _names("nonzero argwhere masked_select")
 ELEMENTWISE = CASTS | _names(
     "add sub mul div neg pow exp log sigmoid tanh relu softplus abs sqrt gt lt ge le eq ne expand unsqueeze squeeze "
-    "alias __rsub__ __rdiv__ __rpow__ __and__ __or__ __invert__"
+    "log1p log2 log10 expm1 logit square reciprocal asinh alias __rsub__ __rdiv__ __rpow__ __and__ __or__ __invert__"
 )
 
 _SHAPED_LIKE_FIRST = _names(
@@ -81,6 +81,13 @@ def values_and_sizes(name: str, args: tuple, kwargs: Mapping[str, Any]) -> tuple
     if args and name in ("full", "new_full"):
         return (args[1:], options), args[:1]
     return (args, options), ()
+
+
+def counts_levels(name: str, call: Call) -> bool:
+    """Whether the result's size depends on which values the first argument holds."""
+    if name == "one_hot":
+        return bool((call.args[1] if len(call.args) > 1 else call.kwargs.get("num_classes", -1)) == -1)
+    return name in ("unique", "unique_consecutive", "bincount")
 
 
 def written_by(name: str, args: tuple, kwargs: Mapping[str, Any]) -> Any:

@@ -15,14 +15,13 @@ from pyrobound.graphs.mixed import Graph
 from pyrobound.model import branches, refusals
 from pyrobound.model.arguments import Input, check_arguments, few_rows, is_column, probes
 from pyrobound.model.coincidences import cleared
-from pyrobound.model.errors import TooFewRows, Unreadable, untraced
+from pyrobound.model.errors import ModelFailed, TooFewRows, Unreadable, untraced
 from pyrobound.model.flow import Flow, Flows, merged
 from pyrobound.model.inputs import assembled
 from pyrobound.model.perturbation import Perturbations
 from pyrobound.model.reruns import Reruns
 from pyrobound.model.rows import find_rows
 from pyrobound.model.running import Run, run
-from pyrobound.model.tape import ancestry
 from pyrobound.model.wiring import Wiring, wire
 
 # A model that failed on a few rows is tried on them all, within limits that keep a real error quick to come.
@@ -38,8 +37,8 @@ def read_structure(
     inputs: Mapping[str, Any],
     model_kwargs: Mapping[str, Any],
     hiding: Collection[str],
-) -> tuple[Graph, dict[str, tuple[str, ...]], dict[str, tuple], Run]:
-    """The graph, the columns of each site or input that has another name, the finite supports, and one run.
+) -> tuple[Graph, dict[str, tuple[str, ...]], dict[str, tuple], Run, frozenset[str]]:
+    """The graph, the columns of each site or input with another name, the supports, one run, and its indexed sites.
 
     The model is run on a few rows while every torch call is recorded. An edge is a path of calls, whatever the values
     were, so a coefficient that happens to be zero loses none. Further runs with changed values check the result.
@@ -49,7 +48,7 @@ def read_structure(
     columns = labels.difference(hiding)
     model = assembled(model, inputs)
     first, again = _first_run(model, frame, inputs, model_kwargs)
-    if counted := _counted(first):
+    if counted := first.counted:
         first, again = _first_run(model, frame, inputs, model_kwargs, covered=counted)
     known: dict[int, Flows] = {}
 
@@ -77,20 +76,13 @@ def read_structure(
         guards = merged(filter(_is_guard, deciding.get(site.name, ())))
         if strangers := [column for column in guards.columns if perturbations.reach(column).isdisjoint(nodes)]:
             raise untraced(site.name, strangers, site.step.place)
-    return graph, renamed, supports, first
+    indexed = frozenset(site.name for path in paths for site in path.sites if site.step in follow(path).indexed)
+    return graph, renamed, supports, first, indexed
 
 
 def _is_guard(flow: Flow) -> bool:
     """Whether a branch tests all the data, as `if treated.any()` does. It may only skip work on the same columns."""
     return bool(flow.pooled and flow.pooled.operation in ("any", "all") and not flow.sites)
-
-
-def _counted(path: Run) -> set[str]:
-    """The input columns whose levels the model may count, or loop over."""
-    steps = [each.step for each in path.escapes if not each.choices]
-    steps += [step for step in path.steps if step.operation in ("unique", "unique_consecutive", "bincount")]
-    sources = {source for step in steps for source in ancestry(step) if source in path.inputs}
-    return {column for source in sources for column in path.inputs[source].columns}
 
 
 def _first_run(
@@ -140,10 +132,10 @@ def _first_run(
     # A complaint about a dtype is likelier to come from a wrong guess than from the fault that stopped every guess.
     probe, failure = min(failures, key=lambda each: bool(re.search(ABOUT_DTYPES, str(each[1]))))
     shapes = ", ".join(f"{each.name}: {each.tensor.dtype} {list(each.tensor.shape)}" for each in probe)
-    raise ValueError(
-        f"The model raised {type(failure).__name__}: {failure}\nIt was called with "
-        f"{f'the tensors {shapes}' if probe else 'no per-row arguments'}. In inputs=, a column's name gives a vector "
-        "and a list of names gives a matrix. Other arguments go in model_kwargs=."
+    raise ModelFailed(
+        failure,
+        f"It was called with {f'the tensors {shapes}' if probe else 'no per-row arguments'}. In inputs=, a column's "
+        "name gives a vector and a list of names gives a matrix. Other arguments go in model_kwargs=.",
     ) from failure
 
 
