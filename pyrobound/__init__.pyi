@@ -1,6 +1,17 @@
 from . import discovery, estimators, graphs, infer
 from .api import bound, compile, graph
-from .assumptions import Additive, Keep, Linear, Lipschitz, Mismeasured, Monotone, Range, Selected, Sensitivity
+from .assumptions import (
+    Additive,
+    Keep,
+    Linear,
+    Lipschitz,
+    Mismeasured,
+    Monotone,
+    Polynomial,
+    Range,
+    Selected,
+    Sensitivity,
+)
 from .auditing import audit
 from .data import Study
 from .diagrams.sufficiency import interventionally_sufficient
@@ -28,6 +39,7 @@ __all__ = [
     "Mismeasured",
     "Monotone",
     "P",
+    "Polynomial",
     "Range",
     "Refuted",
     "Selected",

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any, Protocol, Self
 
 from pyrobound.query import Comparison, Query
@@ -23,11 +23,18 @@ class Restrictions:
     linear: frozenset[str] = frozenset()
     additive: frozenset[str] = frozenset()
     slopes: Mapping[tuple[str, str], Ends] = field(default_factory=dict)  # the least and most, by variable and parent
+    polynomials: Mapping[str, tuple[tuple[str, ...], int]] = field(default_factory=dict)  # the inputs and the degree
     gammas: Mapping[str, float] = field(default_factory=dict)
     kept: Mapping[str, tuple[str, ...] | None] = field(default_factory=dict)  # what is searched; None for all
     excesses: tuple[Query, ...] = ()  # none is above zero
     selected: Selected | None = None
     error_rates: Mapping[str, float] = field(default_factory=dict)
+
+
+class VectorNamed(ValueError):
+    """A name stands for several columns, where one was wanted."""
+
+    columns: tuple[str, ...]
 
 
 class Scope(Protocol):
@@ -136,6 +143,53 @@ class Additive(OfEquation):
 
     def __str__(self) -> str:
         return f"{self.variable} is one function of its observed parents, alike for every unit, plus a residual"
+
+
+@dataclass(frozen=True)
+class Polynomial(OfEquation):
+    """Each unit's variable is a polynomial in these parents, with coefficients of its own, while the others stay.
+
+    `parents` is a name, a list of names, or a vector of the Pyro model. `degree` is the total degree.
+
+    >>> print(Polynomial("crop", ["water", "nitrogen"], degree=2))
+    each unit's crop is a polynomial of degree 2 in water, nitrogen
+    """
+
+    parents: str | Sequence[str]
+    degree: int = 1
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.parents, str):
+            object.__setattr__(self, "parents", tuple(self.parents) if isinstance(self.parents, Iterable) else ())
+        if not self.inputs or not all(isinstance(name, str) for name in self.inputs):
+            raise TypeError(f"A Polynomial needs its parents' names, as in Polynomial({self.variable!r}, 'dose').")
+        if not (isinstance(self.degree, Integral) and self.degree >= 1):
+            raise ValueError(f"{self!r} needs a whole degree of 1 or more.")
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return (self.parents,) if isinstance(self.parents, str) else tuple(dict.fromkeys(self.parents))
+
+    def bears_on(self, query: Scope) -> bool:
+        return super().bears_on(query) and not query.changed.isdisjoint(self.inputs)
+
+    def renamed(self, column_of: Callable[[str], str]) -> Self:
+        columns = list[str]()
+        for name in self.inputs:
+            try:
+                columns.append(column_of(name))
+            except VectorNamed as vector:
+                columns += vector.columns
+        return replace(super().renamed(column_of), parents=columns[0] if len(columns) == 1 else columns)
+
+    def restrict(self, restrictions: Restrictions) -> Restrictions:
+        claim = tuple(sorted(self.inputs)), int(self.degree)
+        if restrictions.polynomials.get(self.variable, claim) != claim:
+            raise ValueError(f"{self!r} is a second Polynomial for {self.variable!r}. Name all its parents in one.")
+        return replace(restrictions, polynomials={**restrictions.polynomials, self.variable: claim})
+
+    def __str__(self) -> str:
+        return f"each unit's {self.variable} is a polynomial of degree {self.degree} in {', '.join(self.inputs)}"
 
 
 @dataclass(frozen=True)

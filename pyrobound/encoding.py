@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrobound.assumptions import Restrictions
+from pyrobound.assumptions import Restrictions, VectorNamed
 from pyrobound.data import Column, Data, Floats
 from pyrobound.graphs.mixed import Graph
 from pyrobound.model import Reading
@@ -35,7 +35,9 @@ def resolve(reading: Reading, name: str, where: str) -> str:
     if name in reading.aliases:
         return reading.aliases[name]
     if name in reading.columns:
-        raise ValueError(f"{where} names the vector {name!r}. Name one of its columns, {list(reading.columns[name])}.")
+        error = VectorNamed(f"{where} names the vector {name!r}. Name one of its columns, {[*reading.columns[name]]}.")
+        error.columns = tuple(reading.columns[name])
+        raise error
     if name in graph.hidden or name in graph.parameters:
         role = "hidden: no column of the data is read for it" if name in graph.hidden else "a parameter"
         proxy = f", or give its proxy in Mismeasured({name!r}, rate, proxy=...)" * (name in graph.hidden)

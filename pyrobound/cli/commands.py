@@ -125,7 +125,7 @@ def main() -> None:
 @click.option("--confidence", type=SHARE, metavar="LEVEL", default=0.95, help="Of the interval to publish: 0.95.")
 @output("--plot", "Draw the result, as .pdf, .png or .svg.")
 @output("--save", "Save the result, for pyrobound.load.")
-@click.option("--engine", type=click.Choice(["auto", "exact", "adversarial", "paper"]), default="auto")
+@click.option("--engine", type=click.Choice(["auto", "exact", "adversarial", "neural", "paper"]), default="auto")
 @click.option("--time-limit", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For the search.")
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="The same seed gives the same answer.")
 @FILE

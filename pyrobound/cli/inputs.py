@@ -159,6 +159,7 @@ def assumptions(options: Options) -> list[Any]:
     return [
         *(kind(*words) for flag, kind in paired.items() for words in options[flag]),
         *(kind(name) for flag, kind in single.items() for name in options[flag]),
+        *(pb.Polynomial(name, parents.split(","), degree) for name, parents, degree in options["polynomial"]),
         *(pb.Monotone(name, parent, increasing=False) for name, parent in options["decreasing"]),
         *([] if options["selected"] is None else [pb.Selected(share=options["selected"])]),
     ]

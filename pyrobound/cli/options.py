@@ -75,6 +75,7 @@ ASSUMPTIONS = together(
     repeated("--decreasing", "VAR PARENT", "It never rises as the parent grows."),
     repeated("--lipschitz", "VAR PARENT L", "It moves by at most L per unit of the parent.", NAME, NAME, float),
     repeated("--linear", "VAR", "It is linear in its parents, plus a residual."),
+    repeated("--polynomial", "VAR PARENTS DEGREE", "Each unit has its own. Give parents as a,b.", NAME, NAME, int),
     repeated("--additive", "VAR", "It is one function of its parents, plus a residual."),
     repeated("--sensitivity", "VAR GAMMA", "Hidden causes change its odds by at most this factor.", NAME, float),
     repeated("--keep", "VAR", "It follows its mechanism in the Pyro model."),

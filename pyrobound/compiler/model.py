@@ -90,6 +90,11 @@ class CausalModel(PyroModule):
         )
 
     @property
+    def device(self) -> torch.device:
+        """Where the weights are, and so where the model runs."""
+        return next((each.device for each in self.parameters()), torch.device("cpu"))
+
+    @property
     def levels(self) -> dict[str, tuple[Any, ...]]:
         """The label of each code, for each column that holds labels."""
         return {name: column.levels for name, column in self.columns.items() if column.labelled}
@@ -108,10 +113,11 @@ class CausalModel(PyroModule):
         values: dict[str, torch.Tensor] = {}
         found: dict[str, torch.Tensor] = {}
         weights: dict[Part, Any] = {}
-        plate = pyro.plate(self._plate, n, dim=-1)
+        plate, device = pyro.plate(self._plate, n, dim=-1), self.device
         with plate:
             for latent in self.latents:
-                values[latent.name] = pyro.sample(latent.name, latent.distribution.expand([latent.size]).to_event(1))
+                drawn = pyro.sample(latent.name, latent.distribution.expand([latent.size]).to_event(1))
+                values[latent.name] = drawn.to(device)
         for mechanism in self.order:
             # A kept mechanism opens the user's own plate, so mechanisms run outside this one.
             name, hypernetwork = mechanism.variable, mechanism.hypernetwork
@@ -130,13 +136,15 @@ class CausalModel(PyroModule):
 
     def _intervened(self, name: str, value: Any, own: torch.Tensor) -> torch.Tensor:
         """Cast and broadcast, which `poutine.do` does not, and undo the rounding of a single-precision dose."""
-        value, exact = torch.as_tensor(value, dtype=own.dtype), torch.as_tensor(self._exact[name], dtype=own.dtype)
+        value, exact = (
+            torch.as_tensor(each, dtype=own.dtype, device=own.device) for each in (value, self._exact[name])
+        )
         if len(exact):
-            nearest = exact[torch.bucketize(value.contiguous(), (exact[1:] + exact[:-1]) / 2)]
+            nearest = exact[torch.bucketize(value.detach().contiguous(), (exact[1:] + exact[:-1]) / 2)]
             hit = (value - nearest).abs() <= 2 * ROUNDING * nearest.abs()
-            if self.columns[name].labelled and not hit.all():
+            if self.columns[name].labelled and pyro.poutine.util.is_validation_enabled() and not hit.all():
                 raise ValueError(f"{name!r} takes the codes 0 to {len(exact) - 1}, for {self.levels[name]}. Set one.")
-            value = torch.where(hit, nearest, value)
+            value = torch.where(hit, nearest + (value - value.detach()), value)
         return value.expand(torch.broadcast_shapes(value.shape, own.shape))
 
     def sample(self, n: int, do: Mapping[str, Any] | None = None, seed: int = 0) -> pd.DataFrame:
@@ -145,7 +153,7 @@ class CausalModel(PyroModule):
         with isolated(), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             values = pyro.poutine.do(self, data=held)(n)
-        return pd.DataFrame({name: self.columns[name].labels(value.numpy()) for name, value in values.items()})
+        return pd.DataFrame({name: self.columns[name].labels(value.cpu().numpy()) for name, value in values.items()})
 
     def _code(self, name: str, level: Any) -> float:
         if name not in self.columns:
@@ -160,7 +168,7 @@ class CausalModel(PyroModule):
         even = torch.quasirandom.SobolEngine(sum(sizes), scramble=True, seed=seed).draw(n, dtype=torch.float64)
         parts = even.clamp(ROUNDING, 1 - ROUNDING).split(sizes, dim=1)
         return {
-            latent.name: latent.distribution.icdf(part).to(latent.distribution.mean.dtype)
+            latent.name: latent.distribution.icdf(part).to(self.device, latent.distribution.mean.dtype)
             for latent, part in zip(self.latents, parts, strict=True)
         }
 
@@ -174,7 +182,9 @@ def replay(model: CausalModel, latents: Tensors, do: Mapping[str, Any] | None = 
 def draw_units(model: CausalModel, n: int, seed: int) -> Values:
     """Evenly spread units, as arrays that a critic can set beside the data."""
     with torch.no_grad():
-        return {name: value.double().numpy() for name, value in replay(model, model.draw_latents(n, seed)).items()}
+        return {
+            name: value.double().cpu().numpy() for name, value in replay(model, model.draw_latents(n, seed)).items()
+        }
 
 
 def unit_values(model: CausalModel, latents: Tensors, expression: Expression) -> torch.Tensor:
@@ -193,7 +203,7 @@ def measure(model: CausalModel, query: Query, seed: int, units: int = MEASURED_U
 
     def total(expression: Any) -> torch.Tensor:
         with torch.no_grad():
-            values = unit_values(model, latents, expression)
+            values = torch.as_tensor(unit_values(model, latents, expression)).cpu()
         return (shares * values).sum() / shares.sum()
 
     with torch.enable_grad():

@@ -5,19 +5,20 @@ Networks work in single precision on standardised numbers. Values are in double 
 
 from __future__ import annotations
 
-import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
 
-import numpy as np
 import torch
 
-from pyrobound.assumptions import Restrictions
+from pyrobound.assumptions import Ends
 from pyrobound.data import Column
 
 # One code cannot carry a gradient towards each of several labels, so a drawn code holds its differentiable one-hot
 # vector under this attribute. A code that an intervention sets has none, and needs none.
 _MARKS = "_pyrobound_marks"
+# In a likelihood, a continuous value stands for this many standard deviations either side of it.
+RESOLUTION = 0.01
+# A score that stands for infinity, and still has a gradient.
+FAR = 1e4
 
 
 def width(column: Column) -> int:
@@ -31,96 +32,66 @@ def encode(column: Column, value: torch.Tensor) -> torch.Tensor:
         return ((value - column.centre) / column.spread).float().unsqueeze(-1)
     if hasattr(value, _MARKS):
         return getattr(value, _MARKS)
-    return (value.unsqueeze(-1) == torch.tensor(column.points)).float()
+    return (value.unsqueeze(-1) == value.new_tensor(column.points)).float()
 
 
-@dataclass(frozen=True, eq=False)
-class Label:
-    """Takes the label with the highest score, with the gradient of the softmax."""
+def side_by_side(blocks: Sequence[torch.Tensor]) -> torch.Tensor:
+    """Join the last dimensions. The others broadcast, as when only some sites are replayed from many samples."""
+    if len(blocks) == 1:
+        return blocks[0]
+    if len({block.shape[:-1] for block in blocks}) > 1:
+        shape = torch.broadcast_shapes(*(block.shape[:-1] for block in blocks))
+        blocks = [block.expand(*shape, -1) for block in blocks]
+    return torch.cat(list(blocks), dim=-1)
+
+
+def straight_through(value: torch.Tensor, surrogate: torch.Tensor) -> torch.Tensor:
+    """Exactly `value`, with the gradient of `surrogate`."""
+    return value.detach() + (surrogate - surrogate.detach())
+
+
+class Decoder(torch.nn.Module):
+    """Turns scores into a value that the variable can take: the nearest number, or the label with the highest score."""
 
     points: torch.Tensor
 
-    @property
-    def width(self) -> int:
-        return len(self.points)
+    def __init__(self, column: Column, limits: Ends, levels: Sequence[float], whole: bool) -> None:
+        super().__init__()
+        self.column, self.limits, self.whole, self.width = column, limits, whole, width(column)
+        self.register_buffer("points", torch.tensor(levels, dtype=torch.float64), persistent=False)
 
-    def __call__(self, scores: torch.Tensor) -> torch.Tensor:
-        chosen, soft = scores.argmax(-1), scores.softmax(-1)
-        marks = torch.nn.functional.one_hot(chosen, self.width) + (soft - soft.detach())
-        value = marks.double() @ self.points
-        setattr(value, _MARKS, marks)
-        return value
+    def forward(self, scores: torch.Tensor) -> torch.Tensor:
+        if self.column.kind == "categorical":
+            chosen = scores.argmax(-1, keepdim=True) == torch.arange(self.width, device=scores.device)
+            marks = straight_through(chosen.float(), scores.softmax(-1))
+            value = marks.double() @ self.points
+            setattr(value, _MARKS, marks)
+            return value
+        wanted = (scores.squeeze(-1).double() * self.column.spread + self.column.centre).clamp(*self.limits)
+        if len(self.points):
+            return straight_through(self.points[self._place(wanted.detach())], wanted)
+        return straight_through(wanted.round(), wanted) if self.whole else wanted
 
+    def _place(self, value: torch.Tensor) -> torch.Tensor:
+        return torch.bucketize(value.contiguous(), (self.points[1:] + self.points[:-1]) / 2)
 
-@dataclass(frozen=True, eq=False)
-class Number:
-    """Turns a standard score into the nearest value that the variable can take, with a straight-through gradient."""
+    def noisy(self, location: torch.Tensor, scale: torch.Tensor, uniform: torch.Tensor) -> torch.Tensor:
+        """The value with logistic noise, or with Gumbel noise on each label's score."""
+        uniform = uniform.float().clamp(1e-6, 1 - 1e-6)
+        noise = -(-uniform.log()).log() if self.column.kind == "categorical" else uniform.logit()
+        return self(location + scale * noise)
 
-    column: Column
-    low: float
-    high: float
-    whole: bool = False
-    points: torch.Tensor | None = None  # the only values allowed, if there are finitely many
-
-    @property
-    def width(self) -> int:
-        return 1
-
-    def __call__(self, score: torch.Tensor) -> torch.Tensor:
-        wanted = score.squeeze(-1).double() * self.column.spread + self.column.centre
-        return _Nearest.apply(wanted, self)
-
-    def nearest(self, wanted: torch.Tensor) -> torch.Tensor:
-        if self.points is not None:
-            return self.points[torch.bucketize(wanted.contiguous(), (self.points[1:] + self.points[:-1]) / 2)]
-        return (wanted.round() if self.whole else wanted).clamp(self.low, self.high)
-
-
-Decoder = Label | Number
-
-
-def decoder(column: Column, restrictions: Restrictions) -> Decoder:
-    """How a network's output becomes a value of this column.
-
-    A linear variable is not rounded and has no default range, as either would make its slope differ between units.
-    """
-    declared, linear = restrictions.ranges.get(column.name), column.name in restrictions.linear
-    if (declared or linear) and not column.ordered:
-        raise ValueError(
-            f"{column.name!r} is {column.describe()}. Unordered labels have no range or slope. Drop that assumption, "
-            "or map the labels to numbers."
-        )
-    if column.kind == "categorical":
-        return Label(torch.tensor(column.points))
-    low, high = declared or ((-math.inf, math.inf) if linear else (column.low, column.high))
-    if linear or column.kind == "continuous":
-        return Number(column, low, high)
-    if column.kind == "count":
-        return Number(column, float(np.ceil(max(low, 0))), float(np.floor(high)), whole=True)
-    # The ends of a declared range are levels too, though the data may never reach them.
-    points = column.points if column.labelled else np.union1d(column.points, [low, high])
-    points = points[np.isfinite(points) & (low <= points) & (points <= high)]
-    if not len(points):
-        raise ValueError(
-            f"{column.name!r} is {column.describe()}, and none is in [{low:g}, {high:g}]. Widen its Range."
-        )
-    return Number(column, float(points[0]), float(points[-1]), points=torch.tensor(points))
-
-
-class _Nearest(torch.autograd.Function):
-    """Passes the gradient on, unless descent would push a value that is past an end further out.
-
-    A plain clamp would leave such a value with no way back, and a plain straight-through rule would let it run off.
-    """
-
-    @staticmethod
-    def forward(context: Any, wanted: torch.Tensor, number: Number) -> torch.Tensor:
-        context.save_for_backward(wanted)
-        context.number = number
-        return number.nearest(wanted)
-
-    @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None]:
-        (wanted,), number = context.saved_tensors, context.number
-        outward = torch.where(gradient > 0, wanted < number.low, wanted > number.high)
-        return gradient.masked_fill(outward, 0.0), None
+    def log_prob(self, location: torch.Tensor, scale: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+        """How likely that is to give `value`."""
+        if self.column.kind == "categorical":
+            return ((location / scale).log_softmax(-1) * encode(self.column, value)).sum(-1)
+        if len(self.points) > 1:
+            around = torch.cat([self.points[:1], self.points, self.points[-1:]])
+            below, above = ((around[self._place(value) + shift] + value) / 2 for shift in (0, 2))
+        else:
+            below, above = (value + sign * (0.5 if self.whole else RESOLUTION * self.column.spread) for sign in (-1, 1))
+        below = encode(self.column, below).masked_fill((value <= self.limits[0])[..., None], -FAR)
+        above = encode(self.column, above).masked_fill((value >= self.limits[1])[..., None], FAR)
+        inside = torch.nn.functional.logsigmoid((above - location) / scale)
+        inside = inside + torch.nn.functional.logsigmoid((location - below) / scale)
+        return (inside + (-((below - above).clamp(max=-1e-6) / scale).expm1()).log()).squeeze(-1)

@@ -5,18 +5,21 @@ from __future__ import annotations
 import functools
 from typing import Literal, Protocol, get_args
 
-from pyrobound.adversarial.paper import PaperSearch
 from pyrobound.assumptions import Linear, Range
 from pyrobound.engines.composite import Composite
 from pyrobound.engines.events import as_outcome
+from pyrobound.engines.polynomials import WithPolynomials, polynomials
 from pyrobound.engines.routes import Routed, exact_relaxation, well_filled
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
+from pyrobound.engines.windows import near_points
+from pyrobound.neural.paper import PaperSearch
+from pyrobound.neural.search import NeuralSearch, refusal
 from pyrobound.problem import Problem
 from pyrobound.query import Mean
 from pyrobound.solution import Progress, Solution, Staged, Unsuitable
 
-Engine = Literal["auto", "exact", "adversarial", "paper"]
+Engine = Literal["auto", "exact", "adversarial", "neural", "paper"]
 
 
 class Steps(Protocol):
@@ -38,6 +41,17 @@ def start(problem: Problem, engine: Engine) -> Steps:
                 "Use engine='auto'."
             )
         return PaperSearch(problem)
+    # Only the networks can be witnesses of a polynomial. `Keep` has the same loop, around the user's mechanism.
+    asked = [f"engine={engine!r}"] * (engine == "neural" and not problem.restrictions.kept)
+    asked += [repr(each) for each in polynomials(problem) if engine != "exact"]
+    if asked and (reason := refusal(problem)):
+        fix = "Use engine='auto'" if len(asked) == 1 and engine == "neural" else "Leave one of them out"
+        raise Unsuitable(f"{asked[-1]} needs the networks, and {reason}. {fix}.")
+    outer = _outer(problem, "auto" if engine == "neural" else engine)
+    return NeuralSearch(problem, outer, near_points(problem).problem.encoded) if asked else outer
+
+
+def _outer(problem: Problem, engine: Engine) -> Staged:
     query, for_mean = problem.encoded, functools.partial(_for_mean, engine)
     if (
         isinstance(query, Mean)
@@ -57,7 +71,8 @@ def _for_mean(engine: Engine, problem: Problem) -> Staged:
             return ExactSearch(problem)
         except Unsuitable as reason:
             raise Unsuitable(f"The exact engine cannot bound {problem.query}: {reason}. Use engine='auto'.") from None
-    return Routed(problem, exact=engine == "auto")
+    routed = functools.partial(Routed, exact=engine == "auto")
+    return WithPolynomials(problem, routed) if problem.restrictions.polynomials else routed(problem)
 
 
 def _is_plain_effect(problem: Problem) -> bool:

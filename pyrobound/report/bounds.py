@@ -24,6 +24,7 @@ from pyrobound.solution import ENDS, End, Interval, Status
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from pyrobound.compiler.neural import NeuralModel
     from pyrobound.compiler.tabulated import Population
 
 
@@ -71,7 +72,8 @@ class Bounds(ABC):
     def _witness(self, end: End) -> CausalModel: ...
 
     @abstractmethod
-    def _population(self, end: End) -> Population: ...
+    def _stored(self, end: End) -> Population | NeuralModel:
+        """A witness, in the form in which it is saved."""
 
     def confidence(self, level: float = 0.95, cover: Cover = "effect") -> Interval:
         """The bounds with their sampling error: the interval to publish.
@@ -147,7 +149,7 @@ class Bounds(ABC):
         return pd.DataFrame(row | flags, index=pd.Index([self.query], name="query"))
 
     def save(self, path: str | os.PathLike[str], witnesses: bool = False) -> None:
-        """Write a file for `pyrobound.load`. It holds no row of the data, unless `witnesses` are asked for."""
+        """Write a file for `pyrobound.load`. Only `witnesses` that are not neural can put rows of the data in it."""
         save(path, [(self, "")], witnesses)
 
     def __repr__(self) -> str:

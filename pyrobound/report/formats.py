@@ -1,4 +1,4 @@
-"""The saved file: a zip archive with `result.json`, and the tables of any witnesses as bare numbers.
+"""The saved file: a zip archive with `result.json`, and the tables or weights of any witnesses as bare numbers.
 
 What a released version has written must always load. So a change to these records is a new `FORMAT`, with a migration.
 """
@@ -11,6 +11,7 @@ from typing import Annotated, Literal
 
 import pydantic
 
+from pyrobound.compiler.layout import Layout
 from pyrobound.data import Kind
 from pyrobound.graphs.marked import MarkedGraph
 from pyrobound.graphs.mixed import Graph, quoted
@@ -18,9 +19,9 @@ from pyrobound.graphs.text import JOINED_STRINGS, parse, unquoted
 from pyrobound.inference.margins import SCORES
 from pyrobound.solution import End, Status
 
-FORMAT = 1
+FORMAT = 2
 CONTENTS = "result.json"
-NUMBER = "<f8"
+NUMBER, WEIGHT = "<f8", "<f4"
 
 Label = bool | int | float | str
 Pair = tuple[float, float]
@@ -31,17 +32,33 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="
     pass
 
 
-class Variable(Record, frozen=True):
-    """`cases` are as in `Responses`."""
-
+class Levels(Record, frozen=True):
     name: str
     kind: Kind
     levels: tuple[Label, ...]
     points: tuple[float, ...]
     labelled: bool
     ordered: bool
+
+
+class Variable(Levels, frozen=True):
+    """Of a table of units. `cases` are as in `Responses`."""
+
     parents: tuple[str, ...]
     cases: list[tuple[pydantic.NonNegativeInt, ...]]
+
+
+class Scaled(Levels, frozen=True):
+    centre: pydantic.FiniteFloat
+    spread: Annotated[pydantic.FiniteFloat, pydantic.Field(gt=0)]
+
+
+class Network(Record, frozen=True):
+    """A neural witness. `weights` gives each tensor's shape, in the order in which their numbers are stored."""
+
+    columns: list[Scaled]
+    layout: Layout
+    weights: dict[str, tuple[pydantic.NonNegativeInt, ...]]
 
 
 class Confidence(Record, frozen=True):
@@ -74,6 +91,7 @@ class Entry(Record, frozen=True):
     confidence: Confidence | None
     contradicted: str
     witnesses: dict[End, list[Variable]]
+    networks: dict[End, Network] = {}  # format 1 has none
 
 
 class Tipping(Record, frozen=True):
@@ -91,7 +109,7 @@ class Table(Record, frozen=True):
 
 
 class Contents(Record, frozen=True):
-    format: Literal[1]
+    format: Literal[1, 2]
     versions: dict[str, str]
     entries: Annotated[list[Entry], pydantic.Field(min_length=1)]
     table: Table | None
@@ -100,6 +118,10 @@ class Contents(Record, frozen=True):
 def array_names(place: int, end: End) -> tuple[str, str]:
     """Those of a `Population`'s weights, and of its lines, which follow one another."""
     return f"witnesses/{place}/{end}/weight", f"witnesses/{place}/{end}/lines"
+
+
+def weights_name(place: int, end: End) -> str:
+    return f"witnesses/{place}/{end}/network"
 
 
 def write_graph(graph: Graph | MarkedGraph) -> str:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
+import math
 import os
 import zipfile
 import zlib
@@ -13,13 +14,17 @@ from typing import Any, NoReturn
 
 import numpy as np
 import pandas as pd
+import torch
 
+from pyrobound.compiler.layout import least_weights
 from pyrobound.compiler.model import CausalModel
+from pyrobound.compiler.neural import NeuralModel
 from pyrobound.compiler.tabulated import Population, Responses
-from pyrobound.data import Column
+from pyrobound.data import Column, Floats
 from pyrobound.data.columns import Squash
 from pyrobound.graphs.mixed import Graph
 from pyrobound.inference.margins import Margins
+from pyrobound.isolation import isolated
 from pyrobound.report import formats
 from pyrobound.report.bounds import Bounds, Refuted
 from pyrobound.report.summary import Summary
@@ -28,7 +33,7 @@ from pyrobound.solution import End, Interval
 
 # Unpacked. A result takes some kilobytes, and witnesses with fifty continuous variables some tens of megabytes.
 MOST_BYTES, MOST_TEXT = 2**31, 2**26
-DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, KeyError, EOFError, RuntimeError, OSError, OverflowError)
+DAMAGE = (zipfile.BadZipFile, zlib.error, ValueError, LookupError, EOFError, RuntimeError, OSError, OverflowError)
 NOT_FINITE = ("Infinity", "-Infinity", "NaN")
 
 
@@ -38,7 +43,7 @@ class Loaded(Bounds):
 
     versions: Mapping[str, str]
     _entry: formats.Entry
-    _populations: Mapping[End, Population]
+    _witnesses: Mapping[End, Population | NeuralModel]
 
     @property
     def _margins(self) -> Margins:
@@ -49,13 +54,13 @@ class Loaded(Bounds):
     def _summary(self) -> Summary:
         return Summary(self._entry.headline, self._entry.sections)
 
-    def _population(self, end: End) -> Population:
-        if end not in self._populations:
+    def _stored(self, end: End) -> Population | NeuralModel:
+        if end not in self._witnesses:
             raise ValueError("This result was saved without its witnesses. Run bound, and save with witnesses=True.")
-        return self._populations[end]
+        return self._witnesses[end]
 
     def _witness(self, end: End) -> CausalModel:
-        return self._population(end).model()
+        return found if isinstance(found := self._stored(end), NeuralModel) else found.model()
 
     def _needs_data(self, *arguments: Any, **options: Any) -> NoReturn:
         raise ValueError("This needs the data, and a saved result holds none. Run bound again.")
@@ -127,12 +132,14 @@ def _itself(result: Bounds) -> Bounds:
 
 
 def _entry(archive: zipfile.ZipFile, contents: formats.Contents, place: int) -> Loaded:
-    entry, populations = contents.entries[place], {}
+    entry, witnesses = contents.entries[place], dict[End, Population | NeuralModel]()
     if entry.confidence is None and entry.status != "unchecked":
         raise ValueError("it lacks its confidence intervals.")
     for end, variables in entry.witnesses.items():
         weight, lines = (np.frombuffer(archive.read(name), formats.NUMBER) for name in formats.array_names(place, end))
-        populations[end] = Population(weight, lines.reshape(-1, len(weight)), list(map(_responses, variables)))
+        witnesses[end] = Population(weight, lines.reshape(-1, len(weight)), list(map(_responses, variables)))
+    for end, network in entry.networks.items():
+        witnesses[end] = _model(network, np.frombuffer(archive.read(formats.weights_name(place, end)), formats.WEIGHT))
     graph: Any = formats.read_graph(entry.graph)
     if entry.parameters:
         graph = Graph(graph.nodes, graph.edges, graph.bidirected, graph.hidden, entry.parameters)
@@ -151,15 +158,30 @@ def _entry(archive: zipfile.ZipFile, contents: formats.Contents, place: int) -> 
         entry.notes,
         contents.versions,
         entry,
-        populations,
+        witnesses,
     )
+
+
+def _column(saved: formats.Levels, centre: float = np.nan, spread: float = np.nan) -> Column:
+    """Only the figures that a witness uses are saved."""
+    figures = np.nan, np.nan, centre, spread, Squash(0, 1), np.arange(len(saved.levels))
+    return Column(saved.name, saved.kind, saved.levels, np.array(saved.points), saved.labelled, saved.ordered, *figures)
 
 
 def _responses(saved: formats.Variable) -> Responses:
-    """A witness uses only a column's levels, so its other figures are not saved."""
-    points, unknown = (
-        np.array(saved.points),
-        (np.nan, np.nan, np.nan, np.nan, Squash(0, 1), np.arange(len(saved.levels))),
-    )
-    column = Column(saved.name, saved.kind, saved.levels, points, saved.labelled, saved.ordered, *unknown)
-    return Responses(column, saved.parents, saved.cases)
+    return Responses(_column(saved), saved.parents, saved.cases)
+
+
+def _model(saved: formats.Network, numbers: Floats) -> NeuralModel:
+    columns, sizes = {at.name: _column(at, at.centre, at.spread) for at in saved.columns}, saved.weights.values()
+    # The layout says how much is allocated, so it must not ask for more than the file holds.
+    if least_weights(saved.layout) > len(numbers) or sum(map(math.prod, sizes)) != len(numbers):
+        raise ValueError("the weights of a witness do not fit its layout.")
+    parts = torch.tensor(numbers).split(list(map(math.prod, sizes)))
+    with isolated():
+        model = NeuralModel(saved.layout, columns)
+        model.load_state_dict(
+            {name: at.view(size) for (name, size), at in zip(saved.weights.items(), parts, strict=True)}
+        )
+        model.sample(1)
+    return model

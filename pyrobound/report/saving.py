@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from pyrobound.compiler.neural import NeuralModel
 from pyrobound.compiler.tabulated import Responses
+from pyrobound.data import Column
 from pyrobound.solution import ENDS
 
 if TYPE_CHECKING:
@@ -43,15 +45,18 @@ def save(
         draft, found = Path(folder, path.name), []
         with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
             for place, (result, contradicted) in enumerate(entries):
-                populations = {end: result._population(end) for end in ENDS if witnesses}
-                for end, population in populations.items():
-                    for name, part in zip(
-                        formats.array_names(place, end), (population.weight, population.lines), strict=True
-                    ):
+                entry = _entry(result) | {"graph": formats.write_graph(result.graph), "contradicted": contradicted}
+                entry |= {"witnesses": {}, "networks": {}}
+                for end in ENDS if witnesses else ():
+                    if isinstance(kept := result._stored(end), NeuralModel):
+                        numbers = np.concatenate([each.cpu().numpy().ravel() for each in kept.state_dict().values()])
+                        archive.writestr(formats.weights_name(place, end), numbers.astype(formats.WEIGHT).tobytes())
+                        entry["networks"][end] = _network(kept)
+                        continue
+                    for name, part in zip(formats.array_names(place, end), (kept.weight, kept.lines), strict=True):
                         archive.writestr(name, part.astype(formats.NUMBER).tobytes())
-                variables = {end: list(map(_variable, each.variables)) for end, each in populations.items()}
-                graph = formats.write_graph(result.graph)
-                found.append(_entry(result) | {"graph": graph, "contradicted": contradicted, "witnesses": variables})
+                    entry["witnesses"][end] = list(map(_variable, kept.variables))
+                found.append(entry)
             versions = {name: importlib.metadata.version(name) for name in PACKAGES}
             contents = {"format": formats.FORMAT, "versions": versions, "entries": found, "table": table}
             archive.writestr(formats.CONTENTS, formats.Contents.model_validate(contents).model_dump_json(indent=1))
@@ -70,11 +75,18 @@ def _entry(result: Bounds) -> dict[str, Any]:
     }
 
 
+def _levels(column: Column) -> dict[str, Any]:
+    found = {name: getattr(column, name) for name in ("name", "kind", "labelled", "ordered")}
+    return found | {"levels": list(map(label, column.levels)), "points": column.points.tolist()}
+
+
 def _variable(responses: Responses) -> dict[str, Any]:
-    column = responses.column
-    return {name: getattr(column, name) for name in ("name", "kind", "labelled", "ordered")} | {
-        "levels": list(map(label, column.levels)),
-        "points": column.points.tolist(),
-        "parents": responses.parents,
-        "cases": responses.cases,
+    return _levels(responses.column) | {"parents": responses.parents, "cases": responses.cases}
+
+
+def _network(model: NeuralModel) -> dict[str, Any]:
+    return {
+        "columns": [_levels(each) | {"centre": each.centre, "spread": each.spread} for each in model.columns.values()],
+        "layout": asdict(model.layout),
+        "weights": {name: tuple(each.shape) for name, each in model.state_dict().items()},
     }

@@ -12,6 +12,7 @@ import numpy as np
 
 from pyrobound.assumptions import Assumption
 from pyrobound.compiler.model import CausalModel
+from pyrobound.compiler.neural import NeuralModel
 from pyrobound.compiler.tabulated import Population, tabulate, worlds_of
 from pyrobound.data import Data
 from pyrobound.inference.joining import Within
@@ -113,9 +114,11 @@ class Solved(Bounds):
         with isolated():
             return self._solution.witness(end)
 
-    def _population(self, end: End) -> Population:
+    def _stored(self, end: End) -> Population | NeuralModel:
+        if isinstance(model := self.witness(end), NeuralModel):
+            return model
         with isolated():
-            return tabulate(self.witness(end), [self._problem.encoded, self._asked], self._problem.seed)
+            return tabulate(model, [self._problem.encoded, self._asked], self._problem.seed)
 
     def posterior(self, draws: int = 1000) -> Posterior:
         if not isinstance(draws, Integral) or not CHAINS <= draws <= MOST_DRAWS:

@@ -1,0 +1,60 @@
+"""One mean under `Polynomial`: the other solvers do without it, and the critic's bound then narrows their answer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Generator
+from dataclasses import replace
+
+from pyrobound.assumptions import Polynomial
+from pyrobound.engines.arithmetic import is_point
+from pyrobound.neural.polynomial import narrowed
+from pyrobound.problem import Problem
+from pyrobound.solution import Interval, Solution, Staged, Unsuitable, Work
+
+
+def polynomials(problem: Problem) -> list[Polynomial]:
+    """Those that bear on the query."""
+    stated = [each for each in problem.assumptions if isinstance(each, Polynomial)]
+    for each in stated:
+        parents, columns = problem.graph.parents(each.variable), problem.data.columns
+        for name in (name for name in each.inputs if name not in parents):
+            raise ValueError(
+                f"{each!r} names {name!r}, which is not one of the parents {sorted(parents)} of {each.variable!r}. "
+                "The variable comes first, as in Polynomial('outcome', 'treatment')."
+            )
+        for name in (name for name in (each.variable, *each.inputs) if not columns[name].ordered):
+            raise ValueError(f"{each!r} needs numbers, and {name!r} is {columns[name].describe()}. Map it to numbers.")
+    return [each for each in stated if each.bears_on(problem)]
+
+
+class WithPolynomials(Staged):
+    def __init__(self, problem: Problem, engine: Callable[[Problem], Staged]) -> None:
+        super().__init__()
+        self.problem, self._rest = problem, engine(problem.assuming(lambda each: not isinstance(each, Polynomial)))
+        self._engine = engine
+        self._found: Solution | None = None
+
+    @property
+    def so_far(self) -> Interval:
+        return self._rest.so_far
+
+    def _run(self) -> Generator[str]:
+        yield from self._rest.stages()
+        found = self._rest.solution("converged")
+        for each in polynomials(self.problem):
+            # Nothing narrows a point, and a linear equation is already a polynomial.
+            if found.refuted or is_point(found.answer) or each.variable in self.problem.restrictions.linear:
+                continue
+            try:
+                found = yield from narrowed(self.problem, each.variable, found, self._solve)
+            except Unsuitable as reason:
+                found = replace(found, unused={**found.unused, repr(each): str(reason)})
+        self._found = found
+
+    def _solve(self, problem: Problem) -> Work:
+        search = self._engine(problem)
+        yield from search.stages()
+        return search.solution("converged")
+
+    def solution(self, stopped: str) -> Solution:
+        return self._found or self._rest.solution(stopped).cut_short(stopped)

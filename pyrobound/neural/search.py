@@ -1,0 +1,321 @@
+"""`engine="neural"`: networks that fit the data, pushed towards each end of an outer interval.
+
+    minimise    |query(θ) - end|,  or with an infinite end, maximise the query that way
+    subject to  the critic's distance <= what sampling noise explains
+
+No model goes beyond a valid end except by misfit, so the networks are not asked to. They can stop short of it, so the
+answer stays the outer interval, and `inner` is what they attain.
+"""
+
+from __future__ import annotations
+
+import copy
+import math
+from collections.abc import Generator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyro.distributions as dist
+import torch
+
+from pyrobound.assumptions import Keep, Mismeasured, Selected, Sensitivity
+from pyrobound.compiler.layout import plan_layout
+from pyrobound.compiler.model import CausalModel, Latent, Mechanism, Part, Tensors, draw_units, measure, replay
+from pyrobound.compiler.neural import Gate, NeuralModel
+from pyrobound.compiler.tabulated import worlds_of
+from pyrobound.data import Data, stream
+from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
+from pyrobound.fitting.independence import dependent
+from pyrobound.graphs.mixed import unused_name
+from pyrobound.inference.joining import Moved
+from pyrobound.neural.critic import MomentCritic
+from pyrobound.neural.loop import Game, Iterate, Loop, Settings, Training, Weights
+from pyrobound.neural.objective import query_value
+from pyrobound.neural.start import Start
+from pyrobound.problem import Problem
+from pyrobound.query import Mean, Query
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Staged
+
+# Evenly spread units: of the start, of one step, and of a check. The steps take turns through the last.
+START_UNITS, BATCH, CHECK_UNITS = 2**12, 2**11, 2**14
+POOL_UNITS = 2**16
+# The distance that is allowed beyond the data's own noise: a root sum of squares of 0.05 standard deviations.
+TOLERANCE = 0.05**2
+# Within this many units of the query, the pull towards an end fades, and the end counts as reached.
+NEAR = 0.01
+# The last steps along the query's gradient stop within this many of its standard errors, or after so many.
+CLOSE, MOST_SECANTS = 0.3, 4
+SETTINGS = Settings(
+    updates=20,
+    rounds=15,
+    slack=1.0,
+    rate=0.01,
+    decay=0.3,
+    multiplier=0.3,
+    multiplier_rate=0.02,
+    multiplier_limits=(0.02, 30.0),
+)
+
+
+class Given(Part):
+    """Stands in for both networks of a variable that takes its values from the data."""
+
+    def __init__(self, site: str, place: int) -> None:
+        super().__init__()
+        self.reads, self.place = (site,), place
+
+    def forward(self, *arguments: Any) -> torch.Tensor:
+        return arguments[-1][self.reads[0]][..., self.place]
+
+
+class NeuralGame(Game):
+    """Variables upstream of all that the query touches are fitted to the data alone, and here come from its rows."""
+
+    def __init__(
+        self, problem: Problem, query: Query, model: NeuralModel, trained: Sequence[str], goal: Interval
+    ) -> None:
+        super().__init__()
+        data, self.query, self.goal, self.excesses = problem.data, query, goal, problem.restrictions.excesses
+        given = [name for name in model.columns if name not in trained]
+        site = unused_name("rows", [*model.columns, *(each.name for each in model.latents)])
+        mechanisms = [Mechanism(name, part, part) for place, name in enumerate(given) for part in [Given(site, place)]]
+        mechanisms += [each for each in model.order if each.variable in trained]
+        read = {name for each in mechanisms for name in (*each.hypernetwork.reads, *each.response_net.reads)}
+        latents = [each for each in model.latents if each.name in read]
+        row = Latent(site, 1, dist.Uniform(*torch.tensor([0.0, 1.0], dtype=torch.float64)))
+        pool = CausalModel(model.columns, [row, *latents], mechanisms).draw_latents(POOL_UNITS, problem.seed)
+        rows = _rows(data, pool.pop(site)[:, 0].cpu().numpy())
+        if given:
+            pool[site] = torch.tensor(np.column_stack([data.values[name][rows] for name in given]))
+            latents.append(replace(row, size=len(given)))
+        self.model = CausalModel(model.columns, latents, mechanisms, model.layout.doses)
+        self.gates = torch.nn.ModuleList(gate for gate in model.gates if gate.site in read)
+        self.critic = MomentCritic(data, list(self.model.columns), trained, problem.seed)
+        self.slack = TOLERANCE + self.critic.freedom / data.size
+        self.unit, self._turn = _unit(problem, goal), 0
+        self.pool = {name: each.to(model.device) for name, each in pool.items()}
+        self.to(model.device)
+
+    def units(self, checking: bool) -> Tensors:
+        self._turn += not checking
+        first, count = (0, CHECK_UNITS) if checking else (self._turn * BATCH % POOL_UNITS, BATCH)
+        return {name: each[first : first + count] for name, each in self.pool.items()}
+
+    def forward(self, units: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+        actual = replay(self.model, units)
+        weight = _weight(self.gates, {**units, **actual})  # type: ignore[arg-type]
+        value, *excesses = (
+            query_value(each, self.model, units, weight, actual) for each in (self.query, *self.excesses)
+        )
+        # A comparison of queries is one more moment, which counts only when it is broken.
+        broken = [(each / self.unit).relu().float().expand(2, 1) for each in excesses]
+        return value, torch.cat([self.critic(actual, weight), *broken], 1)
+
+    def distance(self, shown: torch.Tensor, checking: bool) -> torch.Tensor:
+        return self.critic.distance(shown) / self.slack
+
+    def gain(self, values: torch.Tensor) -> torch.Tensor:
+        goal = values.new_tensor(self.goal)
+        short = (((values - goal.nan_to_num(0, 0, 0)) / self.unit).square() + NEAR**2).sqrt()
+        return torch.where(goal.isfinite(), -short, super().gain(values))
+
+
+def _weight(gates: Sequence[Gate], values: Tensors) -> torch.Tensor:
+    """One for each unit, with the gradient of its atoms' probability (Foerster and others, 2018)."""
+    total: Any = 0
+    for gate in gates:
+        log_probs = gate.log_probs(values)
+        atom = gate.pick(log_probs, values)
+        total = total + (log_probs.gather(-1, atom[:, None])[:, 0] if gate.context else log_probs[atom])
+    return (total - total.detach()).exp()
+
+
+def _rows(data: Data, shares: np.ndarray) -> np.ndarray:
+    return np.searchsorted(data.weight.cumsum()[:-1], shares)
+
+
+def _unit(problem: Problem, goal: Interval) -> float:
+    """A rough scale for the query. Only a single mean has one of its own."""
+    if isinstance(problem.encoded, Mean):
+        return problem.asking(problem.encoded.expression).spread
+    return max((abs(end) for end in goal if math.isfinite(end)), default=0.0) / 2 or 1.0
+
+
+def refusal(problem: Problem) -> str:
+    """Why the networks cannot be models of this problem, if they cannot."""
+    for each in problem.assumptions:
+        if isinstance(each, Sensitivity | Selected | Mismeasured | Keep):
+            return f"{each!r} cannot be built into them"
+    if len(problem.samples) > 1 or problem.samples[0].randomized:
+        return "they fit one observed sample, and not studies"
+    if gaps := problem.data.ordered(problem.data.incomplete.intersection(problem.graph.observed)):
+        return f"they need complete rows, and {gaps[0]!r} has missing values"
+    return ""
+
+
+class NeuralSearch(Staged):
+    """`outer` finds the answer and the start. `query` is the problem's, or a restatement that has units to average."""
+
+    def __init__(self, problem: Problem, outer: Staged, query: Query) -> None:
+        super().__init__()
+        graph, data = problem.graph, problem.data
+        self.problem, self.query, self._outer = problem, query, outer
+        roots = [name for name in data.ordered(graph.observed) if len(graph.parents(name) | graph.component(name)) == 1]
+        tied = [name for name in roots if any(dependent(data, name, other) for other in roots if other != name)]
+        settings = problem.settings
+        for excess in problem.restrictions.excesses:
+            for name, doses in replace(problem, encoded=excess).settings.items():
+                settings[name] = [*settings.get(name, ()), *doses]
+        self.layout = plan_layout(graph, data, problem.restrictions, settings, tied)
+        trained = graph.descendants(*graph.children(*settings)) | {*problem.outcomes}
+        while trained != (grown := graph.descendants(*(other for name in trained for other in graph.component(name)))):
+            trained = grown
+        self.trained = data.ordered(trained)
+        self._found: Solution | None = None
+        self._models: dict[End, NeuralModel] = {}
+        self._loop: Loop | None = None
+        self._solution: Solution | None = None
+
+    @property
+    def so_far(self) -> Interval:
+        return self._outer.so_far
+
+    @property
+    def attained(self) -> Interval | None:
+        if self._loop is None:
+            return None
+        return Interval(*(self._best(end).value if self._loop.feasible(end) else math.nan for end in ENDS))
+
+    def step(self) -> Training:
+        found = super().step()
+        return (self._loop.report if self._loop else Training)(found.stage, found.interval, found.done, found.attained)
+
+    def _run(self) -> Generator[str]:
+        yield from self._outer.stages()
+        found = self._found = self._outer.solution("converged")
+        if found.refuted or found.unused:
+            self._solution = found
+            return
+        for _ in self._start(found):
+            yield "starting the networks"
+        games = [NeuralGame(self.problem, self.query, self._models[end], self.trained, found.answer) for end in ENDS]
+        loop = Loop(games[0], SETTINGS, [dict(game.named_parameters()) for game in games])
+        loop.check()
+        self._loop, self._games = loop, dict(zip(ENDS, games, strict=True))
+        while loop.rounds < SETTINGS.rounds and not (loop.rounds and all(map(self._reached, ENDS))):
+            yield "training the networks"
+            loop.round()
+        yield "measuring the networks"
+        self._solution = self._trained(found)
+
+    def _start(self, found: Solution) -> Generator[None]:
+        problem, data = self.problem, self.problem.data
+        model = NeuralModel(self.layout, data.columns, problem.seed).to(problem.device)
+        rows = _rows(data, (np.arange(4 * START_UNITS) + stream(problem.seed, "start").random()) / (4 * START_UNITS))
+        seen = {name: torch.tensor(data.values[name][rows], device=problem.device) for name in model.columns}
+        if upstream := [name for name in model.columns if name not in self.trained]:
+            yield from Start(model, upstream, [({}, seen)], problem.seed).fit()
+        models = {end: copy.deepcopy(model) for end in ENDS}
+        for end, each in models.items():
+            worlds = self._worlds(found, end) or [({}, {name: at[::4] for name, at in seen.items()})]
+            yield from Start(each, self.trained, worlds, problem.seed).fit()
+        self._models = models
+
+    def _worlds(self, found: Solution, end: End) -> list[tuple[Mapping[str, Any], Tensors]]:
+        """Units of the outer solution's witness in each of the query's worlds, if it speaks for the whole problem."""
+        problem = self.problem
+        if found.rows or problem.restrictions.polynomials:
+            return []
+        witness = found.witness(end)
+        if not set(problem.graph.observed) <= set(witness.columns):
+            return []
+        return [
+            (world.held, {name: torch.tensor(at, device=problem.device) for name, at in world.values.items()})
+            for world in worlds_of(witness, [self.query], witness.draw_latents(START_UNITS, problem.seed))
+        ]
+
+    def _shortfall(self, end: End, value: float) -> float:
+        assert self._found
+        goal = getattr(self._found.answer, end)
+        return abs(value - goal) if math.isfinite(goal) else -SIGNS[end] * value
+
+    def _best(self, end: End) -> Iterate:
+        """The feasible iterate that is nearest to the end, or else the one that fits best."""
+        assert self._loop
+        if feasible := self._loop.feasible(end):
+            return min(feasible, key=lambda each: self._shortfall(end, each.value))
+        return min(self._loop.iterates[end], key=lambda each: each.distance)
+
+    def _reached(self, end: End) -> bool:
+        assert self._loop
+        assert self._found
+        gap = abs(self._best(end).value - getattr(self._found.answer, end))
+        return bool(self._loop.feasible(end)) and gap <= 2 * NEAR * self._loop.game.unit
+
+    def _witness(self, end: End, answer: Interval) -> tuple[NeuralModel, float]:
+        """The best iterate and its value. One that is about at its end, or past it, is moved onto it."""
+        game, model, goal = self._games[end], self._models[end], getattr(answer, end)
+        best, weights = self._best(end), dict(self._games[end].named_parameters())
+
+        def measured(moved: Weights) -> tuple[float, float]:
+            with torch.no_grad():
+                for name, weight in weights.items():
+                    weight.copy_(moved[name])
+            return measure(model, self.query, self.problem.seed)
+
+        value, error = measured(best.weights)
+        past = not answer.lower <= value <= answer.upper
+        goal = float(np.clip(value, *answer)) if past else goal
+        if abs(value - goal) > CLOSE * error and (past or abs(value - goal) <= 3 * NEAR * game.unit):
+            with torch.enable_grad():
+                slopes = torch.autograd.grad(game(game.units(True))[0], list(weights.values()), materialize_grads=True)
+            slope, size, tried = float(sum(each.square().sum() for each in slopes)), 0.0, [(value, best.weights)]
+            while slope > 0 and abs(value - goal) > CLOSE * error and len(tried) <= MOST_SECANTS:
+                step = float(
+                    np.clip((goal - value) / slope, *np.array([-1, 1]) / float(max(map(torch.Tensor.norm, slopes))))
+                )
+                moved = {
+                    name: best.weights[name] + (size + step) * at for name, at in zip(weights, slopes, strict=True)
+                }
+                tried.append((measured(moved)[0], moved))
+                slope, size, value = (tried[-1][0] - value) / step, size + step, tried[-1][0]
+            value, error = measured(min(tried, key=lambda each: abs(each[0] - goal))[1])
+        return copy.deepcopy(model).cpu(), goal if abs(value - goal) <= error else value
+
+    def _trained(self, found: Solution) -> Solution:
+        problem, notes = self.problem, list(found.notes)
+        pairs = sorted((self._witness(end, found.answer) for end in ENDS), key=lambda pair: pair[1])
+        models, inner = dict(zip(ENDS, (model for model, _ in pairs), strict=True)), Interval(pairs[0][1], pairs[1][1])
+        for end, model in models.items():
+            # These test functions are not the ones that it was trained against.
+            if (gap := distance(problem.data, draw_units(model, FIT_UNITS, problem.seed), problem.seed)) > MOST_MISFIT:
+                notes.append(
+                    f"The {end} witness misses the data by {gap:.2f} standard deviations, so `inner` is in doubt."
+                )
+        answer = found.answer.hull(inner)
+        if not inner.holds(answer):
+            notes.append(f"The networks attain {inner}. A search can stop short, so the answer is the outer interval.")
+        attained = inner == found.answer and len(notes) == len(found.notes)
+        return replace(
+            found,
+            answer=answer,
+            inner=inner,
+            outer=found.outer.hull(answer),
+            status="certified" if found.status == "sharp" and not attained else found.status,
+            witness=models.__getitem__,
+            sampling=Moved(found.sampling, found.answer, answer),
+            notes=tuple(notes),
+            rows={},
+            restated=self.query,
+            claimed={},
+        )
+
+    def solution(self, stopped: str) -> Solution:
+        if self._solution:
+            return self._solution
+        if self._found and self._loop:
+            return replace(self._trained(self._found), stopped=stopped)
+        found = self._found or self._outer.solution(stopped)
+        note = "The networks had not been trained, so the witnesses are not neural, and can hold rows of the data."
+        return replace(found, stopped=stopped, notes=(*found.notes, note))
