@@ -32,7 +32,7 @@ FIRST_VARIETY, FIRST_SCALE = 0.5, 0.45
 # A monotone step starts at the square of this. At zero it would have no gradient.
 FIRST_ROOT = 0.3
 # The scale's limits. Below the least, gradients through the noise would vanish.
-LOG_SCALES = math.log(0.003), math.log(3.0)
+LOG_SCALES = math.log(0.003), math.log(100.0)
 
 _UNRESTRICTED = Restrictions()
 
@@ -103,6 +103,9 @@ class ResponseNet(Part):
     They are the sum of what is `common`, of the atom's `offsets`, and of its `details`. Subclasses say how they
     depend on the parents.
     """
+
+    common: torch.Tensor
+    details: torch.Tensor
 
     def __init__(self, equation: Equation, columns: Columns, atoms: int, generator: torch.Generator) -> None:
         super().__init__()

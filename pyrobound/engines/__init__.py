@@ -10,9 +10,9 @@ from pyrobound.engines.composite import Composite
 from pyrobound.engines.events import as_outcome
 from pyrobound.engines.polynomials import WithPolynomials, polynomials
 from pyrobound.engines.routes import Routed, exact_relaxation, well_filled
+from pyrobound.engines.windows import near_points
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
-from pyrobound.engines.windows import near_points
 from pyrobound.neural.paper import PaperSearch
 from pyrobound.neural.search import NeuralSearch, refusal
 from pyrobound.problem import Problem

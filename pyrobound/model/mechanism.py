@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Mapping, Sequence
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -48,6 +48,8 @@ class KeptMechanism:
     Its searched parameters are one unconstrained vector, which begins at `start`.
     """
 
+    levels: torch.Tensor
+
     def __init__(self, reading: Reading, variable: str, search: Sequence[str] | None) -> None:
         assert reading.program is not None
         self.program, self.variable, graph = reading.program, variable, reading.graph
@@ -78,6 +80,7 @@ class KeptMechanism:
         self._transforms = self._find_transforms()
         starts = [self._start(site) for site in self.searched]
         self._shapes = [start.shape for start in starts]
+        self.sizes = [start.numel() for start in starts]
         self.start = np.concatenate([np.zeros(0), *(start.double().reshape(-1).numpy() for start in starts)])
 
     def _searched(self, choices: list[Site], search: Sequence[str] | None) -> list[Site]:
@@ -114,28 +117,42 @@ class KeptMechanism:
         return free if site.kind == "param" else torch.zeros_like(free)
 
     def __call__(self, given: Mapping[str, Array], noise: Array, theta: Array, smooth: str = "") -> Array:
-        """The value for each row of `noise`. With `smooth="mean"` its own noise is averaged out; with "steps", only
-        if its distribution is discrete.
+        """`run`, on arrays."""
+        tensors = {name: torch.tensor(values) for name, values in given.items()}
+        with torch.no_grad():
+            return self.run(tensors, torch.tensor(noise), torch.tensor(theta), smooth).numpy().copy()
+
+    def run(
+        self, given: Mapping[str, torch.Tensor], noise: torch.Tensor, theta: torch.Tensor, smooth: str = ""
+    ) -> torch.Tensor:
+        """The value for each row of `noise`, with a gradient in `theta` and the parents wherever the model has one.
+
+        With `smooth="mean"` its own noise is averaged out; with "steps", only if its distribution is discrete. "levels"
+        is as "mean", but a finite distribution gives its probabilities, with a column for each of `levels`.
         """
-        count, parts = len(noise), np.split(theta, np.cumsum([shape.numel() for shape in self._shapes]))
+        count, parts = len(noise), theta.split(self.sizes)
 
         def table(columns: Sequence[str], like: torch.Tensor, shape: torch.Size) -> torch.Tensor:
             usual = like.detach().reshape(-1, len(columns))[0].tolist()
-            values = [np.broadcast_to(given.get(name, at), count) for name, at in zip(columns, usual, strict=True)]
-            return torch.as_tensor(np.stack(values, axis=1)).to(like.dtype).reshape(count, *shape)
+            pairs = zip(columns, usual, strict=True)
+            values = [given.get(name, noise.new_tensor(at)).expand(count) for name, at in pairs]
+            return torch.stack(values, dim=1).to(like.dtype).reshape(count, *shape)
 
         values = {name: table(of, site.step.tensor, self.row_shape(site)) for name, (site, of) in self.observed.items()}
         for site, part, shape in zip(self.searched, parts, self._shapes, strict=False):
-            values[site.name] = self._transforms[site.name](torch.as_tensor(part).reshape(shape)).to(site.step.tensor)
+            values[site.name] = self._transforms[site.name](part.reshape(shape)).to(site.step.tensor.dtype)
         inputs = {
             each.name: table(each.columns, each.tensor, each.tensor.shape[1:])
             for each in self.program.run.inputs.values()
         }
-        steer = _Steer(self, values, torch.as_tensor(noise), smooth)
+        steer = _Steer(self, values, noise, smooth)
         try:
-            with undisturbed(0), torch.no_grad(), pyro.poutine.block(), steer, contextlib.suppress(_Reached):
+            with undisturbed(0), pyro.poutine.block(), steer, steer.swap, contextlib.suppress(_Reached):
                 self.program.model(**inputs, **self.program.kwargs)
-            return np.broadcast_to(steer.result.double().reshape(-1).numpy(), count).copy()
+            if steer.levels is not None:
+                self.levels = steer.levels.double()
+                return steer.result.double().reshape(-1, len(self.levels)).expand(count, -1)
+            return steer.result.double().reshape(-1).expand(count)
         except (RuntimeError, IndexError, AttributeError, ValueError) as error:
             raise ValueError(
                 f"Keep({self.variable!r}) runs the model on {count} rows at once, and that failed: {error}\nLet the "
@@ -143,10 +160,27 @@ class KeptMechanism:
             ) from error
 
 
+class _Swap(torch.overrides.TorchFunctionMode):
+    """A module reads its own weights, whatever `pyro.param` returns. This puts other values in their place."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[int, torch.Tensor] = {}
+
+    def _swapped(self, each: Any) -> Any:
+        return type(each)(map(self._swapped, each)) if type(each) in (list, tuple) else self.values.get(id(each), each)
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not self.values:
+            return function(*args, **(kwargs or {}))
+        return function(*self._swapped(args), **{key: self._swapped(each) for key, each in (kwargs or {}).items()})
+
+
 class _Steer(Messenger):
     """Sets the observed sites and the parameters, feeds the hidden ones their noise, and stops at the variable."""
 
     result: torch.Tensor
+    levels: torch.Tensor | None = None
 
     def __init__(
         self, kept: KeptMechanism, values: Mapping[str, torch.Tensor], noise: torch.Tensor, smooth: str
@@ -154,12 +188,16 @@ class _Steer(Messenger):
         super().__init__()
         assert kept.site is not None
         self.site, self.values, self.smooth, self.count = kept.site, values, smooth, len(noise)
+        self.swap = _Swap()
         shapes = {**kept.hidden, kept.site.name: kept.row_shape(kept.site)}
         parts = noise.split([shape.numel() for shape in shapes.values()], dim=1)
         self.noise = {name: part.reshape(-1, *shape) for (name, shape), part in zip(shapes.items(), parts, strict=True)}
 
     def _pyro_param(self, msg: Any) -> None:
         msg["value"] = self.values.get(msg["name"], msg["value"])
+        for weight in msg["args"][1:2] if msg["name"] in self.values else ():
+            if isinstance(weight, torch.nn.Parameter) and weight.shape == msg["value"].shape:
+                self.swap.values[id(weight)] = msg["value"]
 
     def _pyro_sample(self, msg: Any) -> None:
         name = msg["name"]
@@ -169,10 +207,12 @@ class _Steer(Messenger):
             distribution = unwrapped(msg["fn"])
             if self.site.kind == "deterministic":
                 self.result = msg["value"]
-            elif self.smooth == "mean" or (self.smooth and distribution.support.is_discrete):
+            elif self.smooth == "levels" and distribution.has_enumerate_support:
+                self.levels, self.result = _table(distribution)
+            elif self.smooth in ("mean", "levels") or (self.smooth and distribution.support.is_discrete):
                 self.result = _mean(distribution, self.noise[name])
             else:
-                self.result = _quantile(distribution, self.noise[name])
+                self.result = _with_gradient(distribution, _quantile(distribution, self.noise[name]))
             raise _Reached
         elif name in self.noise:
             distribution = unwrapped(msg["fn"])
@@ -194,9 +234,20 @@ def _mean(distribution: Any, probability: torch.Tensor) -> torch.Tensor:
         levels, shares = _table(distribution)
         return (shares * levels).sum(-1)
     with contextlib.suppress(NotImplementedError):
-        if math.isfinite(distribution.mean.sum()):
+        if distribution.mean.sum().isfinite():
             return distribution.mean
     return _quantile(distribution, probability)
+
+
+def _with_gradient(distribution: Any, value: torch.Tensor) -> torch.Tensor:
+    """A quantile that has no gradient gets that of the mean, and if it is continuous, of the spread."""
+    if value.requires_grad or not torch.is_grad_enabled():
+        return value
+    moved = _mean(distribution, torch.full_like(value, 0.5, dtype=torch.float32))
+    with contextlib.suppress(NotImplementedError):
+        if not distribution.support.is_discrete and (spread := distribution.stddev).sum().isfinite():
+            moved = moved + ((value - moved) / spread).detach() * spread
+    return value + (moved - moved.detach())
 
 
 def _quantile(distribution: Any, probability: torch.Tensor) -> torch.Tensor:
@@ -205,7 +256,8 @@ def _quantile(distribution: Any, probability: torch.Tensor) -> torch.Tensor:
         return levels[(shares.cumsum(-1)[..., :-1] <= probability[..., None]).sum(-1)]
     for kind, as_scipy in SCIPY_DISTRIBUTIONS.items():
         if isinstance(distribution, kind):
-            return torch.as_tensor(as_scipy(distribution).ppf(probability))
+            fixed = {name: getattr(distribution, name).detach() for name in distribution.arg_constraints}
+            return torch.as_tensor(as_scipy(SimpleNamespace(**fixed)).ppf(probability))
     try:
         return distribution.icdf(probability.float().clamp(1e-6, 1 - 1e-6))
     except NotImplementedError:

@@ -60,6 +60,13 @@ class Basis(torch.nn.Module):
         # A level lies on a knot, and takes half of the slope on either side.
         return straight_through(along.clamp(0, 1), along.clamp(0, 1) / 2)
 
+    def tails(self, value: torch.Tensor) -> list[torch.Tensor]:
+        """Features that keep growing where the ramps are flat or slow, so that a few far units are seen."""
+        if self.column.discrete:
+            return []
+        score = encode(self.column, value)
+        return [score, ((score.abs() - 2).relu() / 2).square()]
+
 
 class MomentCritic(torch.nn.Module):
     """`order` is causes first. Only the moments of the `judged` variables count."""
@@ -95,7 +102,13 @@ class MomentCritic(torch.nn.Module):
             ramps = basis(values[name])
             if name in self.judged:
                 constant = torch.ones_like(values[name], dtype=torch.float32).unsqueeze(-1)
-                found.append((basis, torch.cat([constant, ramps], -1), constant if products is None else products))
+                found.append(
+                    (
+                        basis,
+                        torch.cat([constant, ramps, *basis.tails(values[name])], -1),
+                        constant if products is None else products,
+                    )
+                )
             if name != self.order[-1]:
                 factor = basis.first + ramps @ basis.steps
                 products = factor if products is None else products * factor

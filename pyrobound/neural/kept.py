@@ -1,17 +1,28 @@
-"""The search over kept mechanisms' parameters: fit them, then push the query each way as far as the fit allows."""
+"""`Keep`: the loop, with the user's mechanism in place of a response net. For each end, over its parameters θ:
+
+    maximise    ± the query(θ)
+    subject to  |excesses(θ)|^2  <=  its least value + SLACK
+
+The excesses are those of `KeptCritic`, which holds whatever the other equations are. So networks for those only steer
+the search, and the query's value at the θ that it finds comes from g-computation.
+"""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import scipy
-from scipy import linalg, special
+import torch
+from scipy import special
 
-from pyrobound.compiler.model import CausalModel
+from pyrobound.assumptions import Restrictions
+from pyrobound.compiler.fitted import OwnNoise, uniform
+from pyrobound.compiler.layout import plan_layout
+from pyrobound.compiler.model import CausalModel, Mechanism, Part, Tensors
+from pyrobound.compiler.neural import NeuralModel
 from pyrobound.data import Floats, stream
 from pyrobound.estimated.g_computation import GComputation, Kernels
 from pyrobound.fitting.critic import FALSE_ALARMS
@@ -21,105 +32,130 @@ from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.joining import Sides, Widest
 from pyrobound.inference.noise import Around
 from pyrobound.manski.search import widest, widest_sampling
-from pyrobound.neural.kept_distribution import ATOMS, STRETCHES, Evidence, KeptResponse
+from pyrobound.neural.kept_critic import KeptCritic
+from pyrobound.neural.kept_distribution import KeptResponse
+from pyrobound.neural.kept_game import KeptGame, Searched, Steering
+from pyrobound.neural.loop import Loop, Settings
+from pyrobound.neural.start import START_UNITS, Start
+from pyrobound.neural.units import closure, on_rows, sample_rows
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work, finish
 
-# Slopes are taken by differences, so each searched number costs a run of the model at each step.
-MOST_SEARCHED = 16
-# The step of a difference, in standard deviations of the mechanism's output.
-NUDGE = 0.04
-# Strides of the query, in standard deviations of its outcome: the least, the first, and one that nothing has stopped.
-LEAST_STRIDE, FIRST_STRIDE, OPEN_ENDED = 0.01, 0.05, 10.0
 # The ends may add this much to the best fit's sum of squared excesses.
 SLACK = 2.0
 # How much further they go with this much tells of their sampling error.
 WIDE_SLACK = 12.0
-MOST_STEPS, MOST_STRIDES, RESTARTS = 8, 30, 3
-
-Function = Callable[[Floats], Floats]
-
-
-@dataclass(frozen=True, eq=False)
-class Frame:
-    """Coordinates for the parameters, in which a unit step moves the output by about a standard deviation."""
-
-    origin: Floats
-    axes: Floats
-
-    def __call__(self, place: Floats) -> Floats:
-        return self.origin + self.axes @ place
-
-    @classmethod
-    def around(cls, evidence: Evidence, origin: Floats) -> Frame:
-        base, sizes = evidence.outputs(origin), np.full(len(origin), 1e-2)
-        for _ in range(4):
-            moves = np.stack([(evidence.outputs(origin + step) - base).ravel() for step in np.diag(sizes)], axis=1)
-            moves, used = np.nan_to_num(moves, nan=1.0).clip(-1e3, 1e3) / np.sqrt(len(moves)), sizes
-            lengths = np.linalg.norm(moves, axis=0)
-            sizes = sizes * np.where(lengths > 0, np.clip(NUDGE / np.maximum(lengths, 1e-30), 1e-3, 1e2), 1)
-        spreads, turns = np.linalg.eigh(moves.T @ moves)
-        return cls(origin, used[:, None] * turns / np.sqrt(np.maximum(spreads, (NUDGE / 30) ** 2)))
-
-
-def _descend(gaps: Function, frame: Frame, enough: float = 0.0) -> Floats:
-    """Parameters at which the gaps' squares have about their least sum, or one below `enough`."""
-
-    @functools.cache
-    def at(*place: float) -> Floats:
-        found = np.nan_to_num(gaps(frame(np.array(place))), nan=1e3, posinf=1e3, neginf=-1e3)
-        return found * (found @ found >= enough)
-
-    def slopes(place: Floats) -> Floats:
-        # The gaps are counts of rows, so a smaller step would see only noise.
-        here = at(*place)
-        moved = [at(*place + step) if here.any() else here for step in NUDGE / 2 * np.eye(len(place))]
-        return (np.stack(moved, axis=1) - here[:, None]) / (NUDGE / 2)
-
-    options = {"xtol": 1e-2, "ftol": 3e-2, "max_nfev": MOST_STEPS}
-    return frame(scipy.optimize.least_squares(lambda place: at(*place), 0 * frame.origin, slopes, **options).x)
+# A pass is one run of the loop, from the best so far. A fit stops when a pass takes off less than this share.
+MOST_PASSES, STALLED = 8, 0.1
+# An end has settled when a pass adds less than that share of its way, or than this in standard deviations.
+LEAST_GAIN = 0.002
+# Steps this short, in standard errors, are lost in the critic's roughness.
+LEAST_RATE = 0.05
+# One that has gone this many standard deviations has no limit.
+OPEN_ENDED = 10.0
+# A local search misses the best fit a little, so refuting takes a level that is this many times stricter.
+CAUTION = 32
+# Each rate is the length of a step in a `Frame`. The short memory suits so few steps.
+PUSHING = Settings(
+    updates=10,
+    rounds=3,
+    slack=1.0,
+    optimiser=functools.partial(torch.optim.Adam, betas=(0.6, 0.9)),
+    rate=0.25,
+    decay=0.2,
+    warm_up=False,
+    multiplier=0.5,
+    multiplier_rate=0.05,
+    multiplier_limits=(0.01, 100.0),
+)
+FITTING = replace(PUSHING, slack=0.0, decay=0.1, multiplier_limits=(0.5, 0.5))
 
 
 @dataclass(frozen=True, eq=False)
 class KeptFit:
-    evidence: Evidence
+    critic: KeptCritic
     theta: Floats
     excesses: Floats
 
     @property
     def fails(self) -> bool:
-        tests = max(len(self.excesses), 1) * ATOMS / STRETCHES
-        return bool(self.excesses.max(initial=0) > -special.ndtri(FALSE_ALARMS / tests))
+        return bool(self.excesses.max(initial=0) > -special.ndtri(FALSE_ALARMS / CAUTION / max(len(self.excesses), 1)))
 
 
-def _fit(evidence: Evidence, seed: int) -> Generator[str, None, KeptFit]:
-    start, rng, found = evidence.mechanism.start, stream(seed, "restarts"), list[KeptFit]()
-    if not len(start):
-        return KeptFit(evidence, start, np.zeros(0))
+def _run(
+    game: KeptGame, rate: float, settings: Settings, stage: str, apart: Floats = 0.0
+) -> Generator[str, None, Loop]:
+    """One pass. The second model starts so many steps `apart` from its origin."""
+    # Adam moves each coordinate by about the rate.
+    rate, origin = rate / math.sqrt(len(game.place)), game.place.detach()
+    loop = Loop(game, replace(settings, rate=rate), [{"place": origin}, {"place": origin + rate * torch.tensor(apart)}])
+    loop.check()
+    while loop.rounds < settings.rounds:
+        yield stage
+        loop.round()
+    return loop
+
+
+def _to_boundary(loop: Loop) -> None:
+    """Iterates circle the boundary. Check where it should cross the line from the first through the last."""
+    for _ in range(2):
+        first, last = (torch.tensor([loop.iterates[end][at].distance for end in ENDS]) for at in (0, -1))
+        share = (0.9 - first).clamp(min=0.1) / (last - first).clamp(min=1e-3)
+        loop.weights["place"].data *= share.sqrt().clamp(max=1.5)[:, None]
+        loop.check()
+
+
+def _descend(critic: KeptCritic, theta: Floats, rough: bool, rng: np.random.Generator) -> Generator[str, None, Floats]:
+    """The loop with no query. Its second model starts elsewhere, in case the first is in the wrong valley."""
+    rate, stage = FITTING.rate * (1 if rough else 2), f"fitting the parameters of {critic.name}"
+    for _ in range(MOST_PASSES):
+        game = KeptGame([critic], [theta, theta], rough)
+        loop = yield from _run(game, rate, FITTING, stage, 4 * rng.normal(size=len(theta)))
+        best = min((each for end in ENDS for each in loop.iterates[end]), key=lambda each: each.distance)
+        theta, moved = game.frames[0](best.weights["place"].numpy()), float(best.weights["place"].norm())
+        if not best.distance < (1 - STALLED) * loop.iterates["lower"][0].distance or moved < 2 * rate:
+            break
+        rate *= 2 if moved > 6 * rate else 1
+    return theta
+
+
+def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
+    theta, rng = critic.mechanism.start, stream(seed, "restarts")
+    if not len(theta):
+        return KeptFit(critic, theta, np.zeros(0))
     # The parameters that fit can then lie in far-apart regions, and a search that missed one would be too narrow.
-    if evidence.confounded and not evidence.instrumented:
-        raise Unsuitable("a confounded parent has no instrument, so no search of its parameters can be trusted")
-    if evidence.confounded and evidence.data.columns[evidence.name].kind != "continuous":
-        raise Unsuitable("the variable is both confounded and discrete, so no search of its parameters can be trusted")
-    if len(start) > MOST_SEARCHED:
-        raise ValueError(
-            f"Keep({evidence.name!r}) would search {len(start)} numbers, and the limit is {MOST_SEARCHED}. Name fewer "
-            "in search=, or hold them all with search=()."
+    if critic.confounded and not critic.instrumented:
+        raise Unsuitable(
+            "a confounded parent has no instrument that clearly moves it, so no search of its parameters can be trusted"
         )
-    if np.array_equal(evidence.outputs(start), evidence.outputs(start + rng.normal(size=len(start)))):
+    if critic.confounded and critic.column.kind != "continuous":
+        raise Unsuitable("the variable is both confounded and discrete, so no search of its parameters can be trusted")
+    if torch.equal(*(critic.outputs(torch.tensor(each)) for each in (theta, theta + rng.normal(size=len(theta))))):
         raise ValueError(
-            f"The parameters that Keep({evidence.name!r}) searches do not move it. Use the values that pyro.param "
+            f"The parameters that Keep({critic.name!r}) searches do not move it. Use the values that pyro.param "
             "returns, or a PyroModule; or pass search=()."
         )
-    for _ in range(RESTARTS):
-        yield f"fitting the parameters of {evidence.name}"
-        for gaps in (evidence.rough_gaps, evidence.rough_gaps, evidence.excesses):
-            start = _descend(gaps, Frame.around(evidence, start))
-        found.append(KeptFit(evidence, start, evidence.excesses(start)))
-        if not found[-1].fails:
-            break
-        start = Frame.around(evidence, found[0].theta)(rng.normal(size=len(start)))
-    return min(found, key=lambda fit: fit.excesses @ fit.excesses)
+    for rough in (True, False):
+        theta = yield from _descend(critic, theta, rough, rng)
+    return KeptFit(critic, theta, critic.gaps(torch.tensor(theta), critic.binding(theta)).detach().relu().numpy())
+
+
+def _steering(problem: Problem, critics: Sequence[KeptCritic]) -> Generator[str, None, tuple[CausalModel, Tensors]]:
+    """The compiled model with the kept mechanisms in it, and networks for what else the query runs."""
+    problem = replace(problem, data=problem.data.filled, device="cpu")
+    graph, kept = problem.graph, {each.name: each for each in critics}
+    model = NeuralModel(plan_layout(graph, problem.data, Restrictions(), problem.settings), problem.data.columns)
+    if trained := problem.data.ordered(closure(graph, problem.moved - set(kept))):
+        for _ in Start(model, trained, [({}, sample_rows(problem, START_UNITS))], problem.seed).fit():
+            yield "fitting the other equations"
+    latents, mechanisms = list(model.requires_grad_(False).latents), []
+    for each in model.order:
+        if critic := kept.get(each.variable):
+            latents.append(uniform(unused_name(f"noise of {critic.name}", graph.nodes), critic.mechanism.width))
+            mechanisms.append(Mechanism(critic.name, OwnNoise(latents[-1].name), Searched(critic)))
+        elif each.variable in trained:
+            mechanisms.append(each)
+    return on_rows(problem, mechanisms, latents, problem.settings)
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,9 +166,13 @@ class ParametricFamily:
     fitted: Kernels
     fits: Sequence[KeptFit]
 
-    def parts(self, theta: Floats) -> list[tuple[Evidence, Floats]]:
+    @property
+    def best(self) -> Floats:
+        return np.concatenate([fit.theta for fit in self.fits])
+
+    def parts(self, theta: Floats) -> list[tuple[KeptCritic, Floats]]:
         parts = np.split(theta, np.cumsum([len(fit.theta) for fit in self.fits])[:-1])
-        return [(fit.evidence, part) for fit, part in zip(self.fits, parts, strict=True)]
+        return [(fit.critic, part) for fit, part in zip(self.fits, parts, strict=True)]
 
     def kernels(self, theta: Floats) -> Kernels:
         kept = {
@@ -141,51 +181,39 @@ class ParametricFamily:
         }
         return {**self.fitted, **kept}
 
-    def excesses(self, theta: Floats) -> Floats:
-        return np.concatenate([each.excesses(part) for each, part in self.parts(theta) if len(part)])
-
-    def frame(self, theta: Floats) -> Frame:
-        return Frame(
-            theta, linalg.block_diag(*(Frame.around(*each).axes for each in self.parts(theta) if len(each[1])))
-        )
-
-    def push(self, theta: Floats, end: End, slack: float = SLACK) -> Generator[str, None, tuple[Floats, bool]]:
-        """Ask for ever further values of the query, and refit to each. Also says whether the fit put a stop to that."""
-        problem, rng = self.chain.problem, stream(self.chain.problem.seed, end)
-        most = sum(fit.excesses @ fit.excesses for fit in self.fits) + slack
-
-        def gain(at: Floats) -> float:
-            return SIGNS[end] * self.chain.value(self.kernels(at))[0] / problem.spread
-
-        def gaps(goal: float, stride: float, at: Floats) -> Floats:
-            return np.append(self.excesses(at), 2 * slack * max(goal - gain(at), 0) / stride)
-
-        best, stride, restarts = gain(theta), FIRST_STRIDE, RESTARTS * (len(theta) > 1)
-        frame = self.frame(theta)
-        for _ in range(MOST_STRIDES):
-            yield f"searching for the {end} end"
-            tried = _descend(functools.partial(gaps, best + stride, stride), frame, most - slack / 2)
-            reached, excesses = gain(tried), self.excesses(tried)
-            further = reached - best if excesses @ excesses <= most else 0
-            if further > 0:
-                theta, best = tried, reached
-            frame, stride = self.frame(theta), stride * (2 if further > stride / 2 else 1 / 3)
-            if stride < LEAST_STRIDE and restarts:
-                # The way on may lie round a bend, or in another region.
-                frame, stride, restarts = self.frame(frame(rng.normal(size=len(theta)))), LEAST_STRIDE * 2, restarts - 1
-            if not LEAST_STRIDE <= stride <= OPEN_ENDED:
+    def push(self, starts: Sequence[Floats], slack: float) -> Generator[str, None, dict[End, tuple[Floats, bool]]]:
+        """Each end's parameters, and whether the fit put a stop to it."""
+        problem, critics = self.chain.problem, [fit.critic for fit in self.fits]
+        floor = sum(float(fit.excesses @ fit.excesses) for fit in self.fits)
+        steering = Steering(problem.encoded, *(yield from _steering(problem, critics)), floor, slack)
+        thetas, rested = dict(zip(ENDS, starts, strict=True)), dict.fromkeys(ENDS, False)
+        rate, gone = PUSHING.rate * math.sqrt(slack), dict.fromkeys(ENDS, 0.0)
+        for turn in range(MOST_PASSES):
+            game = KeptGame(critics, list(thetas.values()), steering=steering)
+            loop, strides = (yield from _run(game, rate, PUSHING, "searching for the ends")), []
+            _to_boundary(loop)
+            for end, frame in zip(ENDS, game.frames, strict=True):
+                first = loop.iterates[end][0]
+                best = max([first, *loop.feasible(end)], key=lambda each: SIGNS[end] * each.value)
+                gain = abs(best.value - first.value) / problem.spread
+                thetas[end], gone[end] = frame(best.weights["place"].numpy()), gone[end] + gain
+                strides.append(float(best.weights["place"].norm()))
+                # A pass whose steps were too long to stay feasible says nothing of where the end is.
+                tried = turn and (loop.feasible(end, since=1) or rate < LEAST_RATE)
+                rested[end] = bool(tried) and gain <= max(STALLED * gone[end], LEAST_GAIN) and gone[end] < OPEN_ENDED
+            if all(rested[end] or gone[end] >= OPEN_ENDED for end in ENDS):
                 break
-        return theta, stride < LEAST_STRIDE
+            rate *= 2 if max(strides) > 8 * rate else 1 if max(strides) > 2 * rate else 0.5
+        return {end: (thetas[end], rested[end]) for end in ENDS}
 
     def errors(self, thetas: Mapping[End, Floats], rested: Mapping[End, bool]) -> list[InfluenceFunction]:
         """An end's standard error is how far it goes on as the slack grows, for each standard error of misfit."""
-        found = []
+        found, wide = [], finish(self.push(list(thetas.values()), WIDE_SLACK))
         for side, end in enumerate(ENDS):
             error, reached = self.chain.errors(self.kernels(thetas[end]))[side], 0.0
             if rested[end]:
-                theta, stopped = finish(self.push(thetas[end], end, WIDE_SLACK))
-                far, near = (self.chain.value(self.kernels(each))[0] for each in (theta, thetas[end]))
-                reached = max(abs(far - near), LEAST_STRIDE * self.chain.problem.spread) if stopped else math.inf
+                far, near = (self.chain.value(self.kernels(each))[0] for each in (wide[end][0], thetas[end]))
+                reached = max(abs(far - near), 5 * LEAST_GAIN * self.chain.problem.spread) if wide[end][1] else math.inf
             found.append(
                 error + InfluenceFunction(variance=(reached / (math.sqrt(WIDE_SLACK) - math.sqrt(SLACK))) ** 2)
             )
@@ -193,10 +221,12 @@ class ParametricFamily:
 
     def witness(self, thetas: Mapping[End, Floats], end: End) -> CausalModel:
         data = self.chain.problem.data
-        responses = {
-            each.name: KeptResponse(each, part, data, unused_name(f"noise of {each.name}", data.columns))
-            for each, part in self.parts(thetas[end])
-            if each.confounded
+        responses: dict[str, Part] = {
+            at.name: KeptResponse(
+                at.distribution(part), at.parents, data, unused_name(f"noise of {at.name}", data.columns)
+            )
+            for at, part in self.parts(thetas[end])
+            if at.confounded
         }
         return self.chain.witness(self.kernels(thetas[end]), responses)
 
@@ -210,18 +240,21 @@ def solve(problem: Problem) -> Work:
     for name in names:
         key = ("kept", name, problem.restrictions.kept[name], problem.graph)
         if key not in problem.data.fits:
-            problem.data.fits[key] = yield from _fit(Evidence(problem, name), problem.seed)
+            problem.data.fits[key] = yield from _fit(KeptCritic(problem, name), problem.seed)
         fits.append(problem.data.fits[key])
-    family, best = ParametricFamily(chain, fitted, fits), np.concatenate([fit.theta for fit in fits])
+    family = ParametricFamily(chain, fitted, fits)
+    best = family.best
     thetas, found = dict.fromkeys(ENDS, best), chain.solution(family.kernels(best))
     found = replace(found, witness=functools.partial(family.witness, thetas))
     if not len(best):
         return found
-    failed, rested = [fit.evidence.name for fit in fits if fit.fails], {}
-    for end in ENDS:
-        thetas[end], rested[end] = yield from family.push(best, end)
+    failed, rested = [fit.critic.name for fit in fits if fit.fails], {}
+    for end, (theta, stopped) in (yield from family.push([best, best], SLACK)).items():
+        thetas[end], rested[end] = theta, stopped
     values = [chain.value(family.kernels(thetas[end])) for end in ENDS]
     inner = Interval(*(value for value, *_ in values))
+    if inner.lower > inner.upper:
+        inner, thetas["lower"], thetas["upper"] = inner.hull(), thetas["upper"], thetas["lower"]
     answer = found.answer.hull(inner, *(ends for _, ends, _ in values))
     outer = widest(problem).hull(answer)
     notes = [f"The search found no {end} limit, so that end is the outer one." for end in ENDS if not rested[end]]

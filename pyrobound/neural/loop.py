@@ -59,15 +59,15 @@ class Game(torch.nn.Module, ABC):
     """A model with the weights that are searched, its query, and a critic."""
 
     batched = True  # whether `vmap` can run it
-    unit = 1.0  # of the query
+    unit: Any = 1.0  # of the query, for both ends or for each
 
     @abstractmethod
     def units(self, checking: bool) -> Tensors:
         """Values of the latent sites: a mini-batch, or more for a check."""
 
     @abstractmethod
-    def forward(self, units: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
-        """The query's value in one model, and what the critic is shown of that model."""
+    def forward(self, units: Tensors, side: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The query's value in one model, and what the critic is shown of it. `side` is its place in `ENDS`."""
 
     @abstractmethod
     def distance(self, shown: torch.Tensor, checking: bool) -> torch.Tensor:
@@ -97,17 +97,18 @@ class Loop:
 
     def play(self, weights: Weights, checking: bool) -> tuple[torch.Tensor, torch.Tensor]:
         """Each end's objective and distance."""
-        units = self.game.units(checking)
+        units, sides = self.game.units(checking), torch.arange(len(ENDS), device=self.multiplier.device)
 
-        def run(one: Weights) -> Any:
-            return torch.func.functional_call(self.game, one, (units,))
+        def run(one: Weights, side: torch.Tensor) -> Any:
+            return torch.func.functional_call(self.game, one, (units, side))
 
         # Validation branches on values, which `vmap` cannot do and a GPU would wait for.
         with pyro.validation_enabled(False):
             if self.game.batched:
-                values, shown = torch.vmap(run)(weights)
+                values, shown = torch.vmap(run)(weights, sides)
             else:
-                values, shown = map(torch.stack, zip(*(run(one_end(weights, end)) for end in ENDS), strict=True))
+                found = map(run, (one_end(weights, end) for end in ENDS), sides)
+                values, shown = map(torch.stack, zip(*found, strict=True))
         return values, self.game.distance(shown, checking)
 
     def update(self) -> None:
@@ -115,7 +116,7 @@ class Loop:
         settings, weights = self.settings, list(self.weights.values())
         with torch.enable_grad():
             values, distance = self.play(self.weights, checking=False)
-            self._step.zero_().grad = distance.detach() - settings.slack
+            self._step.zero_().grad = distance.detach().to(self._step) - settings.slack
             self._ascent.step()
             moved = self.multiplier * self._step.exp() if settings.relative else self.multiplier + self._step
             self.multiplier = moved.clamp(*settings.multiplier_limits)

@@ -104,7 +104,7 @@ class PaperGame(Game):
             return self.checked
         return {each.name: normal(self.generator, self.batch, each.size) for each in self.model.latents}
 
-    def forward(self, units: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, units: Tensors, side: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         return unit_values(self.model, units, self.expression).mean(), self._features(replay(self.model, units))
 
     def distance(self, shown: torch.Tensor, checking: bool) -> torch.Tensor:

@@ -16,30 +16,25 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import pyro.distributions as dist
 import torch
 
 from pyrobound.assumptions import Keep, Mismeasured, Selected, Sensitivity
 from pyrobound.compiler.layout import plan_layout
-from pyrobound.compiler.model import CausalModel, Latent, Mechanism, Part, Tensors, draw_units, measure, replay
+from pyrobound.compiler.model import Tensors, draw_units, measure, replay
 from pyrobound.compiler.neural import Gate, NeuralModel
 from pyrobound.compiler.tabulated import worlds_of
-from pyrobound.data import Data, stream
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import dependent
-from pyrobound.graphs.mixed import unused_name
 from pyrobound.inference.joining import Moved
 from pyrobound.neural.critic import MomentCritic
 from pyrobound.neural.loop import Game, Iterate, Loop, Settings, Training, Weights
 from pyrobound.neural.objective import query_value
-from pyrobound.neural.start import Start
+from pyrobound.neural.start import START_UNITS, Start
+from pyrobound.neural.units import batch_of, closure, on_rows, sample_rows
 from pyrobound.problem import Problem
 from pyrobound.query import Mean, Query
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Staged
 
-# Evenly spread units: of the start, of one step, and of a check. The steps take turns through the last.
-START_UNITS, BATCH, CHECK_UNITS = 2**12, 2**11, 2**14
-POOL_UNITS = 2**16
 # The distance that is allowed beyond the data's own noise: a root sum of squares of 0.05 standard deviations.
 TOLERANCE = 0.05**2
 # Within this many units of the query, the pull towards an end fades, and the end counts as reached.
@@ -58,17 +53,6 @@ SETTINGS = Settings(
 )
 
 
-class Given(Part):
-    """Stands in for both networks of a variable that takes its values from the data."""
-
-    def __init__(self, site: str, place: int) -> None:
-        super().__init__()
-        self.reads, self.place = (site,), place
-
-    def forward(self, *arguments: Any) -> torch.Tensor:
-        return arguments[-1][self.reads[0]][..., self.place]
-
-
 class NeuralGame(Game):
     """Variables upstream of all that the query touches are fitted to the data alone, and here come from its rows."""
 
@@ -77,32 +61,21 @@ class NeuralGame(Game):
     ) -> None:
         super().__init__()
         data, self.query, self.goal, self.excesses = problem.data, query, goal, problem.restrictions.excesses
-        given = [name for name in model.columns if name not in trained]
-        site = unused_name("rows", [*model.columns, *(each.name for each in model.latents)])
-        mechanisms = [Mechanism(name, part, part) for place, name in enumerate(given) for part in [Given(site, place)]]
-        mechanisms += [each for each in model.order if each.variable in trained]
-        read = {name for each in mechanisms for name in (*each.hypernetwork.reads, *each.response_net.reads)}
-        latents = [each for each in model.latents if each.name in read]
-        row = Latent(site, 1, dist.Uniform(*torch.tensor([0.0, 1.0], dtype=torch.float64)))
-        pool = CausalModel(model.columns, [row, *latents], mechanisms).draw_latents(POOL_UNITS, problem.seed)
-        rows = _rows(data, pool.pop(site)[:, 0].cpu().numpy())
-        if given:
-            pool[site] = torch.tensor(np.column_stack([data.values[name][rows] for name in given]))
-            latents.append(replace(row, size=len(given)))
-        self.model = CausalModel(model.columns, latents, mechanisms, model.layout.doses)
+        mechanisms = [each for each in model.order if each.variable in trained]
+        self.model, self.pool = on_rows(problem, mechanisms, model.latents, model.layout.doses)
+        read = {each.name for each in self.model.latents}
         self.gates = torch.nn.ModuleList(gate for gate in model.gates if gate.site in read)
         self.critic = MomentCritic(data, list(self.model.columns), trained, problem.seed)
         self.slack = TOLERANCE + self.critic.freedom / data.size
         self.unit, self._turn = _unit(problem, goal), 0
-        self.pool = {name: each.to(model.device) for name, each in pool.items()}
+        self.pool = {name: each.to(model.device) for name, each in self.pool.items()}
         self.to(model.device)
 
     def units(self, checking: bool) -> Tensors:
         self._turn += not checking
-        first, count = (0, CHECK_UNITS) if checking else (self._turn * BATCH % POOL_UNITS, BATCH)
-        return {name: each[first : first + count] for name, each in self.pool.items()}
+        return batch_of(self.pool, None if checking else self._turn)
 
-    def forward(self, units: Tensors) -> tuple[torch.Tensor, torch.Tensor]:
+    def forward(self, units: Tensors, side: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         actual = replay(self.model, units)
         weight = _weight(self.gates, {**units, **actual})  # type: ignore[arg-type]
         value, *excesses = (
@@ -129,10 +102,6 @@ def _weight(gates: Sequence[Gate], values: Tensors) -> torch.Tensor:
         atom = gate.pick(log_probs, values)
         total = total + (log_probs.gather(-1, atom[:, None])[:, 0] if gate.context else log_probs[atom])
     return (total - total.detach()).exp()
-
-
-def _rows(data: Data, shares: np.ndarray) -> np.ndarray:
-    return np.searchsorted(data.weight.cumsum()[:-1], shares)
 
 
 def _unit(problem: Problem, goal: Interval) -> float:
@@ -168,10 +137,7 @@ class NeuralSearch(Staged):
             for name, doses in replace(problem, encoded=excess).settings.items():
                 settings[name] = [*settings.get(name, ()), *doses]
         self.layout = plan_layout(graph, data, problem.restrictions, settings, tied)
-        trained = graph.descendants(*graph.children(*settings)) | {*problem.outcomes}
-        while trained != (grown := graph.descendants(*(other for name in trained for other in graph.component(name)))):
-            trained = grown
-        self.trained = data.ordered(trained)
+        self.trained = data.ordered(closure(graph, graph.descendants(*graph.children(*settings)) | {*problem.outcomes}))
         self._found: Solution | None = None
         self._models: dict[End, NeuralModel] = {}
         self._loop: Loop | None = None
@@ -212,8 +178,7 @@ class NeuralSearch(Staged):
     def _start(self, found: Solution) -> Generator[None]:
         problem, data = self.problem, self.problem.data
         model = NeuralModel(self.layout, data.columns, problem.seed).to(problem.device)
-        rows = _rows(data, (np.arange(4 * START_UNITS) + stream(problem.seed, "start").random()) / (4 * START_UNITS))
-        seen = {name: torch.tensor(data.values[name][rows], device=problem.device) for name in model.columns}
+        seen = sample_rows(problem, 4 * START_UNITS)
         if upstream := [name for name in model.columns if name not in self.trained]:
             yield from Start(model, upstream, [({}, seen)], problem.seed).fit()
         models = {end: copy.deepcopy(model) for end in ENDS}

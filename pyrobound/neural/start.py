@@ -19,6 +19,8 @@ from pyrobound.compiler.neural_columns import encode
 COMMON_STEPS, ROUNDS, STEPS = 40, 6, 25
 BATCH, RATE, LAST_RATE = 1024, 0.05, 0.01
 CLUSTERING_ROUNDS = 10
+# The units that are sampled. Twice as many were slower and no better.
+START_UNITS = 2**12
 
 
 class Start:
@@ -93,14 +95,13 @@ class Start:
     @torch.no_grad()
     def _cluster(self) -> None:
         """Give the units their first atoms by k-means on their residuals, and move each atom to its cluster."""
-        residuals = {}
+        residuals = {each: self._residuals(each)[0].transpose(0, 1) for each in self.responses}
         for response in self.responses:
-            values, atoms = self.seen[response][0], [self.atoms[site] for site in response.equation.causes]
-            location, _ = response.location_and_scale(response.weights(atoms, values), values)
-            residuals[response] = (encode(response.column, values[response.column.name]) - location).transpose(0, 1)
-            response.offsets[:] = response.offsets[:, :1].clone()
-            if hasattr(response, "details"):
-                response.details[:] = response.details[:, :1].clone()
+            for weight in (response.offsets, getattr(response, "details", response.offsets)):
+                weight[:] = weight[:, :1].clone()
+            # One atom needed wide noise to cover units that will now have their own.
+            for weight in (response.offsets, response.common, *_tables(response)):
+                weight[..., response.decode.width].clamp_(max=0)
         for gate in self.gates:
             # A variable with several causes is left to the first, or each would explain all of it.
             own = [each for each in self.responses if each.equation.causes[0] == gate.site]
@@ -117,6 +118,23 @@ class Start:
                 means = members.T @ residuals[response].mean(1) / sizes.clamp(min=1)
                 response.offsets[0, :, : means.shape[1]] += means
                 response.offsets[0, :, -2] -= 1.0  # a cluster is tighter than the whole
+        for response in self.responses:
+            if _tables(response) and not any(axis.steps for axis in response.equation.axes):
+                # An extreme value can be further off than gradient steps go, so each knot moves to its units' mean.
+                with torch.enable_grad():
+                    left, location = self._residuals(response)
+                    pulls, counts = (
+                        torch.autograd.grad(location, response.details, each, retain_graph=True)[0]
+                        for each in (left.detach(), torch.ones_like(left))
+                    )
+                size = response.decode.width
+                response.details[..., :size] += (pulls / (counts + 1))[..., :size] / len(response.details)
+
+    def _residuals(self, response: ResponseNet) -> tuple[torch.Tensor, torch.Tensor]:
+        """By world and unit, with the locations that they are measured from."""
+        values, atoms = self.seen[response][0], [self.atoms[site] for site in response.equation.causes]
+        location, _ = response.location_and_scale(response.weights(atoms, values), values)
+        return encode(response.column, values[response.column.name]) - location, location
 
     def fit(self) -> Generator[None]:
         for response in self.responses:
@@ -130,3 +148,8 @@ class Start:
             if turn:
                 self._draw_atoms()
             self._maximise(optimiser, STEPS)
+
+
+def _tables(response: ResponseNet) -> list[torch.Tensor]:
+    """The atoms' own weights at each knot, if they have any."""
+    return [response.details] if response.equation.family == "free" and response.equation.axes else []

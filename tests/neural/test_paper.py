@@ -5,9 +5,9 @@ import pandas as pd
 import pyro
 import pytest
 import torch
-
 from pyrobound.adversarial import paper_game
 from pyrobound.adversarial.paper import PaperSearch, Schedule
+
 from pyrobound.assumptions import Linear
 from pyrobound.compiler.neural import compile_neural
 from pyrobound.construction import Source
