@@ -1,7 +1,7 @@
-"""The experiments of Hu, Wu, Zhang and Wu (2021): the truth, their baselines, their procedure and the default engine.
+"""The experiments of Hu, Wu, Zhang and Wu (2021): the truth, their baselines, their procedure and two engines.
 
 Run it with `make paper`. It prints the table, writes it with a figure to `--output`, and fails if any true effect is
-outside the default engine's 99.9% confidence interval.
+outside the 99.9% confidence interval of the default engine or of the neural one.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import argparse
 import sys
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import metadata
 from pathlib import Path
 
@@ -38,7 +38,7 @@ class Experiment:
     outcome: str
     truths: dict[tuple[float, float], float]  # by the treated and the control dose
     assume: tuple = ()
-    skipped: tuple = ()  # the control doses at which engine="paper" is not run
+    skipped: tuple = ()  # the control doses at which no networks are trained
 
 
 def toy(rng: np.random.Generator) -> Experiment:
@@ -121,7 +121,7 @@ def adult(_: np.random.Generator) -> Experiment:
 EXPERIMENTS = {each.__name__: each for each in (toy, nonlinear, linear, adult)}
 
 
-def measure(case: Experiment, paper: bool, seed: int = 0) -> Iterator[dict]:
+def measure(case: Experiment, paper: bool, seed: int = 0, neural: bool = False) -> Iterator[dict]:
     """A row for each pair of doses."""
     others = [name for name in case.data if name not in (case.treatment, case.outcome)]
     regression = "logistic regression" if case.data[case.outcome].nunique() == 2 else "linear regression"
@@ -140,6 +140,10 @@ def measure(case: Experiment, paper: bool, seed: int = 0) -> Iterator[dict]:
         spans = {"default": result, "confidence": result.confidence(LEVEL)}
         spans["component"] = timed(query, sharing="component")[0]
         row |= {"status": result.status, "default_seconds": seconds}
+        if neural and doses[1] not in case.skipped:
+            trained, row["neural_seconds"] = timed(query, engine="neural")
+            spans |= {"neural": trained, "inner": trained.inner, "neural_confidence": trained.confidence(LEVEL)}
+            row["neural_verified"] = bool(trained.verify())
         if paper and doses[1] not in case.skipped:
             spans["paper"], row["paper_seconds"] = timed(query, engine="paper")
             row["paper_notes"] = " ".join(spans["paper"].notes[1:])
@@ -161,6 +165,8 @@ def markdown(rows: pd.DataFrame) -> str:
     columns = {"": rows.experiment, "doses": [f"{row.treated:g} vs {row.control:g}" for row in rows.itertuples()]}
     columns |= {name: rows[name].map("{:.3f}".format).replace("nan", "") for name in ("truth", *BASELINES)}
     columns |= {'`engine="paper"`': spans("paper", True)} if "paper_lower" in rows else {}
+    if "neural_lower" in rows:
+        columns |= {'`engine="neural"`': spans("neural"), "its `inner`": spans("inner")}
     columns |= {
         "default": spans("default"),
         "status": rows.status,
@@ -202,6 +208,8 @@ def figure(rows: pd.DataFrame) -> Figure:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--no-paper", "--quick", dest="paper", action="store_false", help="leave out engine='paper'")
+    parser.add_argument("--no-neural", dest="neural", action="store_false", help="leave out engine='neural'")
+    parser.add_argument("--last", action="store_true", help="run only each experiment's last pair of doses")
     parser.add_argument("--only", choices=EXPERIMENTS, help="run one experiment")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--output", type=Path, default=Path("build/paper"))
@@ -214,7 +222,9 @@ def main() -> None:
 
     found = []
     for name in [options.only] if options.only else EXPERIMENTS:
-        for row in measure(EXPERIMENTS[name](np.random.default_rng(options.seed)), options.paper, options.seed):
+        case = EXPERIMENTS[name](np.random.default_rng(options.seed))
+        case = replace(case, truths=dict([*case.truths.items()][-1:])) if options.last else case
+        for row in measure(case, options.paper, options.seed, options.neural):
             print(f"{row['experiment']}: {row['treated']:g} vs {row['control']:g}", file=sys.stderr)
             found.append(row)
             pd.DataFrame(found).to_csv(options.output / "results.csv", index=False)
@@ -222,12 +232,15 @@ def main() -> None:
     (options.output / "table.md").write_text(markdown(rows) + "\n", "utf-8")
     figure(rows).savefig(options.output / "figure.png", dpi=110)
     print(markdown(rows), end="\n\n")
-    if options.paper:
-        both = rows.dropna(subset="paper_seconds").groupby("experiment")[["default_seconds", "paper_seconds"]]
-        for name, (ours, theirs) in both.mean().iterrows():
-            print(f"{name}: engine='paper' takes {theirs / ours:.0f} times the default's {ours:.2f} s a row")
-    print(f"The truth is inside confidence({LEVEL}) in {held(rows, 'confidence').sum()} of {len(rows)} rows.")
-    sys.exit(0 if held(rows, "confidence").all() else 1)
+    seconds = rows.filter(regex="^experiment$|_seconds$").dropna().groupby("experiment", sort=False).mean()
+    print("Processor seconds for a row:", seconds.round(2).rename(columns=lambda name: name[:-8]), sep="\n")
+    inside = held(rows, "confidence")
+    print(f"The truth is inside confidence({LEVEL}) in {inside.sum()} of {len(rows)} rows.")
+    if options.neural:
+        trained = rows.dropna(subset="neural_seconds")
+        inside = pd.concat([inside, own := held(trained, "neural_confidence")])
+        print(f"With engine='neural': {own.sum()} of {len(own)}, and verify() passes in {trained.neural_verified.sum()}.")
+    sys.exit(0 if inside.all() else 1)
 
 
 if __name__ == "__main__":

@@ -16,6 +16,7 @@ import numpy as np
 from pyrobound.assumptions import ANY, Ends, Restrictions
 from pyrobound.data import Column, Data, Floats, quantiles
 from pyrobound.graphs.mixed import Graph, unused_name
+from pyrobound.solution import Unused
 
 Family = Literal["free", "additive", "linear", "polynomial"]
 Settings = Mapping[str, Sequence[float]]
@@ -93,6 +94,7 @@ def plan_layout(
     graph: Graph, data: Data, restrictions: Restrictions, settings: Settings | None = None, tied: Sequence[str] = ()
 ) -> Layout:
     """`settings` are a query's doses; with none, any variable may be set. `tied` are roots that are dependent."""
+    check_shapes(graph, data, restrictions)
     changed = frozenset(graph.observed) if settings is None else graph.descendants(*settings)
     shared, own = dict(graph.causes), dict[str, str]()
     for name in graph.observed:
@@ -118,7 +120,7 @@ def plan_layout(
         sloped = others if family == "linear" else inputs if degree == 1 else ()
         for parent in set(parents) - {*sloped, *(axis.parent for axis in axes)}:
             if (name, parent) in restrictions.slopes:
-                raise ValueError(
+                raise Unused(
                     f"The networks cannot build both Polynomial and a limit on the slope in {parent!r} into {name!r}. "
                     "They can for a polynomial of degree 1 in that parent. Drop one."
                 )
@@ -143,11 +145,23 @@ def plan_layout(
     return Layout(tuple(causes), tuple(equations), {name: tuple(at) for name, at in (settings or {}).items()})
 
 
+def check_shapes(graph: Graph, data: Data, restrictions: Restrictions) -> None:
+    powers = [(name, parent) for name, (inputs, _) in restrictions.polynomials.items() for parent in inputs]
+    for name, parent in (*restrictions.slopes, *powers):
+        if parent not in graph.parents(name):
+            raise ValueError(
+                f"An assumption gives {name!r} a shape in {parent!r}, which is not one of its parents "
+                f"{sorted(graph.parents(name))}. The variable comes first, as in Polynomial('outcome', 'treatment')."
+            )
+        for column in (data.columns[each] for each in (name, parent) if not data.columns[each].ordered):
+            raise ValueError(f"A shape needs an order, and {column.name!r} is {column.describe()}. Map it to numbers.")
+
+
 def _family(name: str, restrictions: Restrictions) -> Family:
     if name in restrictions.linear:
         return "linear"
     if name in restrictions.additive and name in restrictions.polynomials:
-        raise ValueError(f"The networks cannot build both Additive and Polynomial into {name!r}. Drop one.")
+        raise Unused(f"The networks cannot build both Additive and Polynomial into {name!r}. Drop one.")
     return "additive" if name in restrictions.additive else "polynomial" if name in restrictions.polynomials else "free"
 
 

@@ -90,9 +90,9 @@ class CausalModel(PyroModule):
         )
 
     @property
-    def device(self) -> torch.device:
-        """Where the weights are, and so where the model runs."""
-        return next((each.device for each in self.parameters()), torch.device("cpu"))
+    def device(self) -> torch.device | None:
+        """Where the weights are, and so where the model runs. One that has none runs where its latent sites are."""
+        return next((each.device for each in self.parameters()), None)
 
     @property
     def levels(self) -> dict[str, tuple[Any, ...]]:

@@ -17,7 +17,7 @@ from pyrobound.neural.paper import PaperSearch
 from pyrobound.neural.search import NeuralSearch, refusal
 from pyrobound.problem import Problem
 from pyrobound.query import Mean
-from pyrobound.solution import Progress, Solution, Staged, Unsuitable
+from pyrobound.solution import Progress, Solution, Staged, Unsuitable, Unused
 
 Engine = Literal["auto", "exact", "adversarial", "neural", "paper"]
 
@@ -42,11 +42,12 @@ def start(problem: Problem, engine: Engine) -> Steps:
             )
         return PaperSearch(problem)
     # Only the networks can be witnesses of a polynomial. `Keep` has the same loop, around the user's mechanism.
-    asked = [f"engine={engine!r}"] * (engine == "neural" and not problem.restrictions.kept)
-    asked += [repr(each) for each in polynomials(problem) if engine != "exact"]
+    shaped = polynomials(problem) if engine != "exact" else []
+    asked = bool(shaped) or (engine == "neural" and not problem.restrictions.kept)
     if asked and (reason := refusal(problem)):
-        fix = "Use engine='auto'" if len(asked) == 1 and engine == "neural" else "Leave one of them out"
-        raise Unsuitable(f"{asked[-1]} needs the networks, and {reason}. {fix}.")
+        if shaped:
+            raise Unused(f"{shaped[0]!r} cannot be used, because it needs the networks, and {reason}. Leave it out.")
+        raise Unsuitable(f"engine='neural' trains networks, and {reason}. Use engine='auto'.")
     outer = _outer(problem, "auto" if engine == "neural" else engine)
     return NeuralSearch(problem, outer, near_points(problem).problem.encoded) if asked else outer
 

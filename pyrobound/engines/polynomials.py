@@ -6,6 +6,7 @@ from collections.abc import Callable, Generator
 from dataclasses import replace
 
 from pyrobound.assumptions import Polynomial
+from pyrobound.compiler.layout import check_shapes
 from pyrobound.engines.arithmetic import is_point
 from pyrobound.neural.polynomial import narrowed
 from pyrobound.problem import Problem
@@ -15,15 +16,8 @@ from pyrobound.solution import Interval, Solution, Staged, Unsuitable, Work
 def polynomials(problem: Problem) -> list[Polynomial]:
     """Those that bear on the query."""
     stated = [each for each in problem.assumptions if isinstance(each, Polynomial)]
-    for each in stated:
-        parents, columns = problem.graph.parents(each.variable), problem.data.columns
-        for name in (name for name in each.inputs if name not in parents):
-            raise ValueError(
-                f"{each!r} names {name!r}, which is not one of the parents {sorted(parents)} of {each.variable!r}. "
-                "The variable comes first, as in Polynomial('outcome', 'treatment')."
-            )
-        for name in (name for name in (each.variable, *each.inputs) if not columns[name].ordered):
-            raise ValueError(f"{each!r} needs numbers, and {name!r} is {columns[name].describe()}. Map it to numbers.")
+    if stated:
+        check_shapes(problem.graph, problem.data, problem.restrictions)
     return [each for each in stated if each.bears_on(problem)]
 
 

@@ -37,7 +37,7 @@ from pyrobound.neural.kept_distribution import KeptResponse
 from pyrobound.neural.kept_game import KeptGame, Searched, Steering
 from pyrobound.neural.loop import Loop, Settings
 from pyrobound.neural.start import START_UNITS, Start
-from pyrobound.neural.units import closure, on_rows, sample_rows
+from pyrobound.neural.units import PartialModel, closure, sample_rows
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work, finish
 
@@ -155,7 +155,8 @@ def _steering(problem: Problem, critics: Sequence[KeptCritic]) -> Generator[str,
             mechanisms.append(Mechanism(critic.name, OwnNoise(latents[-1].name), Searched(critic)))
         elif each.variable in trained:
             mechanisms.append(each)
-    return on_rows(problem, mechanisms, latents, problem.settings)
+    steered = PartialModel(problem, mechanisms, latents, problem.settings)
+    return steered, steered.pool(problem)
 
 
 @dataclass(frozen=True, eq=False)

@@ -122,10 +122,10 @@ class Loop:
             self.multiplier = moved.clamp(*settings.multiplier_limits)
             fit, query = (self.multiplier * distance).sum(), -self.game.gain(values).sum()
             if settings.query_share is None:
-                gradients = _gradients(fit + query, weights)
+                found = gradients(fit + query, weights)
             else:
-                gradients = clipped_sum(_gradients(fit, weights), _gradients(query, weights), settings.query_share)
-        for weight, gradient in zip(weights, gradients, strict=True):
+                found = clipped_sum(gradients(fit, weights), gradients(query, weights), settings.query_share)
+        for weight, gradient in zip(weights, found, strict=True):
             weight.grad = gradient.nan_to_num(0, 0, 0)
         self._descent.step()
 
@@ -167,7 +167,7 @@ def one_end(weights: Weights, end: End) -> Weights:
     return {name: each[ENDS.index(end)] for name, each in weights.items()}
 
 
-def _gradients(loss: torch.Tensor, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+def gradients(loss: torch.Tensor, weights: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
     if not loss.requires_grad:
         return [torch.zeros_like(each) for each in weights]
     return torch.autograd.grad(loss, weights, retain_graph=True, materialize_grads=True)

@@ -270,6 +270,7 @@ def narrowed(problem: Problem, name: str, found: Solution, solve: Callable[[Prob
         found,
         answer=answer,
         inner=Interval(*np.clip(found.inner, *answer).tolist()),
+        claimed={**found.inner._asdict(), **found.claimed},
         outer=found.outer.hull(answer),
         status="searched",
         identified=False,

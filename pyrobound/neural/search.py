@@ -20,23 +20,25 @@ import torch
 
 from pyrobound.assumptions import Keep, Mismeasured, Selected, Sensitivity
 from pyrobound.compiler.layout import plan_layout
-from pyrobound.compiler.model import Tensors, draw_units, measure, replay
+from pyrobound.compiler.model import Measured, Tensors, draw_units, measure, replay
 from pyrobound.compiler.neural import Gate, NeuralModel
 from pyrobound.compiler.tabulated import worlds_of
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import dependent
 from pyrobound.inference.joining import Moved
 from pyrobound.neural.critic import MomentCritic
-from pyrobound.neural.loop import Game, Iterate, Loop, Settings, Training, Weights
+from pyrobound.neural.loop import Game, Iterate, Loop, Settings, Training, gradients
 from pyrobound.neural.objective import query_value
 from pyrobound.neural.start import START_UNITS, Start
-from pyrobound.neural.units import batch_of, closure, on_rows, sample_rows
+from pyrobound.neural.units import PartialModel, batch_of, closure, sample_rows
 from pyrobound.problem import Problem
 from pyrobound.query import Mean, Query
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Staged
 
 # The distance that is allowed beyond the data's own noise: a root sum of squares of 0.05 standard deviations.
 TOLERANCE = 0.05**2
+# The true model's distance is about its mean under that noise, and seldom this many times as much.
+NOISE_ALLOWANCE = 1.5
 # Within this many units of the query, the pull towards an end fades, and the end counts as reached.
 NEAR = 0.01
 # The last steps along the query's gradient stop within this many of its standard errors, or after so many.
@@ -62,13 +64,17 @@ class NeuralGame(Game):
         super().__init__()
         data, self.query, self.goal, self.excesses = problem.data, query, goal, problem.restrictions.excesses
         mechanisms = [each for each in model.order if each.variable in trained]
-        self.model, self.pool = on_rows(problem, mechanisms, model.latents, model.layout.doses)
+        self.model = PartialModel(problem, mechanisms, model.latents, model.layout.doses)
+        # The worlds of an intervention run only what it can change. In a list, so that no weight is held twice.
+        moved = problem.graph.descendants(*problem.graph.children(*model.layout.doses))
+        mechanisms = [each for each in mechanisms if each.variable in moved]
+        self._intervened = [PartialModel(problem, mechanisms, model.latents, model.layout.doses)]
         read = {each.name for each in self.model.latents}
         self.gates = torch.nn.ModuleList(gate for gate in model.gates if gate.site in read)
         self.critic = MomentCritic(data, list(self.model.columns), trained, problem.seed)
-        self.slack = TOLERANCE + self.critic.freedom / data.size
+        self.slack = TOLERANCE + NOISE_ALLOWANCE * self.critic.freedom / data.size
         self.unit, self._turn = _unit(problem, goal), 0
-        self.pool = {name: each.to(model.device) for name, each in self.pool.items()}
+        self.pool = self.model.pool(problem)
         self.to(model.device)
 
     def units(self, checking: bool) -> Tensors:
@@ -78,9 +84,8 @@ class NeuralGame(Game):
     def forward(self, units: Tensors, side: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         actual = replay(self.model, units)
         weight = _weight(self.gates, {**units, **actual})  # type: ignore[arg-type]
-        value, *excesses = (
-            query_value(each, self.model, units, weight, actual) for each in (self.query, *self.excesses)
-        )
+        (model,), queries = self._intervened, (self.query, *self.excesses)
+        value, *excesses = (query_value(each, model, model.units(units, actual), weight, actual) for each in queries)
         # A comparison of queries is one more moment, which counts only when it is broken.
         broken = [(each / self.unit).relu().float().expand(2, 1) for each in excesses]
         return value, torch.cat([self.critic(actual, weight), *broken], 1)
@@ -219,33 +224,28 @@ class NeuralSearch(Staged):
         return bool(self._loop.feasible(end)) and gap <= 2 * NEAR * self._loop.game.unit
 
     def _witness(self, end: End, answer: Interval) -> tuple[NeuralModel, float]:
-        """The best iterate and its value. One that is about at its end, or past it, is moved onto it."""
-        game, model, goal = self._games[end], self._models[end], getattr(answer, end)
-        best, weights = self._best(end), dict(self._games[end].named_parameters())
+        """The best iterate and its value. One that is about at its end, or past it, is moved onto it by secants."""
+        game, model, start = self._games[end], self._models[end], self._best(end).weights
+        game.load_state_dict(start, strict=False)
+        with torch.enable_grad():
+            slopes = dict(zip(start, gradients(game(game.units(True))[0], list(game.parameters())), strict=True))
 
-        def measured(moved: Weights) -> tuple[float, float]:
-            with torch.no_grad():
-                for name, weight in weights.items():
-                    weight.copy_(moved[name])
+        def measured(size: float) -> Measured:
+            game.load_state_dict({name: start[name] + size * slopes[name] for name in start}, strict=False)
             return measure(model, self.query, self.problem.seed)
 
-        value, error = measured(best.weights)
-        past = not answer.lower <= value <= answer.upper
-        goal = float(np.clip(value, *answer)) if past else goal
-        if abs(value - goal) > CLOSE * error and (past or abs(value - goal) <= 3 * NEAR * game.unit):
-            with torch.enable_grad():
-                slopes = torch.autograd.grad(game(game.units(True))[0], list(weights.values()), materialize_grads=True)
-            slope, size, tried = float(sum(each.square().sum() for each in slopes)), 0.0, [(value, best.weights)]
-            while slope > 0 and abs(value - goal) > CLOSE * error and len(tried) <= MOST_SECANTS:
-                step = float(
-                    np.clip((goal - value) / slope, *np.array([-1, 1]) / float(max(map(torch.Tensor.norm, slopes))))
-                )
-                moved = {
-                    name: best.weights[name] + (size + step) * at for name, at in zip(weights, slopes, strict=True)
-                }
-                tried.append((measured(moved)[0], moved))
-                slope, size, value = (tried[-1][0] - value) / step, size + step, tried[-1][0]
-            value, error = measured(min(tried, key=lambda each: abs(each[0] - goal))[1])
+        (value, error), size, slope = measured(0.0), 0.0, float(sum(each.square().sum() for each in slopes.values()))
+        past, tried = not answer.lower <= value <= answer.upper, {size: value}
+        goal, longest = float(np.clip(value, *answer)) if past else getattr(answer, end), slope and slope**-0.5
+        for _ in range(MOST_SECANTS if past or abs(value - goal) <= 3 * NEAR * game.unit else 0):
+            if not (slope > 0 and abs(value - goal) > CLOSE * error):
+                break
+            step = float(np.clip((goal - value) / slope, -longest, longest))
+            tried[size + step] = moved = measured(size + step).value
+            size, value, slope = size + step, moved, (moved - value) / step
+        if (best := min(tried, key=lambda each: abs(tried[each] - goal))) != size:
+            value = measured(best).value
+        # Evenly spread units measure far more closely than this standard error.
         return copy.deepcopy(model).cpu(), goal if abs(value - goal) <= error else value
 
     def _trained(self, found: Solution) -> Solution:
@@ -283,4 +283,5 @@ class NeuralSearch(Staged):
             return replace(self._trained(self._found), stopped=stopped)
         found = self._found or self._outer.solution(stopped)
         note = "The networks had not been trained, so the witnesses are not neural, and can hold rows of the data."
+        found = found.cut_short(stopped) if self.problem.restrictions.polynomials else found
         return replace(found, stopped=stopped, notes=(*found.notes, note))

@@ -55,7 +55,9 @@ class Start:
         same = torch.ones_like(values[name], dtype=torch.bool).expand(len(runs), -1, -1)
         for key in set(values) - {name}:
             same = same & (values[key] == values[key][:, None])
-        fresh = torch.stack([~same[place, :place].any(0) for place in range(len(runs))])
+        # The actual world drops out if later ones repeat it. It would otherwise sort the units by their parents,
+        # of which atoms are independent.
+        fresh = torch.stack([~same[place, place + 1 :].any(0) for place in range(len(runs))])
         kept = fresh.any(1)
         return {key: value[kept] for key, value in values.items()}, fresh[kept].float()
 
@@ -106,7 +108,10 @@ class Start:
             # A variable with several causes is left to the first, or each would explain all of it.
             own = [each for each in self.responses if each.equation.causes[0] == gate.site]
             noise = 0.01 * torch.randn(self.count, 1, generator=self.generator).to(self.device)
-            points = torch.cat([noise, *(residuals[each].flatten(1) for each in own)], 1)
+            # One level of a discrete response, such as a treatment's at one instrument, does not show its type.
+            whole = [at for at in own if residuals[at].shape[1] > 1 or not (at.column.discrete and at.equation.axes)]
+            shown = whole if any(residuals[each].shape[1] > 1 for each in own) else own
+            points = torch.cat([noise, *(residuals[each].flatten(1) for each in shown)], 1)
             centres = points[torch.randint(self.count, gate.logits.shape, generator=self.generator).to(self.device)]
             for _ in range(CLUSTERING_ROUNDS):
                 atom = torch.cdist(points, centres).argmin(1)

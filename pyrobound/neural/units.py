@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -39,21 +38,33 @@ def closure(graph: Graph, names: Iterable[str]) -> frozenset[str]:
     return found
 
 
-def on_rows(
-    problem: Problem, mechanisms: Sequence[Mechanism], latents: Sequence[Latent], doses: Settings
-) -> tuple[CausalModel, Tensors]:
-    """A model with these mechanisms, in which each other variable is that of a row; and a pool of its units."""
-    data, own = problem.data.filled, {each.variable for each in mechanisms}
-    given = [name for name in data.ordered(problem.graph.observed) if name not in own]
-    site = unused_name("rows", [*data.columns, *(each.name for each in latents)])
-    read = {name for each in mechanisms for name in (*each.hypernetwork.reads, *each.response_net.reads)}
-    latents, row = [each for each in latents if each.name in read], uniform(site, 1)
-    pool = CausalModel(data.columns, [row, *latents], []).draw_latents(POOL_UNITS, problem.seed)
-    rows, parts = _rows(data, pool.pop(site)[:, 0].numpy()), [Given(site, place) for place in range(len(given))]
-    if given:
-        pool[site] = torch.tensor(np.column_stack([data.values[name][rows] for name in given]))
-        latents.append(replace(row, size=len(given)))
-    return CausalModel(data.columns, latents, [*map(Mechanism, given, parts, parts), *mechanisms], doses), pool
+class PartialModel(CausalModel):
+    """Runs some mechanisms. Each other variable is given, as one number of a further latent site."""
+
+    def __init__(
+        self, problem: Problem, mechanisms: Sequence[Mechanism], latents: Sequence[Latent], doses: Settings
+    ) -> None:
+        data, own = problem.data, {each.variable for each in mechanisms}
+        given = [name for name in data.ordered(problem.graph.observed) if name not in own]
+        site = unused_name("given", [*data.columns, *(each.name for each in latents)])
+        read = {name for each in mechanisms for name in (*each.hypernetwork.reads, *each.response_net.reads)}
+        latents = [uniform(site, len(given))] * bool(given) + [each for each in latents if each.name in read]
+        parts = [Given(site, place) for place in range(len(given))]
+        super().__init__(data.columns, latents, [*map(Mechanism, given, parts, parts), *mechanisms], doses)
+        self.given, self.site = given, site
+
+    def units(self, latents: Tensors, values: Tensors) -> Tensors:
+        """The units that have these latent sites, and these values of what is given."""
+        found = {each.name: latents[each.name] for each in self.latents if each.name != self.site}
+        return found | ({self.site: torch.stack([values[name] for name in self.given], -1)} if self.given else {})
+
+    def pool(self, problem: Problem) -> Tensors:
+        """Units whose given values are those of the data's rows."""
+        data, own = problem.data.filled, [each for each in self.latents if each.name != self.site]
+        latents = CausalModel({}, [uniform(self.site, 1), *own], []).draw_latents(POOL_UNITS, problem.seed)
+        rows = _rows(data, latents[self.site][:, 0].numpy())
+        found = self.units(latents, {name: torch.tensor(data.values[name][rows]) for name in self.given})
+        return {name: each.to(problem.device) for name, each in found.items()}
 
 
 def batch_of(pool: Tensors, turn: int | None) -> Tensors:

@@ -18,6 +18,7 @@ CASES = {
     "exact": (INSTRUMENT, TABLE, ACE, {"counts": "n"}),
     "across worlds": (BOW, TABLE, pb.pns("x", "y"), {"counts": "n"}),
     "adversarial": (f"{INSTRUMENT}; c -> {{x y}}", trial(1000), ACE, {}),
+    "neural": (INSTRUMENT, TABLE, ACE, {"counts": "n", "engine": "neural"}),
     "fitted": ("c -> {x y}; x -> y", trial(1000), ACE, {}),
     "row by row": (BOW, trial(1000), ACE, {"assume": pb.Monotone("y", "x")}),
     "linear": (INSTRUMENT, trial(1000), ACE, {"assume": pb.Linear("y")}),

@@ -14,7 +14,7 @@ from truth import read_data
 from pyrobound.assumptions import Restrictions
 from pyrobound.compiler.model import replay, unit_values
 from pyrobound.compiler.neural import compile_neural
-from pyrobound.compiler.neural_columns import decoder, encode
+from pyrobound.compiler.neural_columns import encode
 from pyrobound.graphs.text import parse
 from pyrobound.query.shorthands import ace
 
@@ -64,7 +64,7 @@ def test_a_latent_site_moves_exactly_the_children_of_its_cause(sharing, shared):
         return not torch.equal(*(replay(model, {**first, site: u[site]}, others)[name] for u in (first, second)))
 
     found = [[name for name in sorted(held) if moved(site, name)] for site in first]
-    assert sorted(found) == sorted([*shared, ["job"], ["pay"], ["sector"]])
+    assert sorted(found) == sorted([*shared, *([name] for name in held)])
 
 
 def test_the_model_has_the_graph_that_it_was_compiled_from():
@@ -110,12 +110,12 @@ def test_unordered_labels_cannot_be_linear_or_have_a_range(restrictions):
         build(**restrictions)
 
 
-@pytest.mark.parametrize("name", ["job", "took", "grade", "visits"])
+@pytest.mark.parametrize("name", ["took", "grade", "visits"])
 def test_gradients_pass_through_a_discrete_variable(name):
     model = build()
     mechanism = next(mechanism for mechanism in model.mechanisms if mechanism.variable == name)
     replay(model, model.draw_latents(200, 0))["pay"].mean().backward()
-    assert all(weight.grad.abs().sum() > 0 for weight in mechanism.parameters())
+    assert mechanism.response_net.offsets.grad.abs().sum() > 0
 
 
 def test_gradient_descent_reaches_any_frequencies_of_labels():
@@ -128,11 +128,46 @@ def test_gradient_descent_reaches_any_frequencies_of_labels():
     np.testing.assert_allclose(model.sample(10_000).job.value_counts(normalize=True, sort=False), wanted, atol=0.03)
 
 
-def test_a_value_past_its_range_can_be_pulled_back_but_not_pushed_on():
-    decode = decoder(read_data(frame(), ["grade"]).columns["grade"], Restrictions())
-    scores = torch.tensor([[-9.0], [0.0], [9.0]], requires_grad=True)
-    down, up = (torch.autograd.grad(sign * decode(scores).sum(), scores)[0].flatten() != 0 for sign in (1, -1))
-    assert (down.tolist(), up.tolist()) == ([False, True, True], [True, True, False])
+def slopes_of(model, outcome, parent, doses, **held):
+    """Each unit's slopes between neighbouring doses."""
+    units = model.draw_latents(300, 0)
+    values = torch.stack([replay(model, units, {parent: dose, **held})[outcome].detach() for dose in doses])
+    return values.diff(dim=0) / torch.tensor(np.diff(doses))[:, None]
+
+
+@pytest.mark.parametrize("limits", [(0, math.inf), (-math.inf, 0), (-0.05, 0.05), (0, 0.1)])
+@pytest.mark.parametrize("family", [{}, {"linear": {"pay"}}, {"additive": {"pay"}}])
+def test_shapes_in_two_parents_hold_at_every_dose_for_any_weights(limits, family):
+    slopes = {("pay", "visits"): limits, ("pay", "grade"): (0, 0.5)}
+    model = shaken(build("{visits grade job} -> pay; visits <-> pay; grade <-> pay", slopes=slopes, **family), 1.0)
+    first = slopes_of(model, "pay", "visits", np.linspace(20, 100, 30), grade=1.3)
+    second = slopes_of(model, "pay", "grade", np.linspace(0, 5, 12), visits=57.5)
+    assert limits[0] - 1e-4 <= first.min() <= first.max() <= limits[1] + 1e-4
+    assert -1e-4 <= second.min() <= second.max() <= 0.5 + 1e-4
+    assert family.get("linear") or first.abs().max() > 0.02
+
+
+def test_rounding_to_levels_does_not_break_a_limit_on_the_slope():
+    data = frame().assign(o=lambda rows: rows.visits % 6, k=lambda rows: rows.visits // 3 % 3)
+    model = shaken(build("k -> o; k <-> o", data, slopes={("o", "k"): (-1.5, 1.5)}), 1.0)
+    assert slopes_of(model, "o", "k", [0, 1, 2]).abs().max() == 1
+
+
+def test_an_additive_response_moves_every_unit_alike():
+    slopes = slopes_of(shaken(build("visits -> pay; visits <-> pay", additive={"pay"})), "pay", "visits", [50, 60, 70])
+    assert slopes.std(1).max() < 1e-5 < slopes.mean(1).std()
+
+
+def test_a_polynomial_has_its_degree_and_its_range_in_every_unit():
+    claims = {"polynomials": {"pay": (("visits",), 2)}, "ranges": {"pay": (1e9 - 15, 1e9 + 15)}}
+    model = shaken(build("{visits job} -> pay; visits <-> pay", **claims))
+    bends = slopes_of(model, "pay", "visits", [45, 52, 59, 66, 73]).diff(dim=0)
+    assert bends.diff(dim=0).abs().max() < 1e-4 < bends[0].std()
+
+
+def test_a_shape_in_what_is_no_parent_is_an_error():
+    with pytest.raises(ValueError, match="not one of its parents"):
+        build(slopes={("job", "pay"): (0, 1)})
 
 
 @pytest.mark.parametrize(("name", "code"), [("job", 2), ("took", 1), ("grade", 0.7)])

@@ -112,3 +112,58 @@ def test_a_mechanism_that_cannot_fit_is_refuted_and_an_unknown_parameter_is_an_e
         pb.bound(confounded, instrumented(), ACE, assume=pb.Keep("y", search="slope"))
     with pytest.raises(ValueError, match="Did you mean 'slope'"):
         pb.bound(confounded, instrumented(), ACE, assume=pb.Keep("y", search="slop"))
+
+
+class Wide(PyroModule):
+    def __init__(self, width):
+        super().__init__()
+        self.net = PyroModule[torch.nn.Linear](width, 1)
+        self.net.load_state_dict({"weight": torch.zeros(1, width), "bias": torch.zeros(1)})
+
+    def forward(self, c):
+        with pyro.plate("rows", len(c)):
+            u, z = pyro.sample("u", dist.Normal(0.0, 1.0)), pyro.sample("z", dist.Bernoulli(0.5))
+            x = pyro.sample("x", dist.Normal(z + u, 1.0))
+            pyro.sample("y", dist.Normal(self.net(torch.cat([x[:, None], c], -1))[:, 0] + u, 0.5))
+
+
+def test_a_modules_own_weights_are_searched_however_many_and_are_left_as_they_were():
+    rng, names = np.random.default_rng(0), [f"c{place}" for place in range(18)]
+    c, (u, noise, own), z = rng.normal(size=(2000, 18)), rng.normal(size=(3, 2000)), rng.integers(2, size=2000)
+    data = pd.DataFrame(c, columns=names).assign(z=z, x=3 * z + u + own)
+    data["y"], model = 1.5 * data.x + c @ np.linspace(-0.5, 0.5, 18) + u + 0.5 * noise, Wide(19)
+    result = pb.bound(model, data, pb.ace("x", "y", 1, 0), assume=pb.Keep("y"), inputs={"c": names})
+    assert ends(result) == pytest.approx([1.5, 1.5], abs=0.12)
+    assert not model.net.weight.any()
+
+
+def dosed():
+    u, z = pyro.sample("u", dist.Normal(0.0, 1.0)), pyro.sample("z", dist.Normal(0.0, 1.0))
+    x, scale = pyro.sample("x", dist.Normal(z + u, 1.0)), pyro.param("scale", torch.tensor(2.0), dist.constraints.positive)
+    pyro.sample("y", dist.Normal(pyro.param("slope", torch.tensor(-1.0)) * x + u, scale))
+
+
+def test_a_weak_instrument_leaves_a_wide_answer_and_a_dead_one_none():
+    z, u, own, noise = np.random.default_rng(0).normal(size=(4, 5000))
+
+    def bound(pull):
+        x = pull * z + 0.7 * u + 0.5 * own
+        data = pd.DataFrame({"z": z, "x": x, "y": 2 * x + u + 0.5 * noise})
+        return pb.bound(dosed, data, pb.ace("x", "y", 1, 0), assume=pb.Keep("y"))
+
+    # Two-stage least squares has a standard error of 1.12 / (0.1 * 5000**0.5) = 0.16.
+    weak = bound(0.1)
+    assert weak.lower < 2 < weak.upper
+    assert weak.upper - weak.lower > 0.16
+    with pytest.raises(pb.Unused, match="clearly moves it"):
+        bound(0.0)
+
+
+def test_a_threshold_is_searched_though_it_has_no_gradient():
+    def model():
+        x = pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(2.0 * (x > pyro.param("cut", torch.tensor(0.0))), 1.0))
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 1500))
+    data, query = pd.DataFrame({"x": x, "y": 2 * (x > 0.5) + noise}), pb.ace("x", "y", 0.8, 0.2)
+    assert ends(pb.bound(model, data, query, assume=pb.Keep("y"), confounded=[])) == pytest.approx([2, 2], abs=0.05)

@@ -5,12 +5,11 @@ import pandas as pd
 import pyro
 import pytest
 import torch
-from pyrobound.adversarial import paper_game
-from pyrobound.adversarial.paper import PaperSearch, Schedule
 
 from pyrobound.assumptions import Linear
-from pyrobound.compiler.neural import compile_neural
 from pyrobound.construction import Source
+from pyrobound.neural.loop import Loop, clipped_sum
+from pyrobound.neural.paper import PUBLISHED, PaperGame, PaperSearch, Schedule
 from pyrobound.query.shorthands import ace
 
 BOW = "x -> y; x <-> y"
@@ -35,6 +34,10 @@ def simulated_effect(witness):
     return treated - control
 
 
+def distances(monkeypatch, distance):
+    monkeypatch.setattr(PaperGame, "distance", lambda *_: torch.full((2,), distance))
+
+
 @pytest.fixture(scope="module")
 def trained():
     return finish(PaperSearch(bow(), Schedule(settling=60, iterates=20, rounds=150, batch=256, units=2048)))
@@ -42,7 +45,7 @@ def trained():
 
 @pytest.fixture
 def all_feasible(monkeypatch):
-    monkeypatch.setattr(paper_game.Game, "distance", lambda *_: 0.0)
+    distances(monkeypatch, 0.0)
 
 
 def test_the_interval_of_a_confounded_pair_is_roughly_manskis(trained):
@@ -84,10 +87,10 @@ def test_a_linear_model_with_an_instrument_gives_about_the_ratio_of_covariances(
 
 @pytest.mark.usefixtures("all_feasible")
 def test_an_end_is_the_mean_of_its_iterates_moved_out_by_their_deviation(monkeypatch):
-    # The two ends take turns.
-    effects = iter([-0.9, 0.6, -0.5, 0.9, -0.7, 0.9])
-    search = PaperSearch(bow(), TINY)
-    monkeypatch.setattr("pyrobound.adversarial.paper.effect", lambda *_: next(effects))
+    # The first round is for settling.
+    effects, search = iter([[0, 0], [-0.9, 0.6], [-0.5, 0.9], [-0.7, 0.9]]), PaperSearch(bow(), TINY)
+    monkeypatch.setattr(Loop, "update", lambda _: None)
+    monkeypatch.setattr(Loop, "play", lambda *_, **__: (torch.tensor(next(effects)), torch.zeros(2)))
     while not (progress := search.step()).done:
         pass
     assert progress.interval == pytest.approx((-0.7 - math.sqrt(0.08 / 3), 0.8 + math.sqrt(0.02)))
@@ -95,18 +98,15 @@ def test_an_end_is_the_mean_of_its_iterates_moved_out_by_their_deviation(monkeyp
 
 @pytest.mark.parametrize(("distance", "rises"), [(0.002, True), (0.0005, False)])
 def test_the_multiplier_rises_only_while_the_distance_exceeds_the_slack(monkeypatch, distance, rises):
-    problem = bow()
-    model = compile_neural(problem.graph, problem.data)
-    game = paper_game.Game(problem, paper_game.CriticSample.of(problem), model, 1.0, torch.Generator().manual_seed(0))
-    monkeypatch.setattr(game, "_update_critic", lambda _: torch.tensor(distance))
-    before = game.multiplier.item()
-    game.update(32)
-    assert (game.multiplier.item() > before) == rises
+    distances(monkeypatch, distance)
+    loop = Loop(PaperGame(bow(), TINY), PUBLISHED)
+    loop.update()
+    assert (loop.multiplier > PUBLISHED.multiplier).tolist() == [rises] * 2
 
 
-def test_clipping_never_lengthens_the_querys_gradient():
-    fit, query = [torch.tensor([3.0, 4.0])] * 2 + [torch.zeros(2)], [torch.tensor([0.0, k]) for k in (100.0, 1.0, 0.0)]
-    np.testing.assert_allclose(torch.stack(paper_game.clipped_sum(fit, query)), [[3, 4.5], [3, 4.1], [0, 0]])
+def test_clipping_never_lengthens_the_querys_gradient_at_any_end():
+    fit, query = torch.tensor([[3.0, 4.0], [3.0, 4.0], [0.0, 0.0]]), torch.tensor([[0.0, 100.0], [0.0, 1.0], [0.0, 0.0]])
+    np.testing.assert_allclose(clipped_sum([fit], [query], 0.1)[0], [[3, 4.5], [3, 4.1], [0, 0]])
 
 
 def test_before_any_step_the_answer_is_manskis():
@@ -116,7 +116,7 @@ def test_before_any_step_the_answer_is_manskis():
 
 
 def test_a_search_that_never_fits_ends_with_manskis_interval_and_says_so(monkeypatch):
-    monkeypatch.setattr(paper_game.Game, "distance", lambda *_: 1.0)
+    distances(monkeypatch, 1.0)
     solution = finish(PaperSearch(bow(), TINY))
     assert solution.answer == pytest.approx(MANSKI)
     assert sum("no feasible iterate" in note for note in solution.notes) == 2
@@ -125,7 +125,7 @@ def test_a_search_that_never_fits_ends_with_manskis_interval_and_says_so(monkeyp
 @pytest.mark.usefixtures("all_feasible")
 def test_an_interrupt_in_mid_step_keeps_the_answer_so_far(monkeypatch):
     search = PaperSearch(bow(), TINY)
-    for _ in range(4):
+    for _ in range(2):
         search.step()
     before = search.solution("early")
 

@@ -2,6 +2,7 @@ import io
 import json
 import pickle
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -132,6 +133,26 @@ def test_a_file_of_each_format_opens_whole(version):
     assert refuted.nearest.summary().startswith(result.query)
 
 
+def test_a_neural_witness_comes_back_whole_and_takes_any_dose(tmp_path):
+    data = trial(400).assign(z=lambda frame: frame.z.map({0: "a", 1: "b"}))
+    model = pb.compile("z -> c -> y; c <-> y", data, assume=pb.Monotone("y", "c"))
+    result = pb.bound("z -> c -> y; c <-> y", data, pb.ace("c", "y", 1, 0))
+    replace(result, _solution=replace(result._solution, witness=lambda _: model)).save(tmp_path / "first", True)
+    pb.load(tmp_path / "first").save(tmp_path / "second", witnesses=True)
+    loaded = pb.load(tmp_path / "second").witness("upper")
+    assert loaded.layout == model.layout
+    for do in ({}, {"c": 0.37}, {"z": "b"}):
+        assert loaded.sample(200, do).equals(model.sample(200, do))
+
+
+def test_weights_that_do_not_fit_their_layout_are_refused(tmp_path):
+    for part, change in (("network", lambda text: text[:-4]), ("json", lambda text: text.replace(b'"atoms": 64', b'"atoms": 6400000000'))):
+        changed = rewritten(lambda name, text, part=part, change=change: change(text) if name.endswith(part) else text, 2)
+        (tmp_path / "file").write_bytes(changed)
+        with pytest.raises(ValueError, match="do not fit its layout"):
+            pb.load(tmp_path / "file")
+
+
 def test_names_with_backslashes_load_as_they_were_and_are_saved_as_json_strings(tmp_path):
     loaded = pb.load(FILES / "format-1-escapes.pbz")
     assert list(loaded) == [1, np.inf]
@@ -144,9 +165,9 @@ def test_names_with_backslashes_load_as_they_were_and_are_saved_as_json_strings(
     assert texts[0] == texts[1]
 
 
-def rewritten(change):
+def rewritten(change, version=1):
     file = io.BytesIO()
-    with zipfile.ZipFile(FILES / "format-1.pbz") as old, zipfile.ZipFile(file, "w") as new:
+    with zipfile.ZipFile(FILES / f"format-{version}.pbz") as old, zipfile.ZipFile(file, "w") as new:
         for name in old.namelist():
             new.writestr(name, change(name, old.read(name)))
     return file.getvalue()

@@ -1,0 +1,105 @@
+import itertools
+
+import numpy as np
+import pandas as pd
+import pyro
+import pyro.distributions as dist
+import pytest
+import torch
+import two_treatments
+from scipy.optimize import linprog
+from truth import BOW, INSTRUMENT, ends, trial
+
+import pyrobound as pb
+from pyrobound.construction import Source
+from pyrobound.engines.polynomials import WithPolynomials
+from pyrobound.engines.routes import Routed
+from pyrobound.neural.polynomial import Polytope
+from pyrobound.solution import finish
+
+Y = pb.Var("y")
+
+
+def outer(graph, data, query, assume):
+    """The answer, without training the witnesses."""
+    search = WithPolynomials(Source(graph, data).pose(query, assume), Routed)
+    finish(search.stages())
+    return search.solution("converged")
+
+
+def test_each_rows_bound_is_just_above_its_linear_programme():
+    rng = np.random.default_rng(0)
+    limits, middle, directions = rng.normal(size=(20, 4)), rng.uniform(-0.5, 0.5, 20), rng.normal(size=(30, 4))
+    terms, outcome = rng.normal(size=(30, 4)), rng.uniform(-0.1, 0.1, 30)
+    rows = np.vstack([limits, -limits]), np.append(middle + 1, 1 - middle)
+    exact = np.array([-linprog(-c, *rows, [a], [b], (None, None)).fun for c, a, b in zip(directions, terms, outcome, strict=True)])
+    polytope, given = Polytope(torch.tensor(limits), torch.tensor(middle)), (directions, terms, outcome)
+    rough, close = (polytope.most(*map(torch.tensor, given), rounds).numpy() - exact for rounds in (1, 30))
+    assert min(rough.min(), close.min()) >= -1e-9
+    assert close.mean() < 0.02 * np.abs(exact).mean()
+
+
+def test_with_no_instrument_each_rows_line_turns_until_it_meets_the_range():
+    x, y = np.random.default_rng(0).random((2, 500))
+    assume = [pb.Polynomial("y", "x"), pb.Range("x", 0, 1), pb.Range("y", 0, 1)]
+    found = outer(BOW, pd.DataFrame({"x": x, "y": y}), pb.E(Y.do(x=0.4)), assume)
+    slopes = np.maximum(-y / (1 - x), (y - 1) / x), np.minimum(y / x, (1 - y) / (1 - x))
+    sharp = np.sort([y + slope * (0.4 - x) for slope in slopes], axis=0).mean(1)
+    assert found.answer.holds(pb.Interval(*sharp), 1e-6)
+    assert found.answer == pytest.approx(sharp, abs=0.01)
+
+
+def test_under_an_instrument_it_holds_the_sharp_bounds_over_all_response_types():
+    """A type is a dose at each instrument level, and a line's values at the doses 0 and 2."""
+    rng, lines = np.random.default_rng(0), list(itertools.product([0, 2, 4], repeat=2))
+    types = np.array([(*doses, *line) for doses in itertools.product(range(3), repeat=2) for line in lines])
+    share = rng.dirichlet(np.where(types[:, 1] > types[:, 0], 2.0, 0.2))
+    x = types[:, :2]
+    y = types[:, 2:3] + (types[:, 3:] - types[:, 2:3]) * x // 2
+    cells = np.array([(x[:, z] == a) & (y[:, z] == b) for z, a, b in np.ndindex(2, 3, 5)], float)
+    sharp = [sign * linprog(sign * (types[:, 3] - types[:, 2]), A_eq=cells, b_eq=cells @ share).fun for sign in (1, -1)]
+    data = pd.DataFrame(list(np.ndindex(2, 3, 5)), columns=[*"zxy"]).assign(n=(cells @ share * 1e5).round())
+    options = {"counts": "n", "assume": [pb.Polynomial("y", "x"), pb.Range("y", 0, 4)]}
+    result = pb.bound(INSTRUMENT, data, pb.ace("x", "y", 2, 0), **options)
+    free = pb.bound(INSTRUMENT, data, pb.ace("x", "y", 2, 0), counts="n")
+    assert pb.Interval(*ends(result)).holds(pb.Interval(*sharp), 0.01)
+    assert result.upper - result.lower < free.upper - free.lower - 0.1
+
+
+@pytest.mark.parametrize("name", ["lin1-2d", "quad2-2d", "fd-lin2-2d"])
+def test_with_two_treatments_or_mediators_it_holds_the_truth_and_narrows_the_range(name):
+    design, rng = two_treatments.DESIGNS[name], np.random.default_rng(1)
+    data, truth = design.draw(rng, 2000), design.draw(rng, 10**5, (1.0, 0.0)).y.mean()
+    graph, inputs = (two_treatments.LEAKY, ["m1", "m2"]) if design.mediated else (two_treatments.INSTRUMENTS, ["x1", "x2"])
+    low, high = outer(graph, data, pb.E(Y.do(x1=1.0, x2=0.0)), pb.Polynomial("y", inputs, design.degree)).answer
+    assert low < truth < high
+    assert high - low < 0.85 * np.ptp(data.y)
+
+
+def test_a_vector_of_the_model_stands_for_its_columns():
+    def model(x, y):
+        pyro.sample("y", dist.Normal(x.sum(-1), 1.0), obs=y)
+
+    source = Source(model, trial(100), inputs={"x": ["x", "c"], "y": "y"})
+    assert source.pose(pb.ace("x", "y", 1, 0), pb.Polynomial("y", "x")).restrictions.polynomials["y"][0][-1] == "x"
+
+
+@pytest.mark.parametrize(
+    ("query", "assume", "error", "message"),
+    [
+        (pb.ace("c", "y", 1, 0), [pb.Polynomial("c", "y")], ValueError, "not one of its parents"),
+        (pb.ace("c", "y", 1, 0), [pb.Polynomial("y", "c"), pb.Range("y")], pb.Unused, "finite range"),
+        (pb.P(Y.do(c=1) > 0), [pb.Polynomial("y", "c")], pb.Unused, "only sums"),
+        (pb.ace("c", "y", 1, 0), [pb.Polynomial("y", "c", 2), pb.Monotone("y", "c")], pb.Unused, "degree 1"),
+        (pb.ace("c", "y", 1, 0), [pb.Polynomial("y", "c", 40)], ValueError, "Lower the degree"),
+    ],
+)
+def test_a_polynomial_that_cannot_be_used_says_why(query, assume, error, message):
+    with pytest.raises(error, match=message):
+        pb.bound("c -> y; c <-> y", trial(200), query, assume=assume)
+
+
+@pytest.mark.parametrize("arguments", [("x", 0), ("x", 1.5), ([], 1), (2, 1)])
+def test_a_polynomial_needs_names_and_a_whole_degree(arguments):
+    with pytest.raises((TypeError, ValueError), match="needs"):
+        pb.Polynomial("y", *arguments)
