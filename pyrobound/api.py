@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from typing import Any, overload
 
-from pyrobound.assumptions import Linear, Range, restrictions_of
+from pyrobound.assumptions import Additive, Linear, Polynomial, Range, Sloped, restrictions_of
 from pyrobound.compiler.model import CausalModel
 from pyrobound.compiler.neural import compile_neural
 from pyrobound.construction import Claims, Frames, Inputs, Sharing, Source, claims_in
@@ -68,7 +68,8 @@ def bound(  # type: ignore[misc]
         hidden: Nodes to treat as hidden though a column has that name, or nearly.
         inputs: The Pyro model's per-row arguments, from columns, as `{"X": ["age", "bmi"], "t": "statin"}`.
         model_kwargs: Its other arguments.
-        engine: "auto" uses all that suit. "exact" and "adversarial" force one. "paper" carries no guarantee.
+        engine: "auto" uses all that suit. "exact" and "adversarial" force one. "neural" trains networks as the
+            witnesses. "paper" carries no guarantee.
         sharing: "cause" gives each hidden cause one latent site, and "component" each c-component.
         learners: A scikit-learn regressor and classifier, which take the place of the default stack.
         folds: Those of the cross-fitting.
@@ -77,7 +78,7 @@ def bound(  # type: ignore[misc]
         time_limit: Seconds after which no further step starts. As after Ctrl-C, `stopped` then says so.
         progress: Whether to show a progress bar. By default a terminal or a notebook gets one after a second.
         executor: Runs the entries of a list, and the diagrams of a PAG, side by side. The numbers do not change.
-        device: "cuda" adds a neural network to the stack, and trains it on a GPU. All else stays on the processor.
+        device: "cuda" trains the neural engine on a GPU, and adds a network to the stack. The rest stays on the CPU.
 
     Raises:
         Refuted: The data contradict a constraint that the bound relies on.
@@ -140,9 +141,9 @@ def compile(
     [1.0, 1.0]
     """
     claims = claims_in(assume)
-    for each in (each for each in claims if not isinstance(each, Range | Linear)):
+    for each in (each for each in claims if not isinstance(each, Range | Linear | Additive | Polynomial | Sloped)):
         raise ValueError(
-            f"compile builds in Range and Linear, and not {each!r}. For a model that obeys it, take a witness."
+            f"compile builds in ranges, shapes and equations, and not {each!r}. For a model that obeys it, take a witness."
         )
     source = Source(model, data, counts, weights, None, kinds, confounded, hidden, inputs, model_kwargs, sharing, seed)
     with isolated():
