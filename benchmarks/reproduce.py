@@ -239,7 +239,9 @@ def main() -> None:
     if options.neural:
         trained = rows.dropna(subset="neural_seconds")
         inside = pd.concat([inside, own := held(trained, "neural_confidence")])
-        print(f"With engine='neural': {own.sum()} of {len(own)}, and verify() passes in {trained.neural_verified.sum()}.")
+        print(
+            f"With engine='neural': {own.sum()} of {len(own)}, and verify() passes in {trained.neural_verified.sum()}."
+        )
     sys.exit(0 if inside.all() else 1)
 
 

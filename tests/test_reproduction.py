@@ -27,6 +27,12 @@ def test_on_adult_the_bounds_are_manskis_and_hold_the_reference():
     assert reproduce.held(rows, "default").all()
 
 
+def test_the_neural_engine_holds_the_truth_of_the_first_figure():
+    rows = pd.DataFrame(reproduce.measure(reproduce.toy(np.random.default_rng(0)), paper=False, neural=True))
+    assert (reproduce.held(rows, "neural") & reproduce.held(rows, "inner") & rows.neural_verified).all()
+    assert "its `inner`" in reproduce.markdown(rows)
+
+
 def test_the_table_marks_an_interval_that_misses_the_truth():
     rows = last_row("toy")[1].assign(paper_lower=0.5, paper_upper=0.9)
     table = reproduce.markdown(rows)

@@ -105,7 +105,7 @@ def plan_layout(
         for site, children in (shared | alone).items()
         for context in [frozenset.intersection(*(_unrestricted(graph, restrictions, name) for name in children))]
     ]
-    equations = []
+    equations: list[Equation] = []
     for name in sorted(data.ordered(graph.observed), key=lambda name: len(graph.ancestors(name))):
         sites = [cause for cause in causes if name in (shared | alone)[cause.site]]
         context = {parent for cause in sites for parent in cause.context}

@@ -140,7 +140,7 @@ class CausalModel(PyroModule):
             torch.as_tensor(each, dtype=own.dtype, device=own.device) for each in (value, self._exact[name])
         )
         if len(exact):
-            nearest = exact[torch.bucketize(value.detach().contiguous(), (exact[1:] + exact[:-1]) / 2)]
+            nearest = exact[torch.bucketize(value.detach()[None].contiguous(), (exact[1:] + exact[:-1]) / 2)][0]
             hit = (value - nearest).abs() <= 2 * ROUNDING * nearest.abs()
             if self.columns[name].labelled and pyro.poutine.util.is_validation_enabled() and not hit.all():
                 raise ValueError(f"{name!r} takes the codes 0 to {len(exact) - 1}, for {self.levels[name]}. Set one.")

@@ -151,7 +151,7 @@ class ResponseNet(Part):
             for column, ends in zip(parents, self.equation.slopes, strict=True)
             for _ in range(width(column))
         ]
-        return slopes.clamp(*slopes.new_tensor(limits).T)
+        return slopes.clamp(*torch.tensor(limits, dtype=slopes.dtype, device=slopes.device).T)
 
 
 class Shape(torch.nn.Module):
@@ -242,7 +242,7 @@ class SplineResponse(ResponseNet):
 
 
 class PolynomialResponse(ResponseNet):
-    """An atom has coefficients of its own. A unit's polynomial is shrunk towards a constant until it keeps its range."""
+    """An atom has coefficients of its own. A unit's polynomial is shrunk towards a constant to keep its range."""
 
     powers: torch.Tensor
     held: torch.Tensor

@@ -32,7 +32,7 @@ def encode(column: Column, value: torch.Tensor) -> torch.Tensor:
         return ((value - column.centre) / column.spread).float().unsqueeze(-1)
     if hasattr(value, _MARKS):
         return getattr(value, _MARKS)
-    return (value.unsqueeze(-1) == value.new_tensor(column.points)).float()
+    return (value.unsqueeze(-1) == torch.tensor(column.points, device=value.device)).float()
 
 
 def side_by_side(blocks: Sequence[torch.Tensor]) -> torch.Tensor:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Mapping, Sequence
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import pyro
@@ -256,7 +256,8 @@ def _quantile(distribution: Any, probability: torch.Tensor) -> torch.Tensor:
         return levels[(shares.cumsum(-1)[..., :-1] <= probability[..., None]).sum(-1)]
     for kind, as_scipy in SCIPY_DISTRIBUTIONS.items():
         if isinstance(distribution, kind):
-            fixed = {name: getattr(distribution, name).detach() for name in distribution.arg_constraints}
+            names = cast(Any, distribution).arg_constraints
+            fixed = {name: getattr(distribution, name).detach() for name in names}
             return torch.as_tensor(as_scipy(SimpleNamespace(**fixed)).ppf(probability))
     try:
         return distribution.icdf(probability.float().clamp(1e-6, 1 - 1e-6))

@@ -83,7 +83,7 @@ class KeptFit:
 
 
 def _run(
-    game: KeptGame, rate: float, settings: Settings, stage: str, apart: Floats = 0.0
+    game: KeptGame, rate: float, settings: Settings, stage: str, apart: Floats | float = 0.0
 ) -> Generator[str, None, Loop]:
     """One pass. The second model starts so many steps `apart` from its origin."""
     # Adam moves each coordinate by about the rate.

@@ -66,7 +66,7 @@ class KeptCritic:
         self.sizes = torch.tensor(groups.sum(1)[:, None] * rows.size).float()
         self.groups = torch.tensor(groups / groups.sum(1)[:, None]).float()
         self.instrumented = all(self._strength(each) >= WEAK for each in self.parents if each not in free)
-        self.few_groups = self.groups[:, order[order < MOST_ROWS] < FEW_ROWS].double()
+        self.few_groups = self.groups[:, torch.tensor(order[order < MOST_ROWS] < FEW_ROWS)].double()
         self.few_groups *= 1 / (self.few_groups.sum(1, keepdim=True) + 1e-12) / len(groups) ** 0.5
         self.seen, (self.first, self.cell) = torch.tensor(rows.values[name])[:, None], rows.cells(self.parents)
         self.cuts = CUTS + rng.integers(-JITTER, JITTER + 1, (len(rows), 1))
@@ -110,7 +110,7 @@ class KeptCritic:
             return all(each.any() for each in torch.autograd.grad(total, theta)[0].split(self.mechanism.sizes))
 
     def rough_gaps(self, theta: torch.Tensor) -> torch.Tensor:
-        """Gaps in the mean, by row or if it is confounded by group, and in the spread about it. They lead to a start."""
+        """Gaps in the mean, by row or if it is confounded by group, and in the spread about it. They give a start."""
         outputs, weight = self.outputs(theta), torch.tensor(self.few.weight)
         gaps = torch.tensor(self.few.values[self.name]) / self.column.spread - outputs.mean(1)
         left = (gaps - weight @ gaps).square()

@@ -121,7 +121,7 @@ class KeptGame(Game):
         self.critics, self.rough, self.steering = critics, rough, steering
         self.place = torch.nn.Parameter(torch.zeros(len(thetas[0]), dtype=torch.float64))
         self.frames = [first := self._frame(thetas[0])]
-        self.frames.append(first if np.array_equal(*thetas) else self._frame(thetas[1]))
+        self.frames.append(first if np.array_equal(thetas[0], thetas[1]) else self._frame(thetas[1]))
         self._bindings: dict[int, list[Binding | None]] = {}
         self._turn, self._checking = 0, True
         if steering:

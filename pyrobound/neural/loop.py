@@ -159,7 +159,7 @@ class Loop:
             found,
             objective=(lower.value, upper.value),
             constraint=(lower.distance - self.settings.slack, upper.distance - self.settings.slack),
-            multiplier=tuple(self.multiplier.tolist()),  # type: ignore[arg-type]
+            multiplier=tuple(self.multiplier.tolist()),
         )
 
 

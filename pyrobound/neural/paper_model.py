@@ -78,7 +78,8 @@ class _Inward(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return gradient.masked_fill(torch.where(gradient > 0, *context.past), 0.0), None, None
+        below, above = context.past
+        return gradient.masked_fill(torch.where(gradient > 0, below, above), 0.0), None, None
 
 
 def paper_model(problem: Problem) -> CausalModel:

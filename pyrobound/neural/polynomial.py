@@ -69,16 +69,20 @@ class Polytope:
         """
         limits, size = self.limits, self.limits.shape[1]
         squares = (limits[:, :, None] * limits[:, None]).flatten(1)
-        offset = outcome - terms @ (torch.linalg.pinv(limits) @ self.middle)
-        sides = torch.stack(torch.broadcast_tensors(directions, terms), -1)
         weights = directions.new_full((*directions.shape[:-1], len(limits)), 1 / len(limits))
         for turn in range(rounds):
             with torch.set_grad_enabled(torch.is_grad_enabled() and turn == rounds - 1):
-                towards, across = torch.linalg.solve((weights @ squares).unflatten(-1, (size, size)), sides).unbind(-1)
+                sides = torch.stack(torch.broadcast_tensors(directions, terms, weights * self.middle @ limits), -1)
+                solved = torch.linalg.solve((weights @ squares).unflatten(-1, (size, size)), sides)
+                towards, across, centre = solved.unbind(-1)
                 along, leverage = (terms * towards).sum(-1), (terms * across).sum(-1).clamp(min=TINY)
-                free = ((directions * towards).sum(-1) - along.square() / leverage).detach().clamp(min=TINY)
-                own = (along - offset * (free / (1 - offset.square() / leverage).clamp(min=1e-6)).sqrt()) / leverage
-                multipliers = weights * ((towards - own[..., None] * across) @ limits.T)
+                off, offset = centre @ limits.T - self.middle, outcome - (terms * centre).sum(-1)
+                # The squared radius of the ellipsoid where the row's plane cuts it, and the direction's length there.
+                room = (1 - (weights * off.square()).sum(-1) - offset.square() / leverage).clamp(min=1e-6)
+                length = ((directions * towards).sum(-1) - along.square() / leverage).clamp(min=TINY)
+                scale = (length / room).sqrt().detach()
+                own = (along - scale * offset) / leverage
+                multipliers = weights * ((towards - own[..., None] * across) @ limits.T + scale[..., None] * off)
             weights = multipliers.detach().abs() + SMOOTHING
             weights = weights / weights.sum(-1, keepdim=True)
         return own * outcome + multipliers @ self.middle + multipliers.abs().sum(-1)
@@ -141,7 +145,7 @@ class PolynomialBound:
             moved = graph.descendants(*doses) & graph.parents(self.name)
             for other in sorted(moved - set(self.inputs)):
                 raise Unsuitable(f"the query also moves {other}, which is not among the polynomial's parents")
-            at = {name: doses.get(name, data.values[name]) for name in self.inputs}
+            at: Values = {name: doses.get(name, data.values[name]) for name in self.inputs}
             if mediators := data.ordered(moved - set(doses)):
                 if np.ndim(scale) or any(map(np.ndim, doses.values())):
                     raise Unsuitable(f"the query moves {mediators[0]}, and its doses or weights vary by unit")
@@ -258,7 +262,7 @@ def narrowed(problem: Problem, name: str, found: Solution, solve: Callable[[Prob
     bound, data = PolynomialBound(problem, name, solve), problem.data
     scores = yield from bound.scores()
     means = (scores @ data.weight).tolist()
-    errors = functools.partial(list, [InfluenceFunction.of_mean(data, each) for each in scores])
+    errors: Any = functools.partial(list, [InfluenceFunction.of_mean(data, each) for each in scores])
     sampling = WithRemainders(Around(means, errors), [(end, each.sampling) for end, each in bound.remainders])
     outward = (sum(each.answer.upper for at, each in bound.remainders if at == end) for end in ENDS)
     own = Interval(*(mean + SIGNS[end] * more for end, mean, more in zip(ENDS, means, outward, strict=True)))
@@ -270,7 +274,7 @@ def narrowed(problem: Problem, name: str, found: Solution, solve: Callable[[Prob
         found,
         answer=answer,
         inner=Interval(*np.clip(found.inner, *answer).tolist()),
-        claimed={**found.inner._asdict(), **found.claimed},
+        claimed={**dict(zip(ENDS, found.inner, strict=True)), **found.claimed},
         outer=found.outer.hull(answer),
         status="searched",
         identified=False,

@@ -8,6 +8,7 @@ A unit is seen in the actual world and in the query's, so the networks inherit h
 from __future__ import annotations
 
 from collections.abc import Generator, Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -61,22 +62,22 @@ class Start:
         kept = fresh.any(1)
         return {key: value[kept] for key, value in values.items()}, fresh[kept].float()
 
-    def _log_prob(self, response: ResponseNet, atoms: Tensors, units: object) -> torch.Tensor:
+    def _log_prob(self, response: ResponseNet, atoms: Tensors, units: torch.Tensor) -> torch.Tensor:
         values, fresh = self.seen[response]
         own = [atoms[site] for site in response.equation.causes]
-        return (response.log_prob(own, {key: at[:, units] for key, at in values.items()}) * fresh[:, units]).sum(0)  # type: ignore[index]
+        return (response.log_prob(own, {key: at[:, units] for key, at in values.items()}) * fresh[:, units]).sum(0)
 
     def _maximise(self, optimiser: torch.optim.Optimizer, steps: int, gated: bool = True) -> None:
         for _ in range(steps):
             units = torch.randint(self.count, (BATCH,), generator=self.generator).to(self.device)
             atoms = {site: each[units] for site, each in self.atoms.items()}
             with torch.enable_grad():
-                total = sum(self._log_prob(each, atoms, units).mean() for each in self.responses)
+                total: Any = sum(self._log_prob(each, atoms, units).mean() for each in self.responses)
                 for gate in self.gates if gated else ():
                     log_probs = gate.log_probs({each.name: self.actual[each.name][units] for each in gate.context})
                     total = total + log_probs.expand(BATCH, -1).gather(1, atoms[gate.site][:, None]).mean()
                 optimiser.zero_grad()
-                (-total).backward()  # type: ignore[attr-defined]
+                (-total).backward()
             optimiser.step()
 
     @torch.no_grad()

@@ -46,17 +46,17 @@ def save(
         with zipfile.ZipFile(draft, "w", zipfile.ZIP_DEFLATED) as archive:
             for place, (result, contradicted) in enumerate(entries):
                 entry = _entry(result) | {"graph": formats.write_graph(result.graph), "contradicted": contradicted}
-                entry |= {"witnesses": {}, "networks": {}}
+                tables, networks = {}, {}
                 for end in ENDS if witnesses else ():
                     if isinstance(kept := result._stored(end), NeuralModel):
                         numbers = np.concatenate([each.cpu().numpy().ravel() for each in kept.state_dict().values()])
                         archive.writestr(formats.weights_name(place, end), numbers.astype(formats.WEIGHT).tobytes())
-                        entry["networks"][end] = _network(kept)
+                        networks[end] = _network(kept)
                         continue
                     for name, part in zip(formats.array_names(place, end), (kept.weight, kept.lines), strict=True):
                         archive.writestr(name, part.astype(formats.NUMBER).tobytes())
-                    entry["witnesses"][end] = list(map(_variable, kept.variables))
-                found.append(entry)
+                    tables[end] = list(map(_variable, kept.variables))
+                found.append(entry | {"witnesses": tables, "networks": networks})
             versions = {name: importlib.metadata.version(name) for name in PACKAGES}
             contents = {"format": formats.FORMAT, "versions": versions, "entries": found, "table": table}
             archive.writestr(formats.CONTENTS, formats.Contents.model_validate(contents).model_dump_json(indent=1))

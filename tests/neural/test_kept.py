@@ -139,7 +139,10 @@ def test_a_modules_own_weights_are_searched_however_many_and_are_left_as_they_we
 
 def dosed():
     u, z = pyro.sample("u", dist.Normal(0.0, 1.0)), pyro.sample("z", dist.Normal(0.0, 1.0))
-    x, scale = pyro.sample("x", dist.Normal(z + u, 1.0)), pyro.param("scale", torch.tensor(2.0), dist.constraints.positive)
+    x, scale = (
+        pyro.sample("x", dist.Normal(z + u, 1.0)),
+        pyro.param("scale", torch.tensor(2.0), dist.constraints.positive),
+    )
     pyro.sample("y", dist.Normal(pyro.param("slope", torch.tensor(-1.0)) * x + u, scale))
 
 

@@ -105,7 +105,10 @@ def test_the_multiplier_rises_only_while_the_distance_exceeds_the_slack(monkeypa
 
 
 def test_clipping_never_lengthens_the_querys_gradient_at_any_end():
-    fit, query = torch.tensor([[3.0, 4.0], [3.0, 4.0], [0.0, 0.0]]), torch.tensor([[0.0, 100.0], [0.0, 1.0], [0.0, 0.0]])
+    fit, query = (
+        torch.tensor([[3.0, 4.0], [3.0, 4.0], [0.0, 0.0]]),
+        torch.tensor([[0.0, 100.0], [0.0, 1.0], [0.0, 0.0]]),
+    )
     np.testing.assert_allclose(clipped_sum([fit], [query], 0.1)[0], [[3, 4.5], [3, 4.1], [0, 0]])
 
 

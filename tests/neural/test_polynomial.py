@@ -32,7 +32,9 @@ def test_each_rows_bound_is_just_above_its_linear_programme():
     limits, middle, directions = rng.normal(size=(20, 4)), rng.uniform(-0.5, 0.5, 20), rng.normal(size=(30, 4))
     terms, outcome = rng.normal(size=(30, 4)), rng.uniform(-0.1, 0.1, 30)
     rows = np.vstack([limits, -limits]), np.append(middle + 1, 1 - middle)
-    exact = np.array([-linprog(-c, *rows, [a], [b], (None, None)).fun for c, a, b in zip(directions, terms, outcome, strict=True)])
+    exact = np.array(
+        [-linprog(-c, *rows, [a], [b], (None, None)).fun for c, a, b in zip(directions, terms, outcome, strict=True)]
+    )
     polytope, given = Polytope(torch.tensor(limits), torch.tensor(middle)), (directions, terms, outcome)
     rough, close = (polytope.most(*map(torch.tensor, given), rounds).numpy() - exact for rounds in (1, 30))
     assert min(rough.min(), close.min()) >= -1e-9
@@ -70,18 +72,23 @@ def test_under_an_instrument_it_holds_the_sharp_bounds_over_all_response_types()
 def test_with_two_treatments_or_mediators_it_holds_the_truth_and_narrows_the_range(name):
     design, rng = two_treatments.DESIGNS[name], np.random.default_rng(1)
     data, truth = design.draw(rng, 2000), design.draw(rng, 10**5, (1.0, 0.0)).y.mean()
-    graph, inputs = (two_treatments.LEAKY, ["m1", "m2"]) if design.mediated else (two_treatments.INSTRUMENTS, ["x1", "x2"])
+    graph, inputs = (
+        (two_treatments.LEAKY, ["m1", "m2"]) if design.mediated else (two_treatments.INSTRUMENTS, ["x1", "x2"])
+    )
     low, high = outer(graph, data, pb.E(Y.do(x1=1.0, x2=0.0)), pb.Polynomial("y", inputs, design.degree)).answer
     assert low < truth < high
     assert high - low < 0.85 * np.ptp(data.y)
 
 
 def test_a_vector_of_the_model_stands_for_its_columns():
-    def model(x, y):
-        pyro.sample("y", dist.Normal(x.sum(-1), 1.0), obs=y)
+    def model(doses, y):
+        with pyro.plate("rows", len(y)):
+            pyro.sample("y", dist.Normal(doses.sum(-1), 1.0), obs=y)
 
-    source = Source(model, trial(100), inputs={"x": ["x", "c"], "y": "y"})
-    assert source.pose(pb.ace("x", "y", 1, 0), pb.Polynomial("y", "x")).restrictions.polynomials["y"][0][-1] == "x"
+    data = pd.DataFrame(np.random.default_rng(0).normal(size=(100, 3)), columns=["a", "b", "y"])
+    source = Source(model, data, inputs={"doses": ["a", "b"], "y": "y"}, confounded=[("a", "y")])
+    problem = source.pose(pb.E(Y.do(doses=[0.0, 0.5])), pb.Polynomial("y", "doses"))
+    assert problem.restrictions.polynomials == {"y": (("a", "b"), 1)}
 
 
 @pytest.mark.parametrize(

@@ -100,7 +100,8 @@ def test_a_ratio_across_worlds_reaches_tian_and_pearls_bounds():
 
 def test_witnesses_keep_covariates_dependent_though_the_graph_does_not_join_them():
     a, own, pick, noise = np.random.default_rng(0).normal(size=(4, 2000))
-    data = pd.DataFrame({"a": a, "b": 0.8 * a + 0.6 * own, "x": a + pick > 0}).eval("y = x + b + @noise")
+    data = pd.DataFrame({"a": a, "b": 0.8 * a + 0.6 * own, "x": 0.3 * a + pick > 0})
+    data["y"] = data.x + data.b + noise
     result = pb.bound("{a b} -> {x y}; x -> y", data, ACE, engine="neural")
     drawn = result.witness("lower").sample(20_000)
     assert drawn.a.corr(drawn.b) == pytest.approx(0.8, abs=0.05)

@@ -146,8 +146,13 @@ def test_a_neural_witness_comes_back_whole_and_takes_any_dose(tmp_path):
 
 
 def test_weights_that_do_not_fit_their_layout_are_refused(tmp_path):
-    for part, change in (("network", lambda text: text[:-4]), ("json", lambda text: text.replace(b'"atoms": 64', b'"atoms": 6400000000'))):
-        changed = rewritten(lambda name, text, part=part, change=change: change(text) if name.endswith(part) else text, 2)
+    for part, change in (
+        ("network", lambda text: text[:-4]),
+        ("json", lambda text: text.replace(b'"atoms": 64', b'"atoms": 6400000000')),
+    ):
+        changed = rewritten(
+            lambda name, text, part=part, change=change: change(text) if name.endswith(part) else text, 2
+        )
         (tmp_path / "file").write_bytes(changed)
         with pytest.raises(ValueError, match="do not fit its layout"):
             pb.load(tmp_path / "file")
