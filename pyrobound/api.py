@@ -143,7 +143,7 @@ def compile(
     claims = claims_in(assume)
     for each in (each for each in claims if not isinstance(each, Range | Linear | Additive | Polynomial | Sloped)):
         raise ValueError(
-            f"compile builds in ranges, shapes and equations, and not {each!r}. For a model that obeys it, take a witness."
+            f"compile builds in ranges, shapes and equations, and not {each!r}. A witness of bound obeys it."
         )
     source = Source(model, data, counts, weights, None, kinds, confounded, hidden, inputs, model_kwargs, sharing, seed)
     with isolated():
