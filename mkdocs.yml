@@ -82,6 +82,7 @@ nav:
   - The method:
       - docs/miniature.md
       - docs/architecture.md
+      - The neural engine: docs/neural.md
       - The paper's procedure: docs/paper.md
       - docs/reproduction.md
       - docs/benchmarks.md

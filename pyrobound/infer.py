@@ -96,6 +96,8 @@ class Loop:
 class AdversarialBound(Loop):
     """The loop inside `pyrobound.bound`, which documents the arguments. `engine=` lets it drive the others too.
 
+    With `engine="neural"` or `"paper"`, each step also gives both ends' `objective`, `constraint` and `multiplier`.
+
     >>> import pandas as pd, pyrobound as pb
     >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
     >>> search = AdversarialBound("x -> y; x <-> y", data, pb.ace("x", "y"), counts="n")

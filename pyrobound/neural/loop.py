@@ -35,6 +35,7 @@ class Settings:
     multiplier_limits: tuple[float, float]
     optimiser: Callable[..., torch.optim.Optimizer] = torch.optim.Adam
     decay: float = 1.0  # what is left of the rate after the last round
+    settling: int = 0  # rounds before the first check
     warm_up: bool = True  # whether the rate rises from zero in the first round
     relative: bool = True  # whether the multiplier moves by shares of itself
     query_share: float | None = None  # the query's gradient is cut to the fit's length, and scaled by this
@@ -137,7 +138,8 @@ class Loop:
             warming = settings.warm_up and not self.rounds
             self._descent.param_groups[0]["lr"] = rate * (turn + 1) / settings.updates if warming else rate
             self.update()
-        self.check()
+        if self.rounds >= settings.settling:
+            self.check()
         self.rounds += 1
 
     def check(self) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from pyrobound.compiler.model import CausalModel, Tensors, measure, replay, unit_values
 from pyrobound.compiler.neural import Perceptron, normal
-from pyrobound.compiler.neural_columns import encode
+from pyrobound.compiler.neural_columns import encode, straight_through
 from pyrobound.graphs.identify import hedge
 from pyrobound.manski.search import widest
 from pyrobound.neural.loop import Game, Iterate, Loop, Settings, Training, one_end
@@ -110,8 +110,8 @@ class PaperGame(Game):
     def distance(self, shown: torch.Tensor, checking: bool) -> torch.Tensor:
         if not checking:
             real = self._draw()
-            self._ascend(real, shown.detach())
-            return self._gaps(real, shown)
+            # The critic has just been fitted to this batch, so its figure from before that step is the fair one.
+            return straight_through(self._ascend(real, shown.detach()), self._gaps(real, shown))
         for _ in range(CATCH_UP):
             self._ascend(self._draw(), shown[:, torch.randint(shown.shape[1], (self.batch,), generator=self.generator)])
         pairs = zip(self.critics, shown, strict=True)
@@ -125,12 +125,13 @@ class PaperGame(Game):
         scores = (critic(torch.stack([real, own])) for critic, own in zip(self.critics, shown, strict=True))
         return torch.stack([(each[0] - each[1]).mean() for each in scores])
 
-    def _ascend(self, real: torch.Tensor, shown: torch.Tensor) -> None:
+    def _ascend(self, real: torch.Tensor, shown: torch.Tensor) -> torch.Tensor:
         self.ascent.zero_grad()
         with torch.enable_grad():
-            self._gaps(real, shown).sum().backward()
+            (gaps := self._gaps(real, shown)).sum().backward()
         self.ascent.step()
         self._clip()
+        return gaps
 
     def _clip(self) -> None:
         for weight in self.critic_weights:
@@ -155,10 +156,11 @@ class PaperSearch:
     def __init__(self, problem: Problem, schedule: Schedule = _DEFAULT_SCHEDULE) -> None:
         _refuse_missing_outcomes(problem)
         self.problem, self.schedule, self._game = problem, schedule, PaperGame(problem, schedule)
-        self._loop = Loop(self._game, replace(PUBLISHED, updates=schedule.updates, rounds=schedule.rounds))
+        counts = {name: getattr(schedule, name) for name in ("settling", "updates", "rounds")}
+        self._loop = Loop(self._game, replace(PUBLISHED, **counts))
 
     def _feasible(self, end: End) -> list[Iterate]:
-        return self._loop.feasible(end, self.schedule.settling)[: self.schedule.iterates]
+        return self._loop.feasible(end)[: self.schedule.iterates]
 
     @property
     def _done(self) -> bool:

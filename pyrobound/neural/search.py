@@ -39,6 +39,8 @@ from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Staged
 TOLERANCE = 0.05**2
 # The true model's distance is about its mean under that noise, and seldom this many times as much.
 NOISE_ALLOWANCE = 1.5
+# Steps aim at this share of the slack, since iterates that circle its edge would fail most checks.
+AIM = 0.6
 # Within this many units of the query, the pull towards an end fades, and the end counts as reached.
 NEAR = 0.01
 # The last steps along the query's gradient stop within this many of its standard errors, or after so many.
@@ -91,7 +93,7 @@ class NeuralGame(Game):
         return value, torch.cat([self.critic(actual, weight), *broken], 1)
 
     def distance(self, shown: torch.Tensor, checking: bool) -> torch.Tensor:
-        return self.critic.distance(shown) / self.slack
+        return self.critic.distance(shown) / (self.slack if checking else AIM * self.slack)
 
     def gain(self, values: torch.Tensor) -> torch.Tensor:
         goal = values.new_tensor(self.goal)

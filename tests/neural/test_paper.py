@@ -87,8 +87,7 @@ def test_a_linear_model_with_an_instrument_gives_about_the_ratio_of_covariances(
 
 @pytest.mark.usefixtures("all_feasible")
 def test_an_end_is_the_mean_of_its_iterates_moved_out_by_their_deviation(monkeypatch):
-    # The first round is for settling.
-    effects, search = iter([[0, 0], [-0.9, 0.6], [-0.5, 0.9], [-0.7, 0.9]]), PaperSearch(bow(), TINY)
+    effects, search = iter([[-0.9, 0.6], [-0.5, 0.9], [-0.7, 0.9]]), PaperSearch(bow(), TINY)
     monkeypatch.setattr(Loop, "update", lambda _: None)
     monkeypatch.setattr(Loop, "play", lambda *_, **__: (torch.tensor(next(effects)), torch.zeros(2)))
     while not (progress := search.step()).done:
