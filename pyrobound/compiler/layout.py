@@ -209,13 +209,16 @@ def knots(data: Data, name: str, count: int = QUANTILES) -> Floats:
     return np.unique([column.low, *np.clip(np.round(found / step) * step, column.low, column.high), column.high])
 
 
+def confounded_with(graph: Graph, name: str) -> frozenset[str]:
+    """The variables that this one's hidden causes reach through others."""
+    return graph.descendants(*{other for each in graph.causes.values() if name in each for other in each - {name}})
+
+
 def _axes(
     graph: Graph, data: Data, restrictions: Restrictions, name: str, wanted: Iterable[str], settings: Settings
 ) -> tuple[Axis, ...]:
     shaped = [parent for parent in data.ordered(graph.parents(name)) if (name, parent) in restrictions.slopes]
-    confounded = graph.descendants(
-        *{other for each in graph.causes.values() if name in each for other in each - {name}}
-    )
+    confounded = confounded_with(graph, name)
     axes, cells = list[Axis](), 1
     for parent in dict.fromkeys([*shaped, *wanted]):
         column, doses = data.columns[parent], np.array(settings.get(parent, ()))

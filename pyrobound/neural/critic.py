@@ -4,8 +4,8 @@
     distance   =  the sum over variables v of |gap_v|^2
 
 `a` is a spline basis of the variable, and `b` holds random products of waves in the variables before it. Both are
-orthonormal on the data. The best critic in their span is the gap itself, so this is a maximum mean discrepancy (Gretton
-and others, 2012). Each feature is linear in each variable between two levels, so a straight-through gradient is exact.
+orthonormal on the data. The best critic in their span is the gap itself, so this is a maximum mean discrepancy.
+Each feature is linear in each variable between two levels, so a straight-through gradient is exact.
 """
 
 from __future__ import annotations

@@ -60,6 +60,7 @@ class Game(torch.nn.Module, ABC):
     """A model with the weights that are searched, its query, and a critic."""
 
     batched = True  # whether `vmap` can run it
+    identified: frozenset[str] = frozenset()  # weights that get no gradient from the query
     unit: Any = 1.0  # of the query, for both ends or for each
 
     @abstractmethod
@@ -122,10 +123,13 @@ class Loop:
             moved = self.multiplier * self._step.exp() if settings.relative else self.multiplier + self._step
             self.multiplier = moved.clamp(*settings.multiplier_limits)
             fit, query = (self.multiplier * distance).sum(), -self.game.gain(values).sum()
-            if settings.query_share is None:
+            if settings.query_share is None and not self.game.identified:
                 found = gradients(fit + query, weights)
             else:
-                found = clipped_sum(gradients(fit, weights), gradients(query, weights), settings.query_share)
+                pairs = zip(self.weights, gradients(query, weights), strict=True)
+                pulls, fits = [at * (name not in self.game.identified) for name, at in pairs], gradients(fit, weights)
+                share = settings.query_share
+                found = list(map(torch.add, fits, pulls)) if share is None else clipped_sum(fits, pulls, share)
         for weight, gradient in zip(weights, found, strict=True):
             weight.grad = gradient.nan_to_num(0, 0, 0)
         self._descent.step()

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from pyrobound.assumptions import Keep, Mismeasured, Selected, Sensitivity
-from pyrobound.compiler.layout import plan_layout
+from pyrobound.compiler.layout import confounded_with, plan_layout
 from pyrobound.compiler.model import Measured, Tensors, draw_units, measure, replay
 from pyrobound.compiler.neural import Gate, NeuralModel
 from pyrobound.compiler.tabulated import worlds_of
@@ -78,6 +78,18 @@ class NeuralGame(Game):
         self.unit, self._turn = _unit(problem, goal), 0
         self.pool = self.model.pool(problem)
         self.to(model.device)
+        if goal.upper - goal.lower > NEAR * self.unit:
+            # The data identify how a variable moves with unconfounded parents. If the query could pull on that, it
+            # would bend a continuous response near the dose, where the critic sees few rows.
+            fixed = {
+                id(weight)
+                for each, equation in zip(model.order, model.layout.equations, strict=True)
+                if not data.discrete(parents := [axis.parent for axis in equation.axes])
+                and confounded_with(problem.graph, each.variable).isdisjoint(parents)
+                for name, weight in each.response_net.named_parameters()
+                if name != "offsets"
+            }
+            self.identified = frozenset(name for name, weight in self.named_parameters() if id(weight) in fixed)
 
     def units(self, checking: bool) -> Tensors:
         self._turn += not checking
@@ -102,7 +114,7 @@ class NeuralGame(Game):
 
 
 def _weight(gates: Sequence[Gate], values: Tensors) -> torch.Tensor:
-    """One for each unit, with the gradient of its atoms' probability (Foerster and others, 2018)."""
+    """One for each unit, with the gradient of its atoms' probability: the score-function estimator."""
     total: Any = 0
     for gate in gates:
         log_probs = gate.log_probs(values)

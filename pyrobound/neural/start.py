@@ -1,4 +1,4 @@
-"""A start for the networks: maximum likelihood on sampled units, by stochastic EM (Celeux and Diebolt, 1985).
+"""A start for the networks: maximum likelihood on sampled units, by stochastic EM.
 
     maximise  the sum over units of  log sum_k gate(k | context) * product over worlds and v of p(v | parents, k)
 
