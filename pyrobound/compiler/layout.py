@@ -8,7 +8,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -53,6 +53,7 @@ class Cause:
     site: str
     atoms: int
     context: tuple[str, ...]
+    tied: tuple[str, ...] = ()  # as in `Equation`
 
 
 @dataclass(frozen=True)
@@ -142,6 +143,8 @@ def plan_layout(
                 polynomial_range(column, restrictions) if inputs else ANY,
             )
         )
+    ties = {each.noise: each.tied for each in equations}
+    causes = [replace(cause, tied=ties.get(cause.site, ())) for cause in causes]
     return Layout(tuple(causes), tuple(equations), {name: tuple(at) for name, at in (settings or {}).items()})
 
 

@@ -68,14 +68,15 @@ class Gate(torch.nn.Module):
 
     def __init__(self, cause: Cause, columns: Columns, generator: torch.Generator) -> None:
         super().__init__()
-        self.site, self.context = cause.site, [columns[name] for name in cause.context]
+        self.site, self.context = cause.site, {name: columns[name] for name in cause.context}
+        self.context |= {natural(name): columns[name] for name in cause.tied}
         self.logits = _zeros(cause.atoms)
         if self.context:
-            sizes = [sum(map(width, self.context)), HIDDEN_UNITS, cause.atoms]
+            sizes = [sum(map(width, self.context.values())), HIDDEN_UNITS, cause.atoms]
             self.network = Perceptron(sizes, generator, gain=0.0)
 
     def log_probs(self, values: Tensors) -> torch.Tensor:
-        features = [encode(column, values[column.name]) for column in self.context]
+        features = [encode(column, values[key]) for key, column in self.context.items()]
         return (self.logits + self.network(side_by_side(features)) if features else self.logits).log_softmax(-1)
 
     def pick(self, log_probs: torch.Tensor, values: Tensors) -> torch.Tensor:
@@ -91,7 +92,7 @@ class Hypernetwork(Part):
     def __init__(self, gates: Sequence[Gate]) -> None:
         super().__init__()
         self.gates = list(gates)  # the model registers them, since hypernetworks can share one
-        self.reads = tuple(name for gate in gates for name in (gate.site, *(each.name for each in gate.context)))
+        self.reads = tuple(name for gate in gates for name in (gate.site, *gate.context))
 
     def forward(self, values: Tensors) -> list[torch.Tensor]:
         return [gate(values) for gate in self.gates]

@@ -20,7 +20,7 @@ import torch
 
 from pyrobound.assumptions import Keep, Mismeasured, Selected, Sensitivity
 from pyrobound.compiler.layout import confounded_with, plan_layout
-from pyrobound.compiler.model import Measured, Tensors, draw_units, measure, replay
+from pyrobound.compiler.model import Measured, Tensors, draw_units, measure, natural, replay
 from pyrobound.compiler.neural import Gate, NeuralModel
 from pyrobound.compiler.tabulated import worlds_of
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
@@ -41,8 +41,10 @@ TOLERANCE = 0.05**2
 NOISE_ALLOWANCE = 1.5
 # Steps aim at this share of the slack, since iterates that circle its edge would fail most checks.
 AIM = 0.6
-# Within this many units of the query, the pull towards an end fades, and the end counts as reached.
-NEAR = 0.01
+# In units of the query: where the pull towards an end fades, and from where the last steps can reach it.
+NEAR, REACH = 0.01, 0.03
+# A model that does not fit gives up when two rounds leave more than this share of its distance.
+STALLED = 0.7
 # The last steps along the query's gradient stop within this many of its standard errors, or after so many.
 CLOSE, MOST_SECANTS = 0.3, 4
 SETTINGS = Settings(
@@ -53,8 +55,10 @@ SETTINGS = Settings(
     decay=0.3,
     multiplier=0.3,
     multiplier_rate=0.02,
-    multiplier_limits=(0.02, 30.0),
+    multiplier_limits=(0.02, 10.0),
 )
+# A start that is already at its ends has only to fit a little better, and longer steps would shake it loose.
+POLISHING_RATE = 0.002
 
 
 class NeuralGame(Game):
@@ -78,7 +82,7 @@ class NeuralGame(Game):
         self.unit, self._turn = _unit(problem, goal), 0
         self.pool = self.model.pool(problem)
         self.to(model.device)
-        if goal.upper - goal.lower > NEAR * self.unit:
+        if not _is_point(problem, goal):
             # The data identify how a variable moves with unconfounded parents. If the query could pull on that, it
             # would bend a continuous response near the dose, where the critic sees few rows.
             fixed = {
@@ -97,7 +101,7 @@ class NeuralGame(Game):
 
     def forward(self, units: Tensors, side: torch.Tensor | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         actual = replay(self.model, units)
-        weight = _weight(self.gates, {**units, **actual})  # type: ignore[arg-type]
+        weight = _weight(self.gates, {**units, **actual, **{natural(name): at for name, at in actual.items()}})  # type: ignore[arg-type]
         (model,), queries = self._intervened, (self.query, *self.excesses)
         value, *excesses = (query_value(each, model, model.units(units, actual), weight, actual) for each in queries)
         # A comparison of queries is one more moment, which counts only when it is broken.
@@ -128,6 +132,10 @@ def _unit(problem: Problem, goal: Interval) -> float:
     if isinstance(problem.encoded, Mean):
         return problem.asking(problem.encoded.expression).spread
     return max((abs(end) for end in goal if math.isfinite(end)), default=0.0) / 2 or 1.0
+
+
+def _is_point(problem: Problem, answer: Interval) -> bool:
+    return answer.upper - answer.lower <= NEAR * _unit(problem, answer)
 
 
 def refusal(problem: Problem) -> str:
@@ -187,8 +195,10 @@ class NeuralSearch(Staged):
         games = [NeuralGame(self.problem, self.query, self._models[end], self.trained, found.answer) for end in ENDS]
         loop = Loop(games[0], SETTINGS, [dict(game.named_parameters()) for game in games])
         loop.check()
+        if all(abs(loop.iterates[end][0].value - getattr(found.answer, end)) <= REACH * loop.game.unit for end in ENDS):
+            loop.settings = replace(SETTINGS, rate=POLISHING_RATE, decay=1.0)
         self._loop, self._games = loop, dict(zip(ENDS, games, strict=True))
-        while loop.rounds < SETTINGS.rounds and not (loop.rounds and all(map(self._reached, ENDS))):
+        while loop.rounds < SETTINGS.rounds and not (loop.rounds and all(map(self._finished, ENDS))):
             yield "training the networks"
             loop.round()
         yield "measuring the networks"
@@ -201,9 +211,12 @@ class NeuralSearch(Staged):
         if upstream := [name for name in model.columns if name not in self.trained]:
             yield from Start(model, upstream, [({}, seen)], problem.seed).fit()
         models = {end: copy.deepcopy(model) for end in ENDS}
-        for end, each in models.items():
+        for end, each in list(models.items()):
             worlds = self._worlds(found, end) or [({}, {name: at[::4] for name, at in seen.items()})]
-            yield from Start(each, self.trained, worlds, problem.seed).fit()
+            yield from Start(each, self.trained, worlds, problem.seed, self.query.named).fit()
+            if _is_point(problem, found.answer):
+                models["upper"] = copy.deepcopy(each)
+                break
         self._models = models
 
     def _worlds(self, found: Solution, end: End) -> list[tuple[Mapping[str, Any], Tensors]]:
@@ -231,11 +244,17 @@ class NeuralSearch(Staged):
             return min(feasible, key=lambda each: self._shortfall(end, each.value))
         return min(self._loop.iterates[end], key=lambda each: each.distance)
 
-    def _reached(self, end: End) -> bool:
+    def _finished(self, end: End) -> bool:
+        """Whether it fits and is within reach of its end, or has stopped coming nearer to a fit."""
         assert self._loop
         assert self._found
-        gap = abs(self._best(end).value - getattr(self._found.answer, end))
-        return bool(self._loop.feasible(end)) and gap <= 2 * NEAR * self._loop.game.unit
+        loop, answer = self._loop, self._found.answer
+        if loop.feasible(end):
+            reach = REACH * loop.game.unit * (2 if _is_point(self.problem, answer) else 1)
+            return abs(self._best(end).value - getattr(answer, end)) <= reach
+        distances = [each.distance for each in loop.iterates[end]]
+        pressed = loop.multiplier[ENDS.index(end)] >= SETTINGS.multiplier_limits[1] / 2
+        return bool(pressed) and min(distances) > STALLED * min(distances[:-2], default=math.inf)
 
     def _witness(self, end: End, answer: Interval) -> tuple[NeuralModel, float]:
         """The best iterate and its value. One that is about at its end, or past it, is moved onto it by secants."""
@@ -251,7 +270,7 @@ class NeuralSearch(Staged):
         (value, error), size, slope = measured(0.0), 0.0, float(sum(each.square().sum() for each in slopes.values()))
         past, tried = not answer.lower <= value <= answer.upper, {size: value}
         goal, longest = float(np.clip(value, *answer)) if past else getattr(answer, end), slope and slope**-0.5
-        for _ in range(MOST_SECANTS if past or abs(value - goal) <= 3 * NEAR * game.unit else 0):
+        for _ in range(MOST_SECANTS if past or abs(value - goal) <= REACH * game.unit else 0):
             if not (slope > 0 and abs(value - goal) > CLOSE * error):
                 break
             step = float(np.clip((goal - value) / slope, -longest, longest))

@@ -7,7 +7,7 @@ A unit is seen in the actual world and in the query's, so the networks inherit h
 
 from __future__ import annotations
 
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Collection, Generator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,6 +20,8 @@ from pyrobound.compiler.neural_columns import encode
 COMMON_STEPS, ROUNDS, STEPS = 40, 6, 25
 BATCH, RATE, LAST_RATE = 1024, 0.05, 0.01
 CLUSTERING_ROUNDS = 10
+# Atoms are few, and must be sharp in what the query names. Other variables count this much in the clustering.
+ASIDE = 0.2
 # The units that are sampled. Twice as many were slower and no better.
 START_UNITS = 2**12
 
@@ -33,8 +35,10 @@ class Start:
         names: Sequence[str],
         worlds: Sequence[tuple[Mapping[str, object], Tensors]],
         seed: int,
+        named: Collection[str] = (),
     ) -> None:
-        """Each world is what was set in it, and every variable's values."""
+        """Each world is what was set in it, and every variable's values. The query speaks of those `named`."""
+        self.named = named
         self.generator = torch.Generator().manual_seed(seed)
         self.responses: list[ResponseNet] = [each.response_net for each in model.order if each.variable in names]  # type: ignore[misc]
         sites = {site for each in self.responses for site in each.equation.causes}
@@ -74,7 +78,7 @@ class Start:
             with torch.enable_grad():
                 total: Any = sum(self._log_prob(each, atoms, units).mean() for each in self.responses)
                 for gate in self.gates if gated else ():
-                    log_probs = gate.log_probs({each.name: self.actual[each.name][units] for each in gate.context})
+                    log_probs = gate.log_probs({key: self.actual[key][units] for key in gate.context})
                     total = total + log_probs.expand(BATCH, -1).gather(1, atoms[gate.site][:, None]).mean()
                 optimiser.zero_grad()
                 (-total).backward()
@@ -112,7 +116,8 @@ class Start:
             # One level of a discrete response, such as a treatment's at one instrument, does not show its type.
             whole = [at for at in own if residuals[at].shape[1] > 1 or not (at.column.discrete and at.equation.axes)]
             shown = whole if any(residuals[each].shape[1] > 1 for each in own) else own
-            points = torch.cat([noise, *(residuals[each].flatten(1) for each in shown)], 1)
+            scaled = (residuals[at].flatten(1) * (1.0 if at.column.name in self.named else ASIDE) for at in shown)
+            points = torch.cat([noise, *scaled], 1)
             centres = points[torch.randint(self.count, gate.logits.shape, generator=self.generator).to(self.device)]
             for _ in range(CLUSTERING_ROUNDS):
                 atom = torch.cdist(points, centres).argmin(1)
