@@ -47,6 +47,8 @@ NEAR, REACH = 0.01, 0.03
 STALLED = 0.7
 # The last steps along the query's gradient stop within this many of its standard errors, or after so many.
 CLOSE, MOST_SECANTS = 0.3, 4
+# They may multiply the distance by this much.
+SPOILT = 1.5
 SETTINGS = Settings(
     updates=20,
     rounds=15,
@@ -274,8 +276,12 @@ class NeuralSearch(Staged):
             if not (slope > 0 and abs(value - goal) > CLOSE * error):
                 break
             step = float(np.clip((goal - value) / slope, -longest, longest))
-            tried[size + step] = moved = measured(size + step).value
+            moved = measured(size + step).value
             size, value, slope = size + step, moved, (moved - value) / step
+            # Coming back from past an end needs no excuse. Going further must not cost the fit.
+            if not past and game.distance(game(game.units(True))[1], True) > SPOILT * max(self._best(end).distance, 1):
+                break
+            tried[size] = value
         if (best := min(tried, key=lambda each: abs(tried[each] - goal))) != size:
             value = measured(best).value
         # Evenly spread units measure far more closely than this standard error.
