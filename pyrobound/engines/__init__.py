@@ -5,18 +5,21 @@ from __future__ import annotations
 import functools
 from typing import Literal, Protocol, get_args
 
-from pyrobound.adversarial.paper import PaperSearch
 from pyrobound.assumptions import Linear, Range
 from pyrobound.engines.composite import Composite
 from pyrobound.engines.events import as_outcome
+from pyrobound.engines.polynomials import WithPolynomials, polynomials
 from pyrobound.engines.routes import Routed, exact_relaxation, well_filled
+from pyrobound.engines.windows import near_points
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
+from pyrobound.neural.paper import PaperSearch
+from pyrobound.neural.search import NeuralSearch, refusal
 from pyrobound.problem import Problem
 from pyrobound.query import Mean
-from pyrobound.solution import Progress, Solution, Staged, Unsuitable
+from pyrobound.solution import Progress, Solution, Staged, Unsuitable, Unused
 
-Engine = Literal["auto", "exact", "adversarial", "paper"]
+Engine = Literal["auto", "exact", "adversarial", "neural", "paper"]
 
 
 class Steps(Protocol):
@@ -38,6 +41,18 @@ def start(problem: Problem, engine: Engine) -> Steps:
                 "Use engine='auto'."
             )
         return PaperSearch(problem)
+    # Only the networks can be witnesses of a polynomial. `Keep` has the same loop, around the user's mechanism.
+    shaped = polynomials(problem) if engine != "exact" else []
+    asked = bool(shaped) or (engine == "neural" and not problem.restrictions.kept)
+    if asked and (reason := refusal(problem)):
+        if shaped:
+            raise Unused(f"{shaped[0]!r} cannot be used, because it needs the networks, and {reason}. Leave it out.")
+        raise Unsuitable(f"engine='neural' trains networks, and {reason}. Use engine='auto'.")
+    outer = _outer(problem, "auto" if engine == "neural" else engine)
+    return NeuralSearch(problem, outer, near_points(problem).problem.encoded) if asked else outer
+
+
+def _outer(problem: Problem, engine: Engine) -> Staged:
     query, for_mean = problem.encoded, functools.partial(_for_mean, engine)
     if (
         isinstance(query, Mean)
@@ -57,7 +72,8 @@ def _for_mean(engine: Engine, problem: Problem) -> Staged:
             return ExactSearch(problem)
         except Unsuitable as reason:
             raise Unsuitable(f"The exact engine cannot bound {problem.query}: {reason}. Use engine='auto'.") from None
-    return Routed(problem, exact=engine == "auto")
+    routed = functools.partial(Routed, exact=engine == "auto")
+    return WithPolynomials(problem, routed) if problem.restrictions.polynomials else routed(problem)
 
 
 def _is_plain_effect(problem: Problem) -> bool:
