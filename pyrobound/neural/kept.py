@@ -31,7 +31,8 @@ from pyrobound.graphs.mixed import unused_name
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.joining import Sides, Widest
 from pyrobound.inference.noise import Around
-from pyrobound.manski.search import widest, widest_sampling
+from pyrobound.manski.outer import widest
+from pyrobound.manski.search import widest_sampling
 from pyrobound.neural.kept_critic import KeptCritic
 from pyrobound.neural.kept_distribution import KeptResponse
 from pyrobound.neural.kept_game import KeptGame, Searched, Steering

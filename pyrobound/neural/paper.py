@@ -17,7 +17,7 @@ from pyrobound.compiler.model import CausalModel, Tensors, measure, replay, unit
 from pyrobound.compiler.neural import Perceptron, normal
 from pyrobound.compiler.neural_columns import encode, straight_through
 from pyrobound.graphs.identify import hedge
-from pyrobound.manski.search import widest
+from pyrobound.manski.outer import widest
 from pyrobound.neural.loop import Game, Iterate, Loop, Settings, Training, one_end
 from pyrobound.neural.paper_model import HIDDEN_UNITS, paper_model
 from pyrobound.problem import Problem
