@@ -116,7 +116,6 @@ class Source:
         if found.reading.program is not None:
             _check_joint(problem)
             _check_derived(problem)
-            _check_counted(problem, found.reading.program.run.counted)
         return problem
 
     def restricted(self, claims: Sequence[Claim]) -> tuple[Read, list[Assumption], str]:
@@ -272,17 +271,6 @@ def _check_derived(problem: Problem) -> None:
                 f"holds such a column fixed when {cause!r} changes. Compute it in the model, or put its formula in "
                 "place of its name in inputs=, as ['t', 'w', lambda t, w: t * w]. If it does stay fixed, write the "
                 "graph as text."
-            )
-
-
-def _check_counted(problem: Problem, counted: set[str]) -> None:
-    """A kept mechanism is run on rows that all have the treatment's one level."""
-    for name in sorted(problem.restrictions.kept):
-        changed = problem.graph.descendants(*problem.treatments) & problem.graph.parents(name)
-        if columns := counted & changed:
-            raise ValueError(
-                f"Keep({name!r}) runs the model with {listed(columns)} set, and the model counts the levels that it "
-                "finds there, as with max, unique or one_hot. Give their number as a constant, or in model_kwargs=."
             )
 
 

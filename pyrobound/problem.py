@@ -15,8 +15,8 @@ from pyrobound.data import Data, Sample
 from pyrobound.graphs.mixed import Graph
 from pyrobound.model import Reading
 from pyrobound.nuisance.folds import CrossFitting
-from pyrobound.query import Expression, Mean, Query, Var, summands, variables
-from pyrobound.query.expressions import bent
+from pyrobound.query import Expression, Mean, Query, Var, summands
+from pyrobound.query.expressions import factors, monomials
 from pyrobound.query.spans import span
 from pyrobound.solution import Interval
 
@@ -194,17 +194,15 @@ class Problem:
         others = self.relevant - graph.descendants(*self.treatments) - {parent}
         return bool(outcomes) and graph.subgraph(graph.observed, without=edges).separated([parent], outcomes, others)
 
-    @property
+    @cached_property
     def spread(self) -> float:
-        """A rough unit for a single mean: the standard deviation of its largest part."""
-        columns, parts = self.data.columns, summands(self.expression)
+        """A rough unit for a single mean: the size of its largest term, in which an event counts as one."""
         sizes = [
-            abs(weight)
-            * max((1.0 if name in bent(part, {name}) else columns[name].spread for name in names), default=0)
-            for weight, part in parts
-            for names in [{each.name for each in variables(part)}]
+            abs(weight) * math.prod(self.data.columns[at.name].spread for at in factors(part) if isinstance(at, Var))
+            for weight, part in monomials(self.expression)
+            if isinstance(part, Expression)
         ]
-        return max(sizes) or 1.0
+        return max(sizes, default=0) or 1.0
 
     def range(self, name: str) -> Interval:
         """The declared range, or else the default one."""

@@ -39,7 +39,7 @@ class Latent:
 
     name: str
     size: int
-    distribution: dist.TorchDistribution
+    distribution: dist.Uniform | dist.Normal
 
 
 class Part(torch.nn.Module):

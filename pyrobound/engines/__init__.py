@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from typing import Literal, Protocol, get_args
 
-from pyrobound.assumptions import Linear, Range
+from pyrobound.adversarial.paper import PaperSearch
 from pyrobound.engines.composite import Composite
 from pyrobound.engines.events import as_outcome
 from pyrobound.engines.polynomials import WithPolynomials, polynomials
@@ -13,10 +13,10 @@ from pyrobound.engines.routes import Routed, exact_relaxation, well_filled
 from pyrobound.engines.windows import near_points
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
-from pyrobound.neural.paper import PaperSearch
 from pyrobound.neural.search import NeuralSearch, refusal
 from pyrobound.problem import Problem
 from pyrobound.query import Mean
+from pyrobound.relaxations import using
 from pyrobound.solution import Progress, Solution, Staged, Unsuitable, Unused
 
 Engine = Literal["auto", "exact", "adversarial", "neural", "paper"]
@@ -77,7 +77,7 @@ def _for_mean(engine: Engine, problem: Problem) -> Staged:
 
 
 def _is_plain_effect(problem: Problem) -> bool:
-    simple = all(isinstance(each, Range | Linear) for each in problem.assumptions)
+    simple = using(problem, "linear") is problem
     return simple and problem.plain and problem.contrast is not None and problem.contrast.weights == (1, -1)
 
 

@@ -52,6 +52,8 @@ class Graph:
         hidden: Iterable[str] = (),
         parameters: Iterable[str] = (),
     ) -> None:
+        if isinstance(nodes, str) and not nodes.isidentifier():
+            raise TypeError(f"Graph takes a list of nodes. For a graph as text, use pyrobound.graphs.parse({nodes!r}).")
         arrows, links, unseen = set(edges), {(min(pair), max(pair)) for pair in bidirected}, set(hidden)
         named = {*nodes, *unseen, *itertools.chain(*arrows, *links)}
         refuse_large(len(named), len(arrows) + len(links))

@@ -45,14 +45,19 @@ class _Reached(Exception):
 class KeptMechanism:
     """Its noise is `width` numbers in (0, 1): the quantiles of its hidden parents, and last its own.
 
-    Its searched parameters are one unconstrained vector, which begins at `start`.
+    Its searched parameters are one unconstrained vector, which begins at `start`. A model may count a parent's levels,
+    as `one_hot` does, so each run has further rows with the parents' `present` values.
     """
 
     levels: torch.Tensor
 
-    def __init__(self, reading: Reading, variable: str, search: Sequence[str] | None) -> None:
+    def __init__(
+        self, reading: Reading, variable: str, search: Sequence[str] | None, present: Mapping[str, Array]
+    ) -> None:
         assert reading.program is not None
         self.program, self.variable, graph = reading.program, variable, reading.graph
+        self._further = max(map(len, present.values()), default=0)
+        self._present = {name: torch.tensor(np.resize(at, self._further)) for name, at in present.items()}
         sites = {site.step: site for site in self.program.run.sites}
         named = {site: reading.columns.get(site.name, (site.name,)) for site in sites.values()}
         self.observed = {site.name: (site, of) for site, of in named.items() if of[0] in graph.observed}
@@ -130,7 +135,9 @@ class KeptMechanism:
         With `smooth="mean"` its own noise is averaged out; with "steps", only if its distribution is discrete. "levels"
         is as "mean", but a finite distribution gives its probabilities, with a column for each of `levels`.
         """
-        count, parts = len(noise), theta.split(self.sizes)
+        asked, count, parts = len(noise), len(noise) + self._further, theta.split(self.sizes)
+        given = {name: torch.cat([given[name].expand(asked), at]) for name, at in self._present.items()}
+        noise = torch.cat([noise, noise.new_full((self._further, self.width), 0.5)])
 
         def table(columns: Sequence[str], like: torch.Tensor, shape: torch.Size) -> torch.Tensor:
             usual = like.detach().reshape(-1, len(columns))[0].tolist()
@@ -151,8 +158,8 @@ class KeptMechanism:
                 self.program.model(**inputs, **self.program.kwargs)
             if steer.levels is not None:
                 self.levels = steer.levels.double()
-                return steer.result.double().reshape(-1, len(self.levels)).expand(count, -1)
-            return steer.result.double().reshape(-1).expand(count)
+                return steer.result.double().reshape(-1, len(self.levels)).expand(count, -1)[:asked]
+            return steer.result.double().reshape(-1).expand(count)[:asked]
         except (RuntimeError, IndexError, AttributeError, ValueError) as error:
             raise ValueError(
                 f"Keep({self.variable!r}) runs the model on {count} rows at once, and that failed: {error}\nLet the "

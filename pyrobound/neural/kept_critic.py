@@ -46,8 +46,10 @@ Binding = tuple[torch.Tensor, float]
 class KeptCritic:
     def __init__(self, problem: Problem, name: str) -> None:
         graph, data = problem.graph, problem.data
-        self.name, self.mechanism = name, KeptMechanism(problem.reading, name, problem.restrictions.kept[name])
-        self.parents, self.column = data.ordered(graph.parents(name)), data.columns[name]
+        self.name, self.parents, self.column = name, data.ordered(graph.parents(name)), data.columns[name]
+        columns = (data.columns[each] for each in self.parents)
+        present = {at.name: at.points if at.discrete else np.array([at.low, at.high]) for at in columns}
+        self.mechanism = KeptMechanism(problem.reading, name, problem.restrictions.kept[name], present)
         rng = stream(problem.seed, "kept")
         order = rng.permutation(len(data))
         self.data, self.few = (data.where(order < most) for most in (MOST_ROWS, FEW_ROWS))

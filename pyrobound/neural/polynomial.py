@@ -29,7 +29,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from pyrobound.assumptions import Range
 from pyrobound.compiler.layout import exponents, polynomial_range, range_doses
 from pyrobound.compiler.neural import polynomial_terms
 from pyrobound.data import Floats, Values, stream
@@ -41,6 +40,7 @@ from pyrobound.nuisance.means import fit_mean
 from pyrobound.problem import Problem
 from pyrobound.query import Var, evaluate
 from pyrobound.query.expressions import factors, monomials
+from pyrobound.relaxations import using
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work
 
 # The critic's training: steps, rows in each, and the first rate, which falls to zero.
@@ -155,7 +155,7 @@ class PolynomialBound:
     def _pivot(self, outcome: Var, scale: float, at: Values, mediators: Sequence[str]) -> Generator[str, None, Values]:
         """The inputs with the mediators near their mean under the intervention. What is left joins `remainders`."""
         problem, data, pivot = self.problem, self.problem.data, dict(at)
-        plain = problem.assuming(lambda each: isinstance(each, Range))
+        plain = using(problem)
         for name in mediators:
             found = yield from self.solve(plain.asking(replace(outcome, name=name)))
             pivot[name] = np.clip(found.answer, data.columns[name].low, data.columns[name].high).mean()

@@ -94,3 +94,15 @@ def test_a_ratio_whose_denominators_witness_does_without_the_outcome_is_bounded(
     result = pb.bound(*arguments, **options, seed=620)
     assert result.confidence(0.999).holds(pb.Interval(truth, truth))
     assert "y" in result.witness("lower").columns
+
+
+def test_the_compliers_effect_scales_with_an_outcome_in_tiny_units():
+    rng = np.random.default_rng(2)
+    z, (u, noise) = rng.integers(2, size=3000), rng.normal(size=(2, 3000))
+    x = 1.0 * (u + 2 * z > 1)
+    y, found = np.clip(3 + 0.6 * x + u / 2 + noise / 2, 1, 5), []
+    for unit in (1, 1e-6):
+        data, query = pd.DataFrame({"z": z, "x": x, "y": unit * y}), pb.late("x", "y", instrument="z")
+        result = pb.bound("z -> x -> y; x <-> y", data, query, engine="adversarial")
+        found.append([result.lower / unit, result.upper / unit])
+    assert found[1] == pytest.approx(found[0], abs=0.01)

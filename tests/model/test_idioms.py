@@ -1,7 +1,5 @@
 """Minibatches of groups, transforms in obs=, parameters of modules, and counts of levels."""
 
-import contextlib
-
 import numpy as np
 import pandas as pd
 import pyro
@@ -12,7 +10,6 @@ from pyro.nn import PyroModule, PyroParam
 from torch.nn.functional import one_hot
 
 import pyrobound as pb
-from pyrobound.construction import Source
 
 GROUPS, EACH = 32, 20
 ROWS = GROUPS * EACH
@@ -111,19 +108,18 @@ def test_a_bias_as_long_as_a_group_is_no_hidden_cause(width):
 
 
 @pytest.mark.parametrize(
-    ("dose", "counts"),
+    "dose",
     [
-        (lambda t: 2 * t / int(t.max()), True),
-        (lambda t: t.unique(return_inverse=True)[1], True),
-        (lambda t: (one_hot(t) * torch.arange(3)).sum(-1), True),
-        (lambda t: (one_hot(t, 3) * torch.arange(3)).sum(-1), False),
+        lambda t: 2 * t / int(t.max()),
+        lambda t: t.unique(return_inverse=True)[1],
+        lambda t: (one_hot(t) * torch.arange(3)).sum(-1),
     ],
 )
-def test_keep_refuses_a_count_of_the_treatments_levels(dose, counts):
+def test_keep_sets_a_treatment_whose_levels_the_model_counts(dose):
     def model(t, y):
         with pyro.plate("rows", len(t)):
             normal("y", 1.0 * dose(t), y)
 
-    source = Source(model, DATA.assign(t=np.arange(ROWS) % 3), inputs={"t": "t", "y": "y"}, confounded=[])
-    with pytest.raises(ValueError, match="counts the levels") if counts else contextlib.nullcontext():
-        source.pose(pb.ace("t", "y", 2, 1), pb.Keep("y"))
+    data, options = DATA.assign(t=np.arange(ROWS) % 3), {"inputs": {"t": "t", "y": "y"}, "confounded": []}
+    result = pb.bound(model, data, pb.ace("t", "y", 2, 1), assume=pb.Keep("y", search=()), **options)
+    assert (result.lower, result.upper) == pytest.approx((1, 1))

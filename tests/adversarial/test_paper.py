@@ -9,7 +9,7 @@ import torch
 from pyrobound.assumptions import Linear
 from pyrobound.construction import Source
 from pyrobound.neural.loop import Loop, clipped_sum
-from pyrobound.neural.paper import PUBLISHED, PaperGame, PaperSearch, Schedule
+from pyrobound.adversarial.paper import PUBLISHED, PaperGame, PaperSearch, Schedule
 from pyrobound.query.shorthands import ace
 
 BOW = "x -> y; x <-> y"

@@ -13,13 +13,13 @@ from typing import NoReturn
 import numpy as np
 import torch
 
+from pyrobound.adversarial.paper_model import HIDDEN_UNITS, paper_model
 from pyrobound.compiler.model import CausalModel, Tensors, measure, replay, unit_values
 from pyrobound.compiler.neural import Perceptron, normal
 from pyrobound.compiler.neural_columns import encode, straight_through
 from pyrobound.graphs.identify import hedge
 from pyrobound.manski.outer import widest
 from pyrobound.neural.loop import Game, Iterate, Loop, Settings, Training, one_end
-from pyrobound.neural.paper_model import HIDDEN_UNITS, paper_model
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution
 
