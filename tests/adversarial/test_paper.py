@@ -6,10 +6,10 @@ import pyro
 import pytest
 import torch
 
+from pyrobound.adversarial.paper import PUBLISHED, PaperGame, PaperSearch, Schedule
 from pyrobound.assumptions import Linear
 from pyrobound.construction import Source
 from pyrobound.neural.loop import Loop, clipped_sum
-from pyrobound.adversarial.paper import PUBLISHED, PaperGame, PaperSearch, Schedule
 from pyrobound.query.shorthands import ace
 
 BOW = "x -> y; x <-> y"
