@@ -85,6 +85,11 @@ def dosed(rng, rows, assume):
     return frame, lambda: pb.bound(INSTRUMENT, frame, pb.dose_response("x", "y", np.linspace(-1, 1, 9)), assume=assume)
 
 
+def polynomial(rng, rows, degree):
+    frame = doses(rng, rows)
+    return frame, lambda: pb.bound(INSTRUMENT, frame, pb.ace("x", "y", 1, 0), assume=pb.Polynomial("y", "x", degree))
+
+
 def regression(X, x, y):
     slopes = pyro.sample("slopes", dist.Normal(0.0, 1.0).expand([X.shape[1] + 1]).to_event(1))
     with pyro.plate("rows", len(x)):
@@ -160,6 +165,8 @@ WORKLOADS = {
     "Linear, 9 doses": ("rows", ROWS, sized(dosed, pb.Linear("y"))),
     "Additive, 9 doses": ("rows", ROWS, sized(dosed, pb.Additive("y"))),
     "Lipschitz, 9 doses": ("rows", ROWS, sized(dosed, pb.Lipschitz("y", "x", 1))),
+    "neural, 5 covariates": ("rows", ROWS, sized(instrument, 5, engine="neural")),
+    "Polynomial": ("rows", ROWS, sized(polynomial, 2)),
     "a Pyro model": ("rows", ROWS, from_pyro),
     "audit": ("rows", ROWS, sized(from_pyro, audited=True)),
     "confidence, discrete": ("rows", TABLE_ROWS[:2], afterwards(lambda at: at.confidence(), discrete=True)),

@@ -289,16 +289,18 @@ class NeuralSearch(Staged):
 
     def _trained(self, found: Solution) -> Solution:
         problem, notes = self.problem, list(found.notes)
-        pairs = sorted((self._witness(end, found.answer) for end in ENDS), key=lambda pair: pair[1])
-        models, inner = dict(zip(ENDS, (model for model, _ in pairs), strict=True)), Interval(pairs[0][1], pairs[1][1])
-        for end, model in models.items():
+        # One model serves both ends of a point, unless it must show them to be sharp.
+        alone = _is_point(problem, found.answer) and found.status != "sharp"
+        pairs = sorted((self._witness(end, found.answer) for end in ENDS[: 2 - alone]), key=lambda pair: pair[1])
+        models, inner = {"lower": pairs[0][0], "upper": pairs[-1][0]}, Interval(pairs[0][1], pairs[-1][1])
+        for end, (model, _) in zip(ENDS, pairs, strict=False):
             # These test functions are not the ones that it was trained against.
             if (gap := distance(problem.data, draw_units(model, FIT_UNITS, problem.seed), problem.seed)) > MOST_MISFIT:
                 notes.append(
                     f"The {end} witness misses the data by {gap:.2f} standard deviations, so `inner` is in doubt."
                 )
         answer = found.answer.hull(inner)
-        if not inner.holds(answer):
+        if not (alone or inner.holds(answer)):
             notes.append(f"The networks attain {inner}. A search can stop short, so the answer is the outer interval.")
         attained = inner == found.answer and len(notes) == len(found.notes)
         return replace(
