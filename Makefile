@@ -9,8 +9,9 @@ export NO_MKDOCS_2_WARNING := 1
 demo: setup
 	$(BIN)/python tutorials/pension_plans.py
 
+# The two workers take a core each. More threads would only wait on one another.
 test: lint
-	$(BIN)/pytest -q -n 2 --dist loadfile
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadfile
 
 lint: manual
 	$(BIN)/ruff check .
