@@ -35,6 +35,8 @@ BESIDE = 0.002
 USUAL = 0.99
 # A polynomial's coefficients, and the doses at which its range is held.
 MOST_TERMS, RANGE_DOSES = 35, 48
+# Of a box with more nodes than this, so many are drawn. Leaving some out only widens the bounds.
+MOST_NODES = 2**10
 
 
 @dataclass(frozen=True)
@@ -292,8 +294,9 @@ def range_doses(data: Data, restrictions: Restrictions, name: str, settings: Set
     if name in restrictions.ranges:
         # Chebyshev's nodes, between which a polynomial strays least.
         side = 2 if degree == 1 else max(int(count ** (1 / len(inputs))), degree + 1)
-        nodes = itertools.product((1 - np.cos(np.linspace(0, np.pi, side))) / 2, repeat=len(inputs))
-        found = low + (high - low) * np.array(list(itertools.islice(nodes, 2**10)))
+        places = np.random.default_rng(0).choice(side ** len(inputs), min(side ** len(inputs), MOST_NODES), False)
+        nodes = np.transpose(np.unravel_index(np.sort(places), [side] * len(inputs)))
+        found = low + (high - low) * (1 - np.cos(np.pi * nodes / (side - 1))) / 2
     else:
         centre, spread = np.array([(each.centre, each.spread) for each in columns]).T
         scores = (np.column_stack([rows.values[each] for each in inputs]) - centre) / spread

@@ -70,6 +70,9 @@ def replayed(problem: Problem, answer: Interval, choices: Iterable[tuple[Solutio
     """The first of these witnesses whose value lies in the answer, or else the first that has a value."""
     found = []
     for solution, end in choices:
+        if solution.claimed and problem.restrictions.polynomials:
+            # This witness does without the polynomial, so its value is no evidence. Networks will take its place.
+            return Attained(float(np.clip(0, *answer)), solution, end)
         # A witness for one part of the query may do without a variable that another part names.
         whole = problem.encoded.named <= (model := solution.witness(end)).columns.keys()
         value, error = measure(model, problem.encoded, problem.seed) if whole else (math.nan, math.nan)

@@ -21,6 +21,7 @@ this uses only that of the mean of θ.
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass, replace
@@ -29,18 +30,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from pyrobound.assumptions import Range, restrictions_of
 from pyrobound.compiler.layout import exponents, polynomial_range, range_doses
 from pyrobound.compiler.neural import polynomial_terms
 from pyrobound.data import Floats, Values, stream
+from pyrobound.fitting.bias import second_order_bias, too_faint_to_learn
+from pyrobound.fitting.critic import FALSE_ALARMS
 from pyrobound.graphs.mixed import Graph, unused_name
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.joining import Tightest
-from pyrobound.inference.noise import Around, Draws, Noise, Sampling
+from pyrobound.inference.margins import DRAWS
+from pyrobound.inference.noise import OUTWARD, Around, Draws, Noise, Sampling
 from pyrobound.nuisance.means import fit_mean
 from pyrobound.problem import Problem
 from pyrobound.query import Var, evaluate
 from pyrobound.query.expressions import factors, monomials
-from pyrobound.relaxations import using
+from pyrobound.relaxations import kinds, using
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work
 
 # The critic's training: steps, rows in each, and the first rate, which falls to zero.
@@ -109,6 +114,7 @@ class PolynomialBound:
         self.terms = self._tensor(self._terms(data.values))
         self.outcome = self._tensor((data.values[name] - self.centre) / self.half)
         self.known, self.direction = np.zeros(len(data)), np.zeros((len(data), len(self.powers)))
+        self.bias = np.zeros(2)  # at each end, what rows with like controls show that the regressions have left
         self.remainders: list[tuple[End, Solution]] = []  # the means of K, each of which moves an end outward
         # θ is a function of the outcome's hidden causes and its other parents.
         cut = graph.subgraph(graph.observed, without=[(each, name) for each in self.inputs])
@@ -169,21 +175,40 @@ class PolynomialBound:
             most = torch.cat([self.polytope.most(each, 0 * each, 0 * each[:, 0], SCORING_ROUNDS) for each in blocks])
             values = abs(scale) * self.half * most.cpu().numpy()
             rows = data.once((name, values.tobytes()), functools.partial(data.with_column, name, values, "continuous"))
-            rest = replace(plain.on(rows, graph.project()), programmes={})
+            # The intervention can take the mediators anywhere in their ranges, where no row need have been.
+            furthest = max(abs(scale) * self.half * self._furthest(pivot, read), values.max(), self.half * TINY)
+            assumptions = (*plain.assumptions, Range(name, min(values.min(), 0.0), furthest))
+            rest = replace(plain.on(rows, graph.project()), assumptions=assumptions, programmes={})
             self.remainders.append((end, (yield from self.solve(rest.asking(replace(outcome, name=name))))))
         return pivot
 
+    def _furthest(self, pivot: Values, free: Sequence[str]) -> float:
+        """At least the greatest K while these inputs keep their ranges: the sum of that for each monomial alone."""
+        corner: dict[str, Any] = dict(pivot)
+        for column in (each for each in self.columns if each.name in free):
+            corner[column.name] = max(self.problem.range(column.name), key=lambda end: abs(end - column.centre))
+        if not np.isfinite([corner[name] for name in free]).all():
+            return math.inf
+        moved = np.array(self.powers) @ np.isin(self.inputs, free) > 0
+        reach = sum(np.abs(self._terms(each)).reshape(-1, len(moved)).max(0) for each in (corner, pivot))
+        axes = self._tensor(np.vstack([np.eye(len(moved)), -np.eye(len(moved))]))
+        most = self.polytope.most(axes, 0 * axes, 0 * axes[:, 0], SCORING_ROUNDS).view(2, -1).amax(0)
+        return float(most.cpu().numpy() @ (moved * reach))
+
     def _limits(self, doses: Floats) -> tuple[Floats, Floats]:
-        """The range at each dose; and a limit on a slope, as one on the change from there to the middle dose."""
+        """The range at each dose; and a limit on a slope, as one on the change from there to either far dose."""
         at = dict(zip(self.inputs, doses.T, strict=True))
         limits, middle = [self._terms(at)], [np.zeros(len(doses))]
         for name in (each for each in self.inputs if (self.name, each) in self.problem.restrictions.slopes):
             for far in (at[name].min(), at[name].max()):
                 gaps = at[name] - far
+                changes = (limits[0] - self._terms(at | {name: 0 * gaps + far}))[gaps != 0]
                 ends = np.sort(np.outer(gaps[gaps != 0], self.problem.restrictions.slopes[self.name, name]), axis=1)
-                low, high = np.clip(ends / self.half, -2, 2).T
+                # The range need not hold at the far dose. It limits each change as a sum of the values where it does.
+                most = np.abs(changes @ np.linalg.pinv(limits[0])).sum(1)
+                low, high = np.clip(ends.T / self.half, -most, most)
                 half = np.maximum((high - low) / 2, 1e-4)
-                limits.append((limits[0] - self._terms(at | {name: 0 * gaps + far}))[gaps != 0] / half[:, None])
+                limits.append(changes / half[:, None])
                 middle.append((low + high) / 2 / half)
         return np.vstack(limits), np.concatenate(middle)
 
@@ -194,8 +219,7 @@ class PolynomialBound:
             return np.zeros((len(data), 1))
         found = data.features(self.instruments).astype(float)
         if self.controls:
-            fits = (fit_mean(data, each, self.controls, self.problem.fitting) for each in found.T)
-            found = found - np.column_stack([fit.held_out() for fit in fits])
+            found = found - np.column_stack([self._expected(each) for each in found.T])
         elif found.shape[1] <= MOST_CROSSED:
             found = np.hstack([found, (np.tanh(found)[:, :, None] * np.tanh(found)[:, None]).reshape(len(data), -1)])
         found = found - data.weight @ found
@@ -211,7 +235,7 @@ class PolynomialBound:
         features, direction = self._tensor(self._features()), self._tensor(self.direction)
         size = float(np.sqrt(data.weight @ np.square(self.direction).sum(1))) or 1.0
         goals = direction.new_tensor([SIGNS[end] for end in ENDS])[:, None, None] * direction / size
-        found, drift = np.zeros((2, len(data))), np.zeros((2, len(data)))
+        found, slopes = np.zeros((2, len(data))), np.zeros((2, features.shape[1], len(data)))
         for trained, share in zip(data.halves, (1 - data.first_half, data.first_half), strict=True):
             yield "training the critic"
             critic = self._train(features, goals, trained if trained.any() else data.weight)
@@ -223,10 +247,22 @@ class PolynomialBound:
                     (best,) = torch.autograd.grad(most.sum(), tilted)
                 at = block.cpu().numpy()
                 found[:, at] += share[at] * most.detach().cpu().numpy()
-                # The features were centred on these rows, and that moves the mean by the critic at the mean θ.
-                mean = (best * best.new_tensor(data.weight[at] * share[at])[:, None]).sum(1)
-                drift += (features @ critic @ mean[..., None])[..., 0].cpu().numpy()
-        return self.known + np.array([[-size], [size]]) * (found + drift)
+                slopes[..., at] += share[at] * (critic @ best.mT).cpu().numpy()
+        # An error in centring the features moves each score by the critic at its θ. This cancels its first order.
+        for side, (place, feature) in itertools.product(range(2), enumerate(features.T.cpu().numpy())):
+            found[side] += feature * (expected := self._expected(slopes[side, place]))
+            if self.controls and self.instruments:
+                self.bias[side] += size * abs(
+                    second_order_bias(data, self.controls, feature, slopes[side, place] - expected)
+                )
+        return self.known + np.array([[-size], [size]]) * found
+
+    def _expected(self, values: Floats) -> Floats:
+        """Each row's mean given the controls."""
+        data = self.problem.data
+        if not (self.controls and self.instruments):
+            return np.full(len(data), data.weight @ values)
+        return fit_mean(data, values, self.controls, self.problem.fitting).held_out()
 
     def _train(self, features: torch.Tensor, goals: torch.Tensor, weight: Floats) -> torch.Tensor:
         critic = features.new_zeros(2, features.shape[1], goals.shape[-1]).requires_grad_()
@@ -262,14 +298,42 @@ def narrowed(problem: Problem, name: str, found: Solution, solve: Callable[[Prob
     bound, data = PolynomialBound(problem, name, solve), problem.data
     scores = yield from bound.scores()
     means = (scores @ data.weight).tolist()
-    errors: Any = functools.partial(list, [InfluenceFunction.of_mean(data, each) for each in scores])
-    sampling = WithRemainders(Around(means, errors), [(end, each.sampling) for end, each in bound.remainders])
+    errors, searched = (
+        [InfluenceFunction.of_mean(data, each) for each in scores],
+        len(bound.controls) * bool(bound.instruments),
+    )
+    errors = [
+        replace(each, variance=too_faint_to_learn(data, searched, each.spread) ** 2, bias=bias)
+        for each, bias in zip(errors, bound.bias, strict=True)
+    ]
+    remainders = [(end, each.sampling) for end, each in bound.remainders]
+    sampling = WithRemainders(Around(means, functools.partial(list, errors)), remainders)
     outward = (sum(each.answer.upper for at, each in bound.remainders if at == end) for end in ENDS)
     own = Interval(*(mean + SIGNS[end] * more for end, mean, more in zip(ENDS, means, outward, strict=True)))
     default = f"at the usual doses, each unit's polynomial keeps {name} within {bound.range}"
-    answer = Interval(max(own.lower, found.answer.lower), min(own.upper, found.answer.upper)).hull()
+    answer, both = (
+        Interval(max(own.lower, found.answer.lower), min(own.upper, found.answer.upper)),
+        Tightest([(own, sampling), (found.answer, found.sampling)]),
+    )
+    if answer.lower > answer.upper:
+        # Valid ends cross only by noise. Their confidence limits then cross no longer.
+        low, high = np.quantile(OUTWARD * both(Noise(DRAWS, problem.seed, True)), 1 - FALSE_ALARMS / 2, axis=1) * [
+            -1,
+            1,
+        ]
+        claim = f"Polynomial({name!r})" + f", if {default}" * (name not in problem.restrictions.ranges)
+        reason = f"{claim}: no such polynomials fit these data. Raise the degree, widen the Range, or drop it"
+        found = replace(found, refuted=reason) if low > high else found
+        answer = Interval(*np.clip(answer.hull(), *found.answer).tolist())
     if answer == found.answer:
         return replace(found, status="certified" if found.status == "sharp" else found.status)
+    used = {(name, each) for each in bound.inputs}
+    ignored = [
+        repr(each)
+        for each in problem.assumptions
+        if each.bears_on(problem) and not (kinds(each) == {"polynomials"} or used & {*restrictions_of([each]).slopes})
+    ]
+    note = f"A critic that was scored on held-out rows bounds the polynomial of {name}. It need not be sharp."
     return replace(
         found,
         answer=answer,
@@ -278,10 +342,10 @@ def narrowed(problem: Problem, name: str, found: Solution, solve: Callable[[Prob
         outer=found.outer.hull(answer),
         status="searched",
         identified=False,
-        sampling=Tightest([(own, sampling), (found.answer, found.sampling)]),
+        sampling=both,
         relied_on=found.relied_on + (default,) * (name not in problem.restrictions.ranges),
         ranges_used=tuple(dict.fromkeys([*found.ranges_used, name])),
-        notes=(f"A critic that was scored on held-out rows bounds the polynomial of {name}. It need not be sharp.",),
+        notes=(note + f" That bound does without {', '.join(ignored)}." * bool(ignored),),
         exhaustive=False,
         scores=None,
         mixtures=None,

@@ -12,6 +12,7 @@ from truth import BOW, INSTRUMENT, ends, trial
 
 import pyrobound as pb
 from pyrobound.construction import Source
+from pyrobound.engines.composite import Composite
 from pyrobound.engines.polynomials import WithPolynomials
 from pyrobound.engines.routes import Routed
 from pyrobound.neural.polynomial import Polytope
@@ -110,3 +111,37 @@ def test_a_polynomial_that_cannot_be_used_says_why(query, assume, error, message
 def test_a_polynomial_needs_names_and_a_whole_degree(arguments):
     with pytest.raises((TypeError, ValueError), match="needs"):
         pb.Polynomial("y", *arguments)
+
+
+def test_a_true_shape_does_not_stretch_the_default_range_to_doses_that_no_one_takes():
+    z, u, noise = np.random.default_rng(1).uniform(-1, 1, (3, 2000))
+    a, b = z + u / 20, z + noise / 20
+    data = pd.DataFrame({"a": a, "b": b, "y": 10 * (a - b) + u / 10})
+    query = pb.E(Y.do(a=0.03, b=-0.03) - Y.do(a=-0.03, b=0.03))
+    found = outer("h -> {a b y}; {a b} -> y", data, query, [pb.Polynomial("y", ["a", "b"]), pb.Monotone("y", "a")])
+    assert found.answer.lower < 1.2 < found.answer.upper
+
+
+def test_a_mediator_may_go_anywhere_in_its_declared_range():
+    """If treated, the untreated half would have m near 4, so the mean outcome would be 2."""
+    u, own, noise = np.random.default_rng(1).uniform(-1, 1, (3, 2000))
+    data = pd.DataFrame({"x": 1 * (u > 0), "m": own / 2, "y": own / 2 + noise / 10})
+    assume = [pb.Polynomial("y", "m"), pb.Range("m", -5, 5), pb.Range("y", -6, 6)]
+    assert outer("x -> m -> y; x <-> m; m <-> y", data, pb.E(Y.do(x=1)), assume).answer.upper > 2
+
+
+def test_a_parabola_under_a_strong_instrument_refutes_lines():
+    z, u = np.random.default_rng(1).uniform(-1, 1, (2, 2000))
+    data = pd.DataFrame({"z": z, "x": z + u / 10, "y": (z + u / 10) ** 2 + u / 20})
+    with pytest.raises(pb.Refuted, match="no such polynomials"):
+        pb.bound(INSTRUMENT, data, pb.E(Y.do(x=0)), assume=pb.Polynomial("y", "x"))
+
+
+def test_a_condition_on_the_outcome_keeps_the_polynomial():
+    z, u = np.random.default_rng(1).uniform(-1, 1, (2, 2000))
+    data = pd.DataFrame({"z": z, "x": z + u / 2, "y": z + u})
+    problem = Source(INSTRUMENT, data).pose(pb.ace("x", "y", 1, 0, given=Y > 0), pb.Polynomial("y", "x"))
+    search = Composite(problem, lambda each: WithPolynomials(each, Routed), lambda _: True)
+    finish(search.stages())
+    lower, upper = search.solution("converged").answer
+    assert -1 < lower < 1 < upper < 2
