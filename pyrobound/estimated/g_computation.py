@@ -36,6 +36,9 @@ from pyrobound.solution import SIGNS, End, Interval, Solution, Unsuitable, Work
 
 Kernels = Mapping[str, Kernel]
 
+# Stacks predict slowly. So many evenly spread branches, in all and for each start, add little to the rows' own noise.
+FITTED_BRANCHES, BRANCHES_PER_START = 2**16, 8
+
 
 @dataclass(frozen=True, eq=False)
 class WeightedPart:
@@ -187,7 +190,10 @@ class GComputation:
                 level = evaluate(copy.level, lambda each: values[_key(worlds.of(each))])
                 values[_key(copy)] = np.broadcast_to(level, len(first))
         mean_last, weight = bool(chain) and self._is_mean(term, term.moved[-1]), np.bincount(cell, data.weight)
-        return ForwardRun(chain, values, np.arange(len(first)), weight[:, None], self.problem.seed, mean_last), cell
+        run = ForwardRun(chain, values, np.arange(len(first)), weight[:, None], self.problem.seed, mean_last)
+        if any(each.distribution.fitted for each in chain):
+            run = replace(run, most=min(max(FITTED_BRANCHES, BRANCHES_PER_START * len(first)), run.most))
+        return run, cell
 
     def _value(self, term: WeightedPart, kernels: Kernels) -> tuple[float, tuple[float, float], bool]:
         run, _ = self._run(term, kernels)

@@ -62,7 +62,9 @@ class ForwardRun:
         weight = self.weight * factor[self.unit, None]
         kept = weight.any(1) if weight.any() else np.arange(len(weight)) == 0
         values = {name: column[kept] for name, column in self.values.items()}
-        return replace(self, values=values, unit=self.unit[kept], weight=weight[kept], most=MOST_BRANCHES)
+        return replace(
+            self, values=values, unit=self.unit[kept], weight=weight[kept], most=min(self.most, MOST_BRANCHES)
+        )
 
     @cached_property
     def stages(self) -> list[Branches]:

@@ -1,4 +1,4 @@
-"""Solvers know an assumption only by the restrictions that it adds."""
+"""Which assumptions a solver is given. It knows each only by the restrictions that it adds."""
 
 from dataclasses import dataclass, replace
 
@@ -10,6 +10,8 @@ from truth import INSTRUMENT, ends
 
 import pyrobound as pb
 from pyrobound.assumptions import OfEquation
+from pyrobound.construction import Source
+from pyrobound.relaxations import single_studies
 
 
 @dataclass(frozen=True)
@@ -26,3 +28,12 @@ def test_a_class_that_no_solver_has_heard_of_gives_what_its_restrictions_do():
     known = pb.bound(INSTRUMENT, data, effect, assume=[pb.Monotone("y", "x"), pb.Lipschitz("y", "x", 0.25)])
     assert ends(pb.bound(INSTRUMENT, data, effect, assume=RisesGently("y"))) == pytest.approx(ends(known))
     assert known.upper < pb.bound(INSTRUMENT, data, effect).upper - 0.1
+
+
+def test_a_trial_alone_does_without_a_comparison_of_the_treatments_that_units_would_choose():
+    frame, y, x = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1]}), pb.Var("y"), pb.Var("x")
+    chosen, effect = pb.E(y.do(x=0) * x) <= 0.2, pb.ace("x", "y") >= 0
+    source = Source("x -> y; x <-> y", [pb.Study(frame), pb.Study(frame, randomized=["x"])])
+    survey, trial = single_studies(source.pose(pb.ace("x", "y"), [chosen, effect]))
+    assert len(survey.assumptions) == 2
+    assert [each.comparison for each in trial.assumptions] == [effect]
