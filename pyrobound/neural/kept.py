@@ -13,6 +13,7 @@ import functools
 import math
 from collections.abc import Generator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -35,95 +36,77 @@ from pyrobound.manski.outer import widest
 from pyrobound.manski.search import widest_sampling
 from pyrobound.neural.kept_critic import KeptCritic
 from pyrobound.neural.kept_distribution import KeptResponse
-from pyrobound.neural.kept_game import KeptGame, Searched, Steering
-from pyrobound.neural.loop import Loop, Settings
+from pyrobound.neural.kept_game import FIRST_RADIUS, Point, Searched, Steering, Surface, Tangent, Walk, misfit, run
 from pyrobound.neural.start import START_UNITS, Start
 from pyrobound.neural.units import PartialModel, closure, sample_rows
 from pyrobound.problem import Problem
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work, finish
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work
 
 # The ends may add this much to the best fit's sum of squared excesses.
 SLACK = 2.0
-# How much further they go with this much tells of their sampling error.
-WIDE_SLACK = 12.0
-# A pass is one run of the loop, from the best so far. A fit stops when a pass takes off less than this share.
-MOST_PASSES, STALLED = 8, 0.1
-# An end has settled when a pass adds less than that share of its way, or than this in standard deviations.
-LEAST_GAIN = 0.002
-# Steps this short, in standard errors, are lost in the critic's roughness.
-LEAST_RATE = 0.05
-# One that has gone this many standard deviations has no limit.
-OPEN_ENDED = 10.0
+# How much further they go with this much tells of their sampling error. It is about as far as a 99.9%
+# confidence interval reaches, so that such an interval does not rest on the misfit being quadratic.
+WIDE_SLACK = 24.0
+# It is taken to be at least this many standard deviations.
+LEAST_REACH = 0.01
 # A local search misses the best fit a little, so refuting takes a level that is this many times stricter.
 CAUTION = 32
-# Each rate is the length of a step in a `Frame`. The short memory suits so few steps.
-PUSHING = Settings(
-    updates=10,
-    rounds=3,
-    slack=1.0,
-    optimiser=functools.partial(torch.optim.Adam, betas=(0.6, 0.9)),
-    rate=0.25,
-    decay=0.2,
-    warm_up=False,
-    multiplier=0.5,
-    multiplier_rate=0.05,
-    multiplier_limits=(0.01, 100.0),
-)
-FITTING = replace(PUSHING, slack=0.0, decay=0.1, multiplier_limits=(0.5, 0.5))
+# Up to this many pairs of starts are tried, while the best fit is rejected at the second number's level.
+MOST_RESTARTS, DOUBTFUL = 5, 0.02
+# Fits whose means are this close, in standard deviations, lie in one valley.
+SAME_VALLEY = 0.03
+# An end is moved out by what its tangent still promises within this radius. If that is more than the second number
+# of widths of the interval, the end has not converged.
+LAST_RADIUS, MOST_LEFT = 0.5, 1.0
+# The query is probed along this many of the axes that the fit holds least, up to this many unit steps away.
+PROBED_AXES, FURTHEST_PROBE = 3, 3.0
+# If it leaves its tangent there by this share of its range, an end can have several local optima. The search then also
+# starts from the user's values, and from this share of the best fit's, at which little is saturated.
+BENT, SHRUNK = 0.15, 0.1
+# The critic is too rough to rank valleys whose misfits are this close, so each has the slack from its own floor.
+TIED = 4.0
+
+
+def _rejects(gaps: Floats, level: float = FALSE_ALARMS / CAUTION) -> bool:
+    return bool(gaps.max(initial=0) > -special.ndtri(level / max(len(gaps), 1)))
 
 
 @dataclass(frozen=True, eq=False)
 class KeptFit:
     critic: KeptCritic
     theta: Floats
-    excesses: Floats
-
-    @property
-    def fails(self) -> bool:
-        return bool(self.excesses.max(initial=0) > -special.ndtri(FALSE_ALARMS / CAUTION / max(len(self.excesses), 1)))
+    gaps: Floats
+    others: Sequence[Floats] = ()  # where the other starts came to fit
+    refuted: bool = False  # a fit can also fail because the search did
 
 
-def _run(
-    game: KeptGame, rate: float, settings: Settings, stage: str, apart: Floats | float = 0.0
-) -> Generator[str, None, Loop]:
-    """One pass. The second model starts so many steps `apart` from its origin."""
-    # Adam moves each coordinate by about the rate.
-    rate, origin = rate / math.sqrt(len(game.place)), game.place.detach()
-    loop = Loop(game, replace(settings, rate=rate), [{"place": origin}, {"place": origin + rate * torch.tensor(apart)}])
-    loop.check()
-    while loop.rounds < settings.rounds:
-        yield stage
-        loop.round()
-    return loop
+class Reached(NamedTuple):
+    theta: Floats
+    rested: bool  # whether the fit put a stop to this end
+    left: float = 0.0  # how much further the query may go
+    wide: Reached | None = None  # the same under WIDE_SLACK
 
 
-def _to_boundary(loop: Loop) -> None:
-    """Iterates circle the boundary. Check where it should cross the line from the first through the last."""
-    for _ in range(2):
-        first, last = (torch.tensor([loop.iterates[end][at].distance for end in ENDS]) for at in (0, -1))
-        share = (0.9 - first).clamp(min=0.1) / (last - first).clamp(min=1e-3)
-        loop.weights["place"].data *= share.sqrt().clamp(max=1.5)[:, None]
-        loop.check()
+def _descend(surface: Surface, starts: Sequence[Floats], enough: float = 0.0) -> Generator[str, None, list[Walk]]:
+    """The loop with no query."""
+    walks = [Walk(surface, surface.at(each), surface.tangent(each), most=enough) for each in starts]
+    yield from run(walks, f"fitting the parameters of {', '.join(each.name for each in surface.critics)}")
+    return walks
 
 
-def _descend(critic: KeptCritic, theta: Floats, rough: bool, rng: np.random.Generator) -> Generator[str, None, Floats]:
-    """The loop with no query. Its second model starts elsewhere, in case the first is in the wrong valley."""
-    rate, stage = FITTING.rate * (1 if rough else 2), f"fitting the parameters of {critic.name}"
-    for _ in range(MOST_PASSES):
-        game = KeptGame([critic], [theta, theta], rough)
-        loop = yield from _run(game, rate, FITTING, stage, 4 * rng.normal(size=len(theta)))
-        best = min((each for end in ENDS for each in loop.iterates[end]), key=lambda each: each.distance)
-        theta, moved = game.frames[0](best.weights["place"].numpy()), float(best.weights["place"].norm())
-        if not best.distance < (1 - STALLED) * loop.iterates["lower"][0].distance or moved < 2 * rate:
-            break
-        rate *= 2 if moved > 6 * rate else 1
-    return theta
+def _refutes(critic: KeptCritic, rough: Sequence[Walk], best: Walk) -> bool:
+    """Whether the best fit has converged on a misfit that its tangent cannot mend, with no sign of another valley."""
+    means = [critic.outputs(torch.tensor(each.point.theta)).mean(1) for each in rough if each.rested]
+    if not (best.rested and best.tangent.resolved and 2 * len(means) > len(rough)):
+        return False
+    mended = best.point.gaps + best.tangent.slopes @ best.step(best.point.gaps, FIRST_RADIUS)
+    return _rejects(mended) and all((each - means[0]).square().mean().sqrt() < SAME_VALLEY for each in means)
 
 
 def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
-    theta, rng = critic.mechanism.start, stream(seed, "restarts")
-    if not len(theta):
-        return KeptFit(critic, theta, np.zeros(0))
+    start, rng = critic.mechanism.start, stream(seed, "restarts")
+    if not len(start):
+        return KeptFit(critic, start, np.zeros(0))
     # The parameters that fit can then lie in far-apart regions, and a search that missed one would be too narrow.
     if critic.confounded and not critic.instrumented:
         raise Unsuitable(
@@ -131,14 +114,49 @@ def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
         )
     if critic.confounded and critic.column.kind != "continuous":
         raise Unsuitable("the variable is both confounded and discrete, so no search of its parameters can be trusted")
-    if torch.equal(*(critic.outputs(torch.tensor(each)) for each in (theta, theta + rng.normal(size=len(theta))))):
+    if torch.equal(*(critic.outputs(torch.tensor(each)) for each in (start, start + rng.normal(size=len(start))))):
         raise ValueError(
             f"The parameters that Keep({critic.name!r}) searches do not move it. Use the values that pyro.param "
             "returns, or a PyroModule; or pass search=()."
         )
-    for rough in (True, False):
-        theta = yield from _descend(critic, theta, rough, rng)
-    return KeptFit(critic, theta, critic.gaps(torch.tensor(theta), critic.binding(theta)).detach().relu().numpy())
+    theta, rough, fine = start, list[Walk](), list[Walk]()
+    for turn in range(MOST_RESTARTS):
+        # One start is scattered in the parameters' own units, and the other by shares of the best so far.
+        shifts, shares = rng.normal(size=(2, len(start)))
+        starts = [theta * np.exp(shares) if turn else start, start + (1 + turn) * shifts]
+        rough += yield from _descend(Surface([critic], rough=True), starts)
+        # Least squares on a few rows can saturate a discrete variable, whose critic is smooth enough to start on.
+        starts = [each.point.theta for each in rough[-2:]] + starts * (critic.column.kind != "continuous")
+        fine += yield from _descend(Surface([critic]), starts)
+        best, *others = sorted(fine, key=lambda each: misfit(each.point.gaps))
+        theta, _, gaps = best.point
+        if not _rejects(gaps, DOUBTFUL):
+            break
+    close = [each.point.theta for each in others if misfit(each.point.gaps) < misfit(gaps) + WIDE_SLACK]
+    return KeptFit(critic, theta, gaps, close, _rejects(gaps) and _refutes(critic, rough, best))
+
+
+def _bent(surface: Surface, best: Point, tangent: Tangent, width: float) -> bool:
+    """Whether the query is far from linear over the parameters that fit."""
+    # Each constraint has two sides, of which one is broken.
+    spreads, turns = np.linalg.eigh(tangent.slopes.T @ tangent.slopes / 2)
+    steps = (turns / np.sqrt(spreads.clip(min=0) / WIDE_SLACK + FURTHEST_PROBE**-2)).T[:PROBED_AXES]
+    found = [(best.theta + tangent.axes @ step, best.value + tangent.gradient @ step) for step in (*steps, *-steps)]
+    return any(abs(float(surface.value(torch.tensor(theta))) - line) > BENT * width for theta, line in found)
+
+
+def _furthest(walks: Sequence[Walk], end: End) -> Walk:
+    return max((each for each in walks if each.sign == SIGNS[end]), key=lambda each: each.sign * each.point.value)
+
+
+def _width(walks: Sequence[Walk]) -> float:
+    return max(_furthest(walks, "upper").point.value - _furthest(walks, "lower").point.value, LEAST_REACH)
+
+
+def _reached(walks: Sequence[Walk], end: End, spread: float) -> Reached:
+    left = _furthest(walks, end).promise(LAST_RADIUS)
+    rested = all(each.rested for each in walks if each.sign == SIGNS[end]) and left <= MOST_LEFT * _width(walks)
+    return Reached(_furthest(walks, end).point.theta, rested, left * spread)
 
 
 def _steering(problem: Problem, critics: Sequence[KeptCritic]) -> Generator[str, None, tuple[CausalModel, Tensors]]:
@@ -183,39 +201,67 @@ class ParametricFamily:
         }
         return {**self.fitted, **kept}
 
-    def push(self, starts: Sequence[Floats], slack: float) -> Generator[str, None, dict[End, tuple[Floats, bool]]]:
-        """Each end's parameters, and whether the fit put a stop to it."""
-        problem, critics = self.chain.problem, [fit.critic for fit in self.fits]
-        floor = sum(float(fit.excesses @ fit.excesses) for fit in self.fits)
-        steering = Steering(problem.encoded, *(yield from _steering(problem, critics)), floor, slack)
-        thetas, rested = dict(zip(ENDS, starts, strict=True)), dict.fromkeys(ENDS, False)
-        rate, gone = PUSHING.rate * math.sqrt(slack), dict.fromkeys(ENDS, 0.0)
-        for turn in range(MOST_PASSES):
-            game = KeptGame(critics, list(thetas.values()), steering=steering)
-            loop, strides = (yield from _run(game, rate, PUSHING, "searching for the ends")), []
-            _to_boundary(loop)
-            for end, frame in zip(ENDS, game.frames, strict=True):
-                first = loop.iterates[end][0]
-                best = max([first, *loop.feasible(end)], key=lambda each: SIGNS[end] * each.value)
-                gain = abs(best.value - first.value) / problem.spread
-                thetas[end], gone[end] = frame(best.weights["place"].numpy()), gone[end] + gain
-                strides.append(float(best.weights["place"].norm()))
-                # A pass whose steps were too long to stay feasible says nothing of where the end is.
-                tried = turn and (loop.feasible(end, since=1) or rate < LEAST_RATE)
-                rested[end] = bool(tried) and gain <= max(STALLED * gone[end], LEAST_GAIN) and gone[end] < OPEN_ENDED
-            if all(rested[end] or gone[end] >= OPEN_ENDED for end in ENDS):
-                break
-            rate *= 2 if max(strides) > 8 * rate else 1 if max(strides) > 2 * rate else 0.5
-        return {end: (thetas[end], rested[end]) for end in ENDS}
+    def push(self) -> Generator[str, None, dict[End, Reached]]:
+        """From the best fit, and from outside as well if there can be other local optima."""
+        problem, critics, stage = self.chain.problem, [fit.critic for fit in self.fits], "searching for the ends"
+        steering = Steering(problem.encoded, *(yield from _steering(problem, critics)), problem.spread)
+        surface, rough = Surface(critics, steering=steering), Surface(critics, rough=True)
+        best, tangent = surface.at(self.best), surface.tangent(self.best)
+        floor = misfit(best.gaps)
 
-    def errors(self, thetas: Mapping[End, Floats], rested: Mapping[End, bool]) -> list[InfluenceFunction]:
+        def onward(start: Walk, sign: float, slack: float, own: float = floor) -> Walk:
+            return Walk(surface, start.point, start.tangent, sign, own + slack, slack, best.value)
+
+        narrow = [onward(Walk(surface, best, tangent), SIGNS[end], SLACK) for end in ENDS]
+        yield from run(narrow, stage)
+        wide = [onward(each, each.sign, WIDE_SLACK) for each in narrow]
+        yield from run(wide, stage)
+        others = (
+            np.concatenate([other if each is fit else each.theta for each in self.fits])
+            for fit in self.fits
+            for other in fit.others
+        )
+        lower, upper = (each.point.value for each in narrow)
+        starts = [each for each in others if not lower <= float(surface.value(torch.tensor(each))) <= upper]
+        if _bent(surface, best, tangent, _width(wide)):
+            far = [np.concatenate([each.mechanism.start for each in critics]), SHRUNK * best.theta]
+            far_walks = yield from _descend(rough, far, misfit(rough.at(best.theta).gaps) + WIDE_SLACK)
+            starts += [each.point.theta for each in far_walks]
+        for start in (yield from _descend(surface, starts, floor + WIDE_SLACK)):
+            if misfit(start.point.gaps) <= floor + WIDE_SLACK:
+                wide += [onward(start, SIGNS[end], WIDE_SLACK) for end in ENDS]
+                yield from run(wide[-2:], stage)
+        for end, first in zip(ENDS, wide, strict=False):
+            if (last := _furthest(wide, end)).way > first.way + first.negligible:
+                (start,) = yield from _descend(surface, [last.point.theta], floor + SLACK)
+                if (own := misfit(start.point.gaps)) <= floor + SLACK + TIED:
+                    narrow.append(onward(start, SIGNS[end], SLACK, floor if own <= floor + SLACK else own))
+                    yield from run(narrow[-1:], stage)
+        return {
+            end: _reached(narrow, end, problem.spread)._replace(wide=_reached(wide, end, problem.spread))
+            for end in ENDS
+        }
+
+    def value(self, theta: Floats) -> float:
+        return self.chain.value(self.kernels(theta))[0]
+
+    def beyond(self, end: Reached) -> float:
+        """How much further an end goes under WIDE_SLACK."""
+        if not (end.wide and end.wide.rested):
+            return math.inf
+        return abs(self.value(end.wide.theta) - self.value(end.theta)) + end.wide.left
+
+    def allowance(self, end: Reached) -> float:
+        """For a search that stopped short: at least what brings its way into proportion with that under WIDE_SLACK."""
+        way, beyond = abs(self.value(end.theta) - self.value(self.best)), self.beyond(end)
+        return max(end.left, (way + beyond) * math.sqrt(SLACK / WIDE_SLACK) - way if beyond < math.inf else 0)
+
+    def errors(self, ends: Mapping[End, Reached]) -> list[InfluenceFunction]:
         """An end's standard error is how far it goes on as the slack grows, for each standard error of misfit."""
-        found, wide = [], finish(self.push(list(thetas.values()), WIDE_SLACK))
+        found, least = [], LEAST_REACH * self.chain.problem.spread
         for side, end in enumerate(ENDS):
-            error, reached = self.chain.errors(self.kernels(thetas[end]))[side], 0.0
-            if rested[end]:
-                far, near = (self.chain.value(self.kernels(each))[0] for each in (wide[end][0], thetas[end]))
-                reached = max(abs(far - near), 5 * LEAST_GAIN * self.chain.problem.spread) if wide[end][1] else math.inf
+            error = self.chain.errors(self.kernels(ends[end].theta))[side]
+            reached = max(self.beyond(ends[end]), least) if ends[end].rested else 0.0
             found.append(
                 error + InfluenceFunction(variance=(reached / (math.sqrt(WIDE_SLACK) - math.sqrt(SLACK))) ** 2)
             )
@@ -250,18 +296,29 @@ def solve(problem: Problem) -> Work:
     found = replace(found, witness=functools.partial(family.witness, thetas))
     if not len(best):
         return found
-    failed, rested = [fit.critic.name for fit in fits if fit.fails], {}
-    for end, (theta, stopped) in (yield from family.push([best, best], SLACK)).items():
-        thetas[end], rested[end] = theta, stopped
+    failed = [fit.critic.name for fit in fits if _rejects(fit.gaps)]
+    refuted = [fit.critic.name for fit in fits if fit.refuted]
+    reached = dict.fromkeys(ENDS, Reached(best, False)) if failed else (yield from family.push())
+    thetas.update({end: reached[end].theta for end in ENDS})
     values = [chain.value(family.kernels(thetas[end])) for end in ENDS]
     inner = Interval(*(value for value, *_ in values))
     if inner.lower > inner.upper:
         inner, thetas["lower"], thetas["upper"] = inner.hull(), thetas["upper"], thetas["lower"]
-    answer = found.answer.hull(inner, *(ends for _, ends, _ in values))
+    lower, upper = (family.allowance(reached[end]) if reached[end].rested else 0.0 for end in ENDS)
+    answer = found.answer.hull(Interval(inner.lower - lower, inner.upper + upper), *(ends for _, ends, _ in values))
     outer = widest(problem).hull(answer)
-    notes = [f"The search found no {end} limit, so that end is the outer one." for end in ENDS if not rested[end]]
-    trusted = list(rested.values())
-    searched = Around(answer, functools.partial(family.errors, thetas, rested))
+    trusted = [reached[end].rested for end in ENDS]
+    notes = [
+        f"The search found no parameters of {name} that fit, and may have missed some, so both ends are the outer "
+        "ones. Start them nearer, centre the columns, or change the mechanism."
+        for name in failed
+        if name not in refuted
+    ] + [
+        f"The search found no {end} limit, so that end is the outer one."
+        for end in ENDS
+        if not (failed or reached[end].rested)
+    ]
+    searched = Around(answer, functools.partial(family.errors, reached))
     sampling = Sides(*(searched if sure else widest_sampling(problem, outer) for sure in trusted))
     return replace(
         found,
@@ -273,5 +330,7 @@ def solve(problem: Problem) -> Work:
         sampling=Widest([sampling, found.sampling]) if found.status == "unconverged" else sampling,
         recheck=functools.partial(widest, problem),
         notes=(*found.notes, *notes),
-        refuted=f"Keep({failed[0]!r}): no parameters were found that fit. Search more, or change it" if failed else "",
+        refuted=f"Keep({refuted[0]!r}): no parameters were found that fit. Search more, or change it"
+        if refuted
+        else "",
     )

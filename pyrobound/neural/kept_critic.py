@@ -15,7 +15,6 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from pyrobound.compiler.neural_columns import straight_through
 from pyrobound.data import Data, Floats, Ints, stream
 from pyrobound.fitting.partition import bins, partition
 from pyrobound.model.mechanism import KeptMechanism
@@ -112,16 +111,20 @@ class KeptCritic:
             return all(each.any() for each in torch.autograd.grad(total, theta)[0].split(self.mechanism.sizes))
 
     def rough_gaps(self, theta: torch.Tensor) -> torch.Tensor:
-        """Gaps in the mean, by row or if it is confounded by group, and in the spread about it. They give a start."""
+        """Gaps in the mean, by row or if it is confounded by group, and in the spread about it. They give a start.
+
+        Each comes with both signs, in about standard errors.
+        """
         outputs, weight = self.outputs(theta), torch.tensor(self.few.weight)
         gaps = torch.tensor(self.few.values[self.name]) / self.column.spread - outputs.mean(1)
         left = (gaps - weight @ gaps).square()
-        spreads = torch.stack([weight @ (left if self.confounded else left.detach()), weight @ outputs.var(1)])
+        spreads = torch.stack([weight @ left, weight @ outputs.var(1)])
         ratio = ((spreads[:1] + 1e-6) / (spreads[1:] + 1e-6)).log() * (self.column.kind == "continuous")
-        return torch.cat([self.few_groups @ gaps if self.confounded else weight.sqrt() * gaps, 0.1 * ratio])
+        gaps = torch.cat([self.few_groups @ gaps if self.confounded else weight.sqrt() * gaps, 0.1 * ratio])
+        return torch.cat([gaps, -gaps]) * FEW_ROWS**0.5
 
     def binding(self, theta: Floats) -> Binding | None:
-        """For each row and rank, the place of the draw above it that gives the least, and of that below with the most.
+        """For each row and rank, the draw above it that gives the least, and that below it with the most.
 
         Those alone decide the constraints near `theta`. Also the width of a step. A discrete variable is held to
         its means alone.
@@ -141,11 +144,12 @@ class KeptCritic:
         if (found.diff(dim=1) < -TIE * self.column.spread).any():
             found, cell = table(self.data, self.first), self.cell[:, None]
         least, most = ATOMS - 1 - found.flip(1).cummin(1).indices, found.cummax(1).indices
-        return torch.cat([least[cell, ATOMS - 1 - self.cuts], most[cell, self.cuts - 1]], 1), width
+        places = torch.cat([least[cell, ATOMS - 1 - self.cuts], most[cell, self.cuts - 1]], 1)
+        return torch.tensor(atoms).float()[places], width
 
-    def gaps(self, theta: torch.Tensor, binding: Binding | None) -> torch.Tensor:
+    def gaps(self, theta: torch.Tensor, binding: Binding | None, smooth: bool = False) -> torch.Tensor:
         """How far each constraint is broken, in standard errors. One that holds has a gap of zero or less."""
-        found = [self._rank_gaps(theta, *binding)] if binding else []
+        found = [self._rank_gaps(theta, *binding, smooth)] if binding else []
         if not self.confounded:
             fitted = self._run(self.data, self.first, self.mean_noise, theta, "levels").mean(1)[self.cell]
             if fitted.ndim == 1:
@@ -158,9 +162,8 @@ class KeptCritic:
             found += [gaps, -gaps]
         return torch.cat([each.flatten() for each in found])
 
-    def _rank_gaps(self, theta: torch.Tensor, places: torch.Tensor, width: float) -> torch.Tensor:
-        atoms = torch.tensor(self.distribution(theta.detach().numpy()).sorted_atoms(ATOMS)).float()
-        values = self._run(self.data, slice(None), torch.nn.functional.embedding(places, atoms), theta, "")
+    def _rank_gaps(self, theta: torch.Tensor, noise: torch.Tensor, width: float, smooth: bool) -> torch.Tensor:
+        values = self._run(self.data, slice(None), noise, theta, "")
         beyond = (values - self.seen).float() * (torch.tensor([1.0, -1.0]).repeat_interleave(len(CUTS)) / width)
-        inside, shares = straight_through((beyond / RAMP).clamp(0, 1), beyond.sigmoid()), self.shares
+        inside, shares = beyond.sigmoid() if smooth else (beyond / RAMP).clamp(0, 1), self.shares
         return (self.groups @ inside - shares) / (shares * (1 - shares) / self.sizes + ATOMS**-2.0).sqrt()

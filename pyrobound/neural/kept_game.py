@@ -1,92 +1,109 @@
-"""Kept mechanisms as the loop sees them: their parameters in well-scaled coordinates, their query and their critic."""
+"""Kept mechanisms as the loop sees them, and the damped Gauss-Newton steps that it takes in their parameters."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Generator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
+import pyro
 import torch
-from scipy import linalg
+from scipy import linalg, optimize
 
 from pyrobound.compiler.model import CausalModel, Part, Tensors
 from pyrobound.data import Floats
 from pyrobound.neural.kept_critic import Binding, KeptCritic
-from pyrobound.neural.loop import Game
+from pyrobound.neural.kept_frame import NUDGE, STRAIGHT, frame
+from pyrobound.neural.loop import Game, Loop, Settings
 from pyrobound.neural.objective import query_value
 from pyrobound.neural.units import batch_of
 from pyrobound.query import Query
 
-# The step of a difference, in standard deviations of the mechanism's output.
-NUDGE = 0.04
-# The output must be about linear over this share of a unit step, which is tried so many times.
-STRAIGHT, MOST_TRIES = 0.3, 6
-# How much longer an axis may be for running along parameters that nearly cancel.
-MOST_STRETCH = 10
-# The longest that a unit step can be, in the same terms, where the critic does not resist it.
-LONGEST_STEP = 0.5
+# A pass is one run of the loop: a step, and corrections for the constraint's curvature. Each finds its own multiplier.
+PASS = Settings(updates=1, rounds=4, slack=1, rate=1, multiplier=1, multiplier_rate=0, multiplier_limits=(0, math.inf))
+MOST_PASSES = 60
+# Each correction aims further inside the constraint by this share of the slack, as the critic is rough.
+MARGIN = 0.04
+# The trust region's radius in unit steps: at the start of a sweep, and at most. It changes by the last factor.
+# It sets the damping. No step is longer than one unit, past which the frame says nothing.
+FIRST_RADIUS, MOST_RADIUS, GROWTH = 3.0, 30.0, 3.0
+# Slopes serve again within this distance of where they were taken.
+NEAR = 0.05
+# A gain in the query is negligible below this share of its way from the best fit, or this many standard deviations.
+STALLED, LEAST_GAIN = 0.03, 2e-4
+# A fall in the misfit is negligible below this many squared standard errors, plus this share of it.
+LEAST_FALL, LEAST_SHARE = 0.1, 2e-4
+# An end that has gone this many standard deviations has no limit.
+OPEN_ENDED = 10.0
+# Newton's method solves a piecewise quadratic in a few steps. This guards against rounding.
+MOST_NEWTON_STEPS = 30
+
+
+def misfit(gaps: Floats) -> float:
+    return float(np.square(gaps.clip(min=0)).sum())
+
+
+class Point(NamedTuple):
+    theta: Floats
+    value: float
+    gaps: Floats
 
 
 @dataclass(frozen=True, eq=False)
-class Frame:
-    """Coordinates for the parameters. The user's own can differ in scale by any factor, and Adam's steps would not."""
+class Tangent:
+    """The gaps and the query to first order, along the axes of a `Frame`."""
 
     origin: Floats
     axes: Floats
+    nudges: Floats
+    resolved: bool
+    slopes: Floats
+    gradient: Floats
 
-    def __call__(self, place: Any) -> Any:
-        if isinstance(place, torch.Tensor):
-            return place.new_tensor(self.origin) + place.new_tensor(self.axes) @ place
-        return self.origin + self.axes @ place
+    def step(self, gaps: Floats, damping: float, sign: float = 0.0, most: float = 0.0) -> Floats:
+        """Maximise the signed query subject to misfit + damping |step|^2 <= most; or failing that, minimise the sum."""
+        slopes, step = self.slopes, np.zeros(len(self.origin))
+
+        def cost(at: Floats) -> float:
+            return misfit(gaps + slopes @ at) + damping * float(at @ at)
+
+        def over(pull: Floats) -> float:
+            """Minimise the Lagrangian, in which `pull` is the query's gradient over twice the multiplier."""
+            nonlocal step
+            for _ in range(MOST_NEWTON_STEPS):
+                broken = gaps + slopes @ step > 0
+                active = slopes[broken]
+                curvature = active.T @ active
+                curvature += (damping + 1e-14 * curvature.trace()) * np.eye(len(step))
+                move = np.linalg.solve(curvature, pull - active.T @ gaps[broken]) - step
+                if np.array_equal(broken, gaps + slopes @ (step + move) > 0):
+                    step = step + move
+                    break
+                here = cost(step)
+                while cost(step + move) - 2 * pull @ move > here:
+                    move /= 2
+                step = step + move
+            return cost(step) - most
+
+        if over(0 * step) < 0 and (length := np.linalg.norm(sign * self.gradient)):
+            pull = sign * self.gradient / length * math.sqrt(damping * most) * 1e-3
+            while over(10 * pull) < 0:
+                pull *= 10
+            if over(pull) < 0:
+                over(pull * optimize.brentq(lambda times: over(times * pull), 1, 10, rtol=1e-3))
+        return step
 
 
 @dataclass(frozen=True, eq=False)
 class Steering:
-    """The query, in a model that holds the kept mechanisms; and how far the squared excesses may pass `floor`."""
+    """The query, in a model that holds the kept mechanisms."""
 
     query: Query
     model: CausalModel
     pool: Tensors
-    floor: float
-    slack: float
-
-
-@torch.no_grad()
-def _axes(critic: KeptCritic, origin: Floats) -> Floats:
-    base = critic.outputs(torch.tensor(origin))
-
-    def move(step: Floats) -> Floats:
-        """Scaled so that its length is a root mean square."""
-        found = (critic.outputs(torch.tensor(origin + step)) - base).nan_to_num(1.0).clamp(-1e3, 1e3)
-        return found.numpy().ravel() / base.numel() ** 0.5
-
-    def straight(axis: Floats) -> Floats:
-        """Shortened until the output is about linear along it."""
-        for _ in range(MOST_TRIES):
-            if np.linalg.norm(move(STRAIGHT * axis) + move(-STRAIGHT * axis)) < STRAIGHT / 2:
-                break
-            axis = axis / 3
-        return axis
-
-    columns, sizes = [], np.full(len(origin), 1e-2)
-    for place, step in enumerate(np.eye(len(origin))):
-        for turn in range(MOST_TRIES):
-            length = np.linalg.norm(column := move(sizes[place] * step))
-            if NUDGE / 10 < length < 2 * NUDGE or not length or turn == MOST_TRIES - 1:
-                break
-            # A parameter that saturates stops growing here, as a longer step moves the output no further.
-            factor = np.clip(NUDGE / length, 1e-3, 30)
-            if (
-                factor > 1
-                and np.linalg.norm(move(factor * sizes[place] * step) - factor * column) > factor * length / 2
-            ):
-                break
-            sizes[place] *= factor
-        columns.append(column)
-    spreads, turns = np.linalg.eigh(np.array(columns) @ np.transpose(columns))
-    axes = sizes[:, None] * turns / np.sqrt(np.maximum(spreads, (NUDGE / MOST_STRETCH) ** 2))
-    return np.column_stack([straight(axis) for axis in axes.T])
+    spread: float
 
 
 class Searched(Part):
@@ -102,98 +119,195 @@ class Searched(Part):
         return self.mechanism.run({name: values[name] for name in self.reads}, noise, self.theta)
 
 
-class KeptGame(Game):
-    """Each side has its own frame, and starts at its origin.
+@dataclass(frozen=True, eq=False)
+class Surface:
+    """The query in standard deviations, and the gaps: the critic's, or if `rough` those of least squares."""
 
-    With no `steering` it only fits: to the critic's excesses, or if `rough` by least squares.
-    """
-
-    batched = False  # the user's model need not run under `vmap`
-
-    def __init__(
-        self,
-        critics: Sequence[KeptCritic],
-        thetas: Sequence[Floats],
-        rough: bool = False,
-        steering: Steering | None = None,
-    ) -> None:
-        super().__init__()
-        self.critics, self.rough, self.steering = critics, rough, steering
-        self.place = torch.nn.Parameter(torch.zeros(len(thetas[0]), dtype=torch.float64))
-        self.frames = [first := self._frame(thetas[0])]
-        self.frames.append(first if np.array_equal(thetas[0], thetas[1]) else self._frame(thetas[1]))
-        self._bindings: dict[int, list[Binding | None]] = {}
-        self._turn, self._checking = 0, True
-        if steering:
-            self.unit = torch.tensor([self._reach(steering, frame) for frame in self.frames])
-
-    def _frame(self, theta: Floats) -> Frame:
-        """A unit step moves the outputs by about a standard deviation, or the excesses by about a standard error."""
-        parts = [(critic, part.numpy()) for critic, part in self._split(torch.tensor(theta)) if len(part)]
-        frame = Frame(theta, linalg.block_diag(*(_axes(*each) for each in parts)))
-        if self.rough:
-            return frame
-        origin, bindings = torch.zeros_like(self.place), self._bind(torch.tensor(theta))
-        slopes = _differences(lambda place: self._gaps(frame(place), bindings), origin, NUDGE).nan_to_num(0, 0, 0)
-        # Each constraint has two sides, of which one is broken.
-        spreads, turns = np.linalg.eigh((slopes.T @ slopes / 2).double().numpy())
-        return Frame(theta, frame.axes @ turns / np.sqrt(spreads.clip(min=0) + LONGEST_STEP**-2))
-
-    def _reach(self, steering: Steering, frame: Frame) -> float:
-        """About how far the slack lets the query move."""
-        place = torch.zeros_like(self.place, requires_grad=True)
-        with torch.enable_grad():
-            value = self._differentiable(lambda at: self._value(frame(at), batch_of(steering.pool, None)), place)
-            return float(torch.autograd.grad(value, place)[0].norm()) * steering.slack**0.5 or 1.0
+    critics: Sequence[KeptCritic]
+    rough: bool = False
+    steering: Steering | None = None
 
     def _split(self, theta: torch.Tensor) -> list[tuple[KeptCritic, torch.Tensor]]:
         return list(zip(self.critics, theta.split([len(each.mechanism.start) for each in self.critics]), strict=True))
 
-    def _bind(self, theta: torch.Tensor) -> list[Binding | None]:
-        parts = self._split(theta.detach())
-        return [critic.binding(part.numpy()) if len(part) and not self.rough else None for critic, part in parts]
+    def _searched(self, theta: Floats) -> list[tuple[KeptCritic, torch.Tensor]]:
+        return [(critic, part) for critic, part in self._split(torch.tensor(theta)) if len(part)]
 
-    def _gaps(self, theta: torch.Tensor, bindings: Sequence[Binding | None]) -> torch.Tensor:
+    def _bind(self, theta: Floats) -> list[Binding | None]:
+        return [None if self.rough else critic.binding(part.numpy()) for critic, part in self._searched(theta)]
+
+    def _gaps(self, theta: Floats, bindings: Sequence[Binding | None], smooth: bool = False) -> Floats:
         found = [
-            critic.rough_gaps(part) if self.rough else critic.gaps(part, binding)
-            for (critic, part), binding in zip(self._split(theta), bindings, strict=True)
-            if len(part)
+            critic.rough_gaps(part) if self.rough else critic.gaps(part, binding, smooth)
+            for (critic, part), binding in zip(self._searched(theta), bindings, strict=True)
         ]
-        return torch.cat(found)
+        return torch.cat(found).double().nan_to_num(1e30).clamp(-1e30, 1e30).numpy()
 
-    def _value(self, theta: torch.Tensor, units: Tensors) -> torch.Tensor:
+    def value(self, theta: torch.Tensor) -> torch.Tensor:
         if self.steering is None:
             return theta.new_zeros(())
         model, parts = self.steering.model, {critic.name: part for critic, part in self._split(theta)}
         for each in model.order:
             if isinstance(each.response_net, Searched):
                 each.response_net.theta = parts[each.variable]
-        return query_value(self.steering.query, model, units, theta.new_ones(len(next(iter(units.values())))))
+        units = batch_of(self.steering.pool, None)
+        weight = theta.new_ones(len(next(iter(units.values()))))
+        with pyro.validation_enabled(False):
+            return query_value(self.steering.query, model, units, weight) / self.steering.spread
 
-    def _differentiable(self, function: Callable[[torch.Tensor], torch.Tensor], place: torch.Tensor) -> torch.Tensor:
-        """With a gradient by differences, if a mechanism has none of its own."""
-        if all(each.differentiable for each in self.critics) or not torch.is_grad_enabled():
-            return function(place) + 0 * place.sum()
-        slopes = _differences(function, place, NUDGE if self.rough else 1.0)
-        return function(place.detach()) + slopes.double() @ (place - place.detach())
+    @torch.no_grad()
+    @pyro.validation_enabled(False)
+    def at(self, theta: Floats) -> Point:
+        return Point(theta, float(self.value(torch.tensor(theta))), self._gaps(theta, self._bind(theta)))
+
+    @torch.no_grad()
+    @pyro.validation_enabled(False)
+    def tangent(self, theta: Floats) -> Tangent:
+        blocks, nudges, resolved = zip(*(frame(at, part.numpy()) for at, part in self._searched(theta)), strict=True)
+        axes, bindings = linalg.block_diag(*blocks), self._bind(theta)
+        smooth = all(critic.differentiable for critic, _ in self._searched(theta))
+
+        def differences(function: Callable[[Floats], Floats]) -> Floats:
+            size = NUDGE if smooth else STRAIGHT
+            found = [function(theta + size * axis) - function(theta - size * axis) for axis in axes.T]
+            return np.stack(found, -1) / (2 * size)
+
+        if smooth:
+            with torch.enable_grad():
+                free = torch.tensor(theta, requires_grad=True)
+                gradient = torch.autograd.grad(self.value(free) + 0 * free.sum(), free)[0].numpy() @ axes
+        else:
+            gradient = differences(lambda at: self.value(torch.tensor(at)).numpy())
+        slopes = differences(lambda at: self._gaps(at, bindings, smooth=True))
+        return Tangent(
+            theta, axes, np.concatenate(nudges), all(resolved), slopes, np.nan_to_num(gradient, False, 0, 0, 0)
+        )
+
+
+@dataclass(eq=False)
+class Walk:
+    """One model's trust-region search. It raises the query times `sign` while the misfit is at most `most`, or with no
+    sign it lowers the misfit to that.
+
+    A sweep shrinks the region until the tangent promises nothing within it. The walk has rested when a whole sweep
+    has gained nothing, so that no one length of step decides it.
+    """
+
+    surface: Surface
+    point: Point
+    tangent: Tangent
+    sign: float = 0.0
+    most: float = 0.0
+    slack: float = 0.0
+    centre: float = 0.0  # the query at the best fit
+    radius: float = FIRST_RADIUS
+    swept: float = 0.0  # the gain in this sweep
+    rested: bool = False
+
+    @property
+    def way(self) -> float:
+        return abs(self.point.value - self.centre)
+
+    @property
+    def negligible(self) -> float:
+        if self.sign:
+            return max(STALLED * self.way, LEAST_GAIN)
+        return LEAST_FALL + LEAST_SHARE * misfit(self.point.gaps)
+
+    def step(self, gaps: Floats, radius: float, turn: int = 0) -> Floats:
+        damping = (self.slack if self.sign else 1 + misfit(self.point.gaps)) / radius**2
+        step = self.tangent.step(gaps, damping, self.sign, self.most - MARGIN * turn * self.slack)
+        step = step / max(float(np.linalg.norm(step)), 1)
+        # A fit goes little further than it must, and so stays on its own side of the region that fits.
+        while (
+            not self.sign
+            and self.most
+            and misfit(gaps + self.tangent.slopes @ (step / 2)) < self.most - 1 < misfit(gaps)
+        ):
+            step = step / 2
+        return step
+
+    def promise(self, radius: float) -> float:
+        """The gain that the tangent expects within a radius."""
+        gaps, step = self.point.gaps, self.step(self.point.gaps, radius)
+        if self.sign:
+            return max(self.sign * float(self.tangent.gradient @ step), 0.0)
+        return misfit(gaps) - misfit(gaps + self.tangent.slopes @ step)
+
+    def gain(self, point: Point) -> float:
+        if not self.sign:
+            return misfit(self.point.gaps) - misfit(point.gaps)
+        return self.sign * (point.value - self.point.value) if misfit(point.gaps) <= self.most else -math.inf
+
+    def goes_on(self) -> bool:
+        while not self.rested and self.promise(self.radius) <= self.negligible:
+            if self.surface.rough and self.swept <= 2 * self.negligible:
+                # On a plateau, as where a scale is far too small, a parameter has no slope and yet can be moved.
+                steps = np.diag(self.tangent.nudges)
+                self.take([self.surface.at(self.point.theta + step) for step in (*steps, *-steps)])
+            self.rested, self.radius, self.swept = self.swept <= 2 * self.negligible, FIRST_RADIUS, 0.0
+        return not self.rested and (self.way < OPEN_ENDED if self.sign else misfit(self.point.gaps) > self.most)
+
+    def take(self, points: Sequence[Point]) -> None:
+        """Move to the best of these, if it gains, and judge the radius by how much."""
+        best = max([self.point, *points], key=self.gain)
+        gain, promised = self.gain(best), self.promise(self.radius)
+        if gain > promised / 2:
+            self.radius = min(self.radius * GROWTH, MOST_RADIUS)
+        while gain < promised / 4 and self.promise(self.radius) > promised / 2:
+            self.radius /= GROWTH
+        self.point, self.swept = best, self.swept + gain
+        if np.linalg.norm(np.linalg.lstsq(self.tangent.axes, best.theta - self.tangent.origin, 0)[0]) > NEAR:
+            self.tangent = self.surface.tangent(best.theta)
+
+
+class KeptGame(Game):
+    """Each side's `place` is its step from its walk's point. It is `going` until it has found a gain."""
+
+    batched = False  # the user's model need not run under `vmap`
+
+    def __init__(self, walks: Sequence[Walk], going: Sequence[bool]) -> None:
+        super().__init__()
+        self.walks, self.going, self.tried = walks, list(going), [[each.point] for each in walks]
+        self.place = torch.nn.Parameter(torch.zeros(len(walks[0].point.theta), dtype=torch.float64))
 
     def units(self, checking: bool) -> Tensors:
-        self._turn, self._checking = self._turn + 1, checking
-        return batch_of(self.steering.pool, None if checking else self._turn) if self.steering else {}
+        return {}
 
     def forward(self, units: Tensors, side: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        frame = self.frames[side]
-        if self._checking:
-            self._bindings[int(side)] = self._bind(frame(self.place))
-        gaps = self._differentiable(lambda at: self._gaps(frame(at), self._bindings[int(side)]), self.place)
-        return self._differentiable(lambda at: self._value(frame(at), units), self.place), gaps
+        walk, tried = self.walks[side], self.tried[side]
+        if self.going[side]:
+            tried.append(walk.surface.at(walk.point.theta + walk.tangent.axes @ self.place.detach().numpy()))
+            self.going[side] = not walk.gain(tried[-1]) > 0
+        return torch.tensor(tried[-1].value), torch.tensor(tried[-1].gaps)
 
     def distance(self, shown: torch.Tensor, checking: bool) -> torch.Tensor:
-        squares = (shown if self.rough else shown.relu()).nan_to_num(1e3, 1e3, -1e3).square().sum(-1)
-        return (squares - self.steering.floor) / self.steering.slack if self.steering else (squares + 1e-12).sqrt()
+        return shown.relu().square().sum(-1)
 
 
-@torch.no_grad()
-def _differences(function: Callable[[torch.Tensor], torch.Tensor], place: torch.Tensor, step: float) -> torch.Tensor:
-    here = function(place)
-    return torch.stack([(function(place + step * each) - here) / step for each in torch.eye(len(place))], -1)
+class GaussNewton(Loop):
+    """The loop, with each step and its multiplier solved for on the tangent, moved to meet the gaps last seen."""
+
+    game: KeptGame
+
+    def update(self) -> None:
+        for side, (walk, place) in enumerate(zip(self.game.walks, self.weights["place"].detach().numpy(), strict=True)):
+            if self.game.going[side]:
+                gaps = self.game.tried[side][-1].gaps - walk.tangent.slopes @ place
+                place[:] = walk.step(gaps, walk.radius, self.rounds + 1)
+
+
+def run(walks: Sequence[Walk], stage: str) -> Generator[str, None, None]:
+    """Take walks as far as they go. The loop holds two at a time."""
+    for first in range(0, len(walks), 2):
+        pair = walks[first : first + 2]
+        for _ in range(MOST_PASSES):
+            if not any(going := [each.goes_on() for each in pair]):
+                break
+            yield stage
+            loop = GaussNewton(game := KeptGame([pair[0], pair[-1]], [*going, False][:2]), PASS)
+            while loop.rounds < PASS.rounds and any(game.going):
+                loop.round()
+            for walk, tried in zip(game.walks, game.tried, strict=True):
+                if tried[1:]:
+                    walk.take(tried[1:])
