@@ -5,6 +5,8 @@
 
 The excesses are those of `KeptCritic`, which holds whatever the other equations are. So networks for those only steer
 the search, and the query's value at the θ that it finds comes from g-computation.
+
+The search is local. An end where it has not converged is the outer one, and a fit that has not refutes nothing.
 """
 
 from __future__ import annotations
@@ -47,14 +49,15 @@ SLACK = 2.0
 # How much further they go with this much tells of their sampling error. It is about as far as a 99.9%
 # confidence interval reaches, so that such an interval does not rest on the misfit being quadratic.
 WIDE_SLACK = 24.0
-# It is taken to be at least this many standard deviations.
-LEAST_REACH = 0.01
+# That distance is taken to be at least this many standard deviations, as the critic's roughness can hide as much.
+LEAST_REACH = 0.02
 # A local search misses the best fit a little, so refuting takes a level that is this many times stricter.
 CAUTION = 32
 # Up to this many pairs of starts are tried, while the best fit is rejected at the second number's level.
 MOST_RESTARTS, DOUBTFUL = 5, 0.02
-# Fits whose means are this close, in standard deviations, lie in one valley.
-SAME_VALLEY = 0.03
+# Fits whose means are this close, as a share of their distance from the data, lie in one valley; as do those whose
+# misfits differ by this share.
+SAME_VALLEY = 0.05
 # An end is moved out by what its tangent still promises within this radius. If that is more than the second number
 # of widths of the interval, the end has not converged.
 LAST_RADIUS, MOST_LEFT = 0.5, 1.0
@@ -94,13 +97,24 @@ def _descend(surface: Surface, starts: Sequence[Floats], enough: float = 0.0) ->
     return walks
 
 
-def _refutes(critic: KeptCritic, rough: Sequence[Walk], best: Walk) -> bool:
-    """Whether the best fit has converged on a misfit that its tangent cannot mend, with no sign of another valley."""
-    means = [critic.outputs(torch.tensor(each.point.theta)).mean(1) for each in rough if each.rested]
-    if not (best.rested and best.tangent.resolved and 2 * len(means) > len(rough)):
-        return False
-    mended = best.point.gaps + best.tangent.slopes @ best.step(best.point.gaps, FIRST_RADIUS)
-    return _rejects(mended) and all((each - means[0]).square().mean().sqrt() < SAME_VALLEY for each in means)
+def _one_valley(critic: KeptCritic, walks: Sequence[Walk]) -> bool:
+    first, *rest = (critic.outputs(torch.tensor(each.point.theta)).mean(1) for each in walks)
+    distance = (first - torch.tensor(critic.few.values[critic.name]) / critic.column.spread).norm()
+    return all((each - first).norm() < SAME_VALLEY * distance for each in rest)
+
+
+def _refutes(critic: KeptCritic, rough: Sequence[Walk], fine: Sequence[Walk]) -> bool:
+    """Whether a fit has converged on a misfit that its tangent cannot mend, with no sign of another valley."""
+    rested, least = [each for each in rough if each.rested], min(misfit(each.point.gaps) for each in fine)
+    return (
+        2 * len(rested) > len(rough)
+        and _one_valley(critic, rested)
+        and any(
+            _rejects(each.point.gaps + each.tangent.slopes @ each.step(each.point.gaps, FIRST_RADIUS))
+            for each in fine
+            if each.rested and each.tangent.frame.resolved and misfit(each.point.gaps) < (1 + SAME_VALLEY) * least
+        )
+    )
 
 
 def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
@@ -114,10 +128,12 @@ def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
         )
     if critic.confounded and critic.column.kind != "continuous":
         raise Unsuitable("the variable is both confounded and discrete, so no search of its parameters can be trusted")
-    if torch.equal(*(critic.outputs(torch.tensor(each)) for each in (start, start + rng.normal(size=len(start))))):
+    # The start can be saturated, and zero is not.
+    first, *rest = (critic.outputs(torch.tensor(at)) for at in (start, start + rng.normal(size=len(start)), 0 * start))
+    if all(torch.equal(first, each) for each in rest):
         raise ValueError(
             f"The parameters that Keep({critic.name!r}) searches do not move it. Use the values that pyro.param "
-            "returns, or a PyroModule; or pass search=()."
+            "returns, or a PyroModule, and start them where they matter; or pass search=()."
         )
     theta, rough, fine = start, list[Walk](), list[Walk]()
     for turn in range(MOST_RESTARTS):
@@ -125,15 +141,15 @@ def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
         shifts, shares = rng.normal(size=(2, len(start)))
         starts = [theta * np.exp(shares) if turn else start, start + (1 + turn) * shifts]
         rough += yield from _descend(Surface([critic], rough=True), starts)
+        found = [each.point.theta for each in rough[-2:]][: 1 if _one_valley(critic, rough[-2:]) else 2]
         # Least squares on a few rows can saturate a discrete variable, whose critic is smooth enough to start on.
-        starts = [each.point.theta for each in rough[-2:]] + starts * (critic.column.kind != "continuous")
-        fine += yield from _descend(Surface([critic]), starts)
+        fine += yield from _descend(Surface([critic]), found + starts * (critic.column.kind != "continuous"))
         best, *others = sorted(fine, key=lambda each: misfit(each.point.gaps))
         theta, _, gaps = best.point
         if not _rejects(gaps, DOUBTFUL):
             break
     close = [each.point.theta for each in others if misfit(each.point.gaps) < misfit(gaps) + WIDE_SLACK]
-    return KeptFit(critic, theta, gaps, close, _rejects(gaps) and _refutes(critic, rough, best))
+    return KeptFit(critic, theta, gaps, close, _rejects(gaps) and _refutes(critic, rough, fine))
 
 
 def _bent(surface: Surface, best: Point, tangent: Tangent, width: float) -> bool:
@@ -141,8 +157,10 @@ def _bent(surface: Surface, best: Point, tangent: Tangent, width: float) -> bool
     # Each constraint has two sides, of which one is broken.
     spreads, turns = np.linalg.eigh(tangent.slopes.T @ tangent.slopes / 2)
     steps = (turns / np.sqrt(spreads.clip(min=0) / WIDE_SLACK + FURTHEST_PROBE**-2)).T[:PROBED_AXES]
-    found = [(best.theta + tangent.axes @ step, best.value + tangent.gradient @ step) for step in (*steps, *-steps)]
-    return any(abs(float(surface.value(torch.tensor(theta))) - line) > BENT * width for theta, line in found)
+    found = [
+        (best.theta + tangent.frame.axes @ step, best.value + tangent.gradient @ step) for step in (*steps, *-steps)
+    ]
+    return any(abs(surface.value(theta) - line) > BENT * width for theta, line in found)
 
 
 def _furthest(walks: Sequence[Walk], end: End) -> Walk:
@@ -222,7 +240,7 @@ class ParametricFamily:
             for other in fit.others
         )
         lower, upper = (each.point.value for each in narrow)
-        starts = [each for each in others if not lower <= float(surface.value(torch.tensor(each))) <= upper]
+        starts = [each for each in others if not lower <= surface.value(each) <= upper]
         if _bent(surface, best, tangent, _width(wide)):
             far = [np.concatenate([each.mechanism.start for each in critics]), SHRUNK * best.theta]
             far_walks = yield from _descend(rough, far, misfit(rough.at(best.theta).gaps) + WIDE_SLACK)
@@ -296,7 +314,7 @@ def solve(problem: Problem) -> Work:
     found = replace(found, witness=functools.partial(family.witness, thetas))
     if not len(best):
         return found
-    failed = [fit.critic.name for fit in fits if _rejects(fit.gaps)]
+    failed = [fit.critic.name for fit in fits if _rejects(fit.gaps) and not fit.refuted]
     refuted = [fit.critic.name for fit in fits if fit.refuted]
     reached = dict.fromkeys(ENDS, Reached(best, False)) if failed else (yield from family.push())
     thetas.update({end: reached[end].theta for end in ENDS})
@@ -312,7 +330,6 @@ def solve(problem: Problem) -> Work:
         f"The search found no parameters of {name} that fit, and may have missed some, so both ends are the outer "
         "ones. Start them nearer, centre the columns, or change the mechanism."
         for name in failed
-        if name not in refuted
     ] + [
         f"The search found no {end} limit, so that end is the outer one."
         for end in ENDS

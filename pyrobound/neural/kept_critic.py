@@ -148,7 +148,10 @@ class KeptCritic:
         return torch.tensor(atoms).float()[places], width
 
     def gaps(self, theta: torch.Tensor, binding: Binding | None, smooth: bool = False) -> torch.Tensor:
-        """How far each constraint is broken, in standard errors. One that holds has a gap of zero or less."""
+        """How far each constraint is broken, in standard errors. One that holds has a gap of zero or less.
+
+        If `smooth`, rows are counted by a wide step, which is for taking slopes.
+        """
         found = [self._rank_gaps(theta, *binding, smooth)] if binding else []
         if not self.confounded:
             fitted = self._run(self.data, self.first, self.mean_noise, theta, "levels").mean(1)[self.cell]

@@ -26,14 +26,20 @@ MOST_TRIES = 12
 # Differences show a cancellation only so finely, so an axis grows by at most this and is then measured again. Past
 # the second number of such turns, a model in single precision shows only rounding.
 MOST_STRETCH, MOST_TURNS = 20, 3
+# An axis that moves the outputs by less than this is saturated, and its slopes say nothing of what lies further on.
+SATURATED = 0.02
 
 Move = Callable[[Floats], Floats]
 
 
 class Frame(NamedTuple):
+    origin: Floats
     axes: Floats  # unit steps, in columns, which move the outputs at right angles
     nudges: Floats  # the step in each parameter alone that just moves them
     resolved: bool  # whether every axis moves them
+
+    def length(self, step: Floats) -> float:
+        return float(np.linalg.norm(np.linalg.lstsq(self.axes, step, rcond=0)[0]))
 
 
 def _nudge(move: Move, step: Floats) -> float:
@@ -61,7 +67,8 @@ def _straight(move: Move, axis: Floats, smooth: bool) -> float:
     return 3.0**-turn
 
 
-def frame(critic: KeptCritic, origin: Floats) -> Frame:
+def frame(critic: KeptCritic, origin: Floats, guesses: Floats) -> Frame:
+    """`guesses` are at its `nudges`."""
     base = critic.outputs(torch.tensor(origin))
     seen = torch.tensor(critic.few.values[critic.name])[:, None] / critic.column.spread
     unit = max(float((base - seen).nan_to_num(1, 1, 1).square().mean().sqrt()), LEAST_UNIT)
@@ -71,7 +78,6 @@ def frame(critic: KeptCritic, origin: Floats) -> Frame:
         found = ((critic.outputs(torch.tensor(origin + step)) - base) / unit).nan_to_num(1.0).clamp(-1e3, 1e3)
         return found.numpy().ravel() / base.numel() ** 0.5
 
-    guesses = 1e-2 * np.where(origin, abs(origin), 1)
     nudges = guesses * [_nudge(move, step) for step in np.diag(guesses)]
     axes = np.diag(nudges / NUDGE)
     axes *= [_straight(move, axis, critic.differentiable) for axis in axes.T]
@@ -83,4 +89,5 @@ def frame(critic: KeptCritic, origin: Floats) -> Frame:
         axes *= shares
         if not (flat & (shares == 1)).any():
             break
-    return Frame(axes, nudges, not flat.any())
+    lengths = np.sqrt((spreads * MOST_STRETCH**2).clip(0, 1)) * shares
+    return Frame(origin, axes, nudges, bool(lengths.min() > SATURATED) and not (flat & (shares == 1)).any())

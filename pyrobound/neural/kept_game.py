@@ -15,7 +15,7 @@ from scipy import linalg, optimize
 from pyrobound.compiler.model import CausalModel, Part, Tensors
 from pyrobound.data import Floats
 from pyrobound.neural.kept_critic import Binding, KeptCritic
-from pyrobound.neural.kept_frame import NUDGE, STRAIGHT, frame
+from pyrobound.neural.kept_frame import NUDGE, STRAIGHT, Frame, frame
 from pyrobound.neural.loop import Game, Loop, Settings
 from pyrobound.neural.objective import query_value
 from pyrobound.neural.units import batch_of
@@ -29,8 +29,8 @@ MARGIN = 0.04
 # The trust region's radius in unit steps: at the start of a sweep, and at most. It changes by the last factor.
 # It sets the damping. No step is longer than one unit, past which the frame says nothing.
 FIRST_RADIUS, MOST_RADIUS, GROWTH = 3.0, 30.0, 3.0
-# Slopes serve again within this distance of where they were taken.
-NEAR = 0.05
+# Slopes serve again within this distance of where they were taken, and a frame within the second.
+NEAR, FRAME_NEAR = 0.08, 0.4
 # A gain in the query is negligible below this share of its way from the best fit, or this many standard deviations.
 STALLED, LEAST_GAIN = 0.03, 2e-4
 # A fall in the misfit is negligible below this many squared standard errors, plus this share of it.
@@ -56,9 +56,7 @@ class Tangent:
     """The gaps and the query to first order, along the axes of a `Frame`."""
 
     origin: Floats
-    axes: Floats
-    nudges: Floats
-    resolved: bool
+    frame: Frame
     slopes: Floats
     gradient: Floats
 
@@ -133,6 +131,14 @@ class Surface:
     def _searched(self, theta: Floats) -> list[tuple[KeptCritic, torch.Tensor]]:
         return [(critic, part) for critic, part in self._split(torch.tensor(theta)) if len(part)]
 
+    def _frame(self, theta: Floats, last: Frame | None) -> Frame:
+        guesses = last.nudges if last else 1e-2 * np.where(theta, abs(theta), 1)
+        pairs = zip(self._searched(theta), self._searched(guesses), strict=True)
+        _, axes, nudges, resolved = zip(
+            *(frame(at, part.numpy(), guess.numpy()) for (at, part), (_, guess) in pairs), strict=True
+        )
+        return Frame(theta, linalg.block_diag(*axes), np.concatenate(nudges), all(resolved))
+
     def _bind(self, theta: Floats) -> list[Binding | None]:
         return [None if self.rough else critic.binding(part.numpy()) for critic, part in self._searched(theta)]
 
@@ -143,7 +149,11 @@ class Surface:
         ]
         return torch.cat(found).double().nan_to_num(1e30).clamp(-1e30, 1e30).numpy()
 
-    def value(self, theta: torch.Tensor) -> torch.Tensor:
+    @torch.no_grad()
+    def value(self, theta: Floats) -> float:
+        return float(self._value(torch.tensor(theta)))
+
+    def _value(self, theta: torch.Tensor) -> torch.Tensor:
         if self.steering is None:
             return theta.new_zeros(())
         model, parts = self.steering.model, {critic.name: part for critic, part in self._split(theta)}
@@ -158,13 +168,13 @@ class Surface:
     @torch.no_grad()
     @pyro.validation_enabled(False)
     def at(self, theta: Floats) -> Point:
-        return Point(theta, float(self.value(torch.tensor(theta))), self._gaps(theta, self._bind(theta)))
+        return Point(theta, self.value(theta), self._gaps(theta, self._bind(theta)))
 
     @torch.no_grad()
     @pyro.validation_enabled(False)
-    def tangent(self, theta: Floats) -> Tangent:
-        blocks, nudges, resolved = zip(*(frame(at, part.numpy()) for at, part in self._searched(theta)), strict=True)
-        axes, bindings = linalg.block_diag(*blocks), self._bind(theta)
+    def tangent(self, theta: Floats, last: Frame | None = None) -> Tangent:
+        near = last if last and last.length(theta - last.origin) < FRAME_NEAR else self._frame(theta, last)
+        axes, bindings = near.axes, self._bind(theta)
         smooth = all(critic.differentiable for critic, _ in self._searched(theta))
 
         def differences(function: Callable[[Floats], Floats]) -> Floats:
@@ -175,13 +185,11 @@ class Surface:
         if smooth:
             with torch.enable_grad():
                 free = torch.tensor(theta, requires_grad=True)
-                gradient = torch.autograd.grad(self.value(free) + 0 * free.sum(), free)[0].numpy() @ axes
+                gradient = torch.autograd.grad(self._value(free) + 0 * free.sum(), free)[0].numpy() @ axes
         else:
-            gradient = differences(lambda at: self.value(torch.tensor(at)).numpy())
+            gradient = differences(lambda at: np.array(self.value(at)))
         slopes = differences(lambda at: self._gaps(at, bindings, smooth=True))
-        return Tangent(
-            theta, axes, np.concatenate(nudges), all(resolved), slopes, np.nan_to_num(gradient, False, 0, 0, 0)
-        )
+        return Tangent(theta, near, slopes, np.nan_to_num(gradient, posinf=0, neginf=0))
 
 
 @dataclass(eq=False)
@@ -243,7 +251,7 @@ class Walk:
         while not self.rested and self.promise(self.radius) <= self.negligible:
             if self.surface.rough and self.swept <= 2 * self.negligible:
                 # On a plateau, as where a scale is far too small, a parameter has no slope and yet can be moved.
-                steps = np.diag(self.tangent.nudges)
+                steps = np.diag(self.tangent.frame.nudges)
                 self.take([self.surface.at(self.point.theta + step) for step in (*steps, *-steps)])
             self.rested, self.radius, self.swept = self.swept <= 2 * self.negligible, FIRST_RADIUS, 0.0
         return not self.rested and (self.way < OPEN_ENDED if self.sign else misfit(self.point.gaps) > self.most)
@@ -257,8 +265,8 @@ class Walk:
         while gain < promised / 4 and self.promise(self.radius) > promised / 2:
             self.radius /= GROWTH
         self.point, self.swept = best, self.swept + gain
-        if np.linalg.norm(np.linalg.lstsq(self.tangent.axes, best.theta - self.tangent.origin, 0)[0]) > NEAR:
-            self.tangent = self.surface.tangent(best.theta)
+        if self.tangent.frame.length(best.theta - self.tangent.origin) > NEAR:
+            self.tangent = self.surface.tangent(best.theta, self.tangent.frame)
 
 
 class KeptGame(Game):
@@ -275,9 +283,9 @@ class KeptGame(Game):
         return {}
 
     def forward(self, units: Tensors, side: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        walk, tried = self.walks[side], self.tried[side]
+        walk, tried = self.walks[int(side)], self.tried[side]
         if self.going[side]:
-            tried.append(walk.surface.at(walk.point.theta + walk.tangent.axes @ self.place.detach().numpy()))
+            tried.append(walk.surface.at(walk.point.theta + walk.tangent.frame.axes @ self.place.detach().numpy()))
             self.going[side] = not walk.gain(tried[-1]) > 0
         return torch.tensor(tried[-1].value), torch.tensor(tried[-1].gaps)
 

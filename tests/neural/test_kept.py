@@ -170,3 +170,50 @@ def test_a_threshold_is_searched_though_it_has_no_gradient():
     x, noise = np.random.default_rng(0).normal(size=(2, 1500))
     data, query = pd.DataFrame({"x": x, "y": 2 * (x > 0.5) + noise}), pb.ace("x", "y", 0.8, 0.2)
     assert ends(pb.bound(model, data, query, assume=pb.Keep("y"), confounded=[])) == pytest.approx([2, 2], abs=0.05)
+
+
+def parameter(name, value, constraint=dist.constraints.real):
+    return pyro.param(name, torch.tensor(value), constraint)
+
+
+def test_an_end_is_followed_round_a_curved_ridge_on_which_the_query_turns_back():
+    def model():
+        z, u = pyro.sample("z", dist.Normal(0.0, 1.0)), pyro.sample("u", dist.Normal(0.0, 1.0))
+        x = pyro.sample("x", dist.Normal(z + u, 1.0))
+        mean = parameter("top", 1.0) * torch.tanh(parameter("rate", 0.5) * x) + parameter("loading", 1.0) * u
+        pyro.sample("y", dist.Normal(mean, parameter("scale", 1.0, dist.constraints.positive)))
+
+    own, noise, z, u = np.random.default_rng(1).normal(size=(4, 3000))
+    data = pd.DataFrame({"z": z, "x": z + u + own, "y": 3 * np.tanh(z + u + own) + 2 * u + 0.5 * noise})
+    result = pb.bound(model, data, pb.ace("x", "y", 1, 0), assume=pb.Keep("y"))
+    lower, upper = result.confidence(0.999)
+    assert 1 < lower < result.lower < 3 * np.tanh(1) < result.upper < upper < 4
+
+
+@pytest.mark.parametrize(("centre", "unit"), [(2000, 1), (0, 1e-5)])
+def test_a_true_line_is_not_refuted_for_its_units(centre, unit):
+    def model():
+        mean = parameter("level", 0.0) + parameter("slope", 0.0) * pyro.sample("x", dist.Normal(0.0, 1.0))
+        pyro.sample("y", dist.Normal(mean, parameter("scale", 1.0, dist.constraints.positive)))
+
+    x, noise = np.random.default_rng(0).normal(size=(2, 1000))
+    data, query = (
+        pd.DataFrame({"x": centre + 5 * x, "y": unit * (2.5 * x + noise)}),
+        pb.ace("x", "y", centre + 1, centre),
+    )
+    result = pb.bound(model, data, query, assume=pb.Keep("y"), confounded=[])
+    assert ends(result) == pytest.approx([0.5 * unit] * 2, rel=0.08)
+
+
+def test_a_true_mechanism_whose_valley_is_missed_is_not_refuted():
+    def model():
+        z, u = pyro.sample("z", dist.Normal(0.0, 1.0)), pyro.sample("u", dist.Normal(0.0, 1.0))
+        x = pyro.sample("x", dist.Normal(z + 0.1 * u, 0.1))
+        pyro.sample("y", dist.Normal(torch.sin(parameter("frequency", 1.0) * x) + 0.1 * u, 0.1))
+
+    own, noise, z, u = np.random.default_rng(0).normal(size=(4, 500))
+    x = z + 0.1 * (u + own)
+    data = pd.DataFrame({"z": z, "x": x, "y": np.sin(40 * x) + 0.1 * (u + noise)})
+    result = pb.bound(model, data, pb.ace("x", "y", 0.04, 0), assume=pb.Keep("y"))
+    assert result.lower < np.sin(1.6) < result.upper
+    assert any("may have missed some" in note for note in result.notes)
