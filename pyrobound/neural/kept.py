@@ -55,9 +55,10 @@ LEAST_REACH = 0.02
 CAUTION = 32
 # Up to this many pairs of starts are tried, while the best fit is rejected at the second number's level.
 MOST_RESTARTS, DOUBTFUL = 5, 0.02
-# Fits whose means are this close, as a share of their distance from the data, lie in one valley; as do those whose
-# misfits differ by this share.
+# Fits whose means are this close, as a share of their distance from the data, lie in one valley.
 SAME_VALLEY = 0.05
+# A poor fit is not trusted if another valley has no more than this many times its misfit: there may be many more.
+RIVAL = 1.5
 # An end is moved out by what its tangent still promises within this radius. If that is more than the second number
 # of widths of the interval, the end has not converged.
 LAST_RADIUS, MOST_LEFT = 0.5, 1.0
@@ -78,9 +79,9 @@ def _rejects(gaps: Floats, level: float = FALSE_ALARMS / CAUTION) -> bool:
 class KeptFit:
     critic: KeptCritic
     theta: Floats
-    gaps: Floats
     others: Sequence[Floats] = ()  # where the other starts came to fit
-    refuted: bool = False  # a fit can also fail because the search did
+    refuted: bool = False
+    lost: bool = False  # whether it fits badly, and the search may be to blame
 
 
 class Reached(NamedTuple):
@@ -105,14 +106,14 @@ def _one_valley(critic: KeptCritic, walks: Sequence[Walk]) -> bool:
 
 def _refutes(critic: KeptCritic, rough: Sequence[Walk], fine: Sequence[Walk]) -> bool:
     """Whether a fit has converged on a misfit that its tangent cannot mend, with no sign of another valley."""
-    rested, least = [each for each in rough if each.rested], min(misfit(each.point.gaps) for each in fine)
+    rested = [each for each in rough if each.rested]
     return (
         2 * len(rested) > len(rough)
         and _one_valley(critic, rested)
         and any(
             _rejects(each.point.gaps + each.tangent.slopes @ each.step(each.point.gaps, FIRST_RADIUS))
             for each in fine
-            if each.rested and each.tangent.frame.resolved and misfit(each.point.gaps) < (1 + SAME_VALLEY) * least
+            if each.rested and each.tangent.frame.resolved
         )
     )
 
@@ -120,7 +121,7 @@ def _refutes(critic: KeptCritic, rough: Sequence[Walk], fine: Sequence[Walk]) ->
 def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
     start, rng = critic.mechanism.start, stream(seed, "restarts")
     if not len(start):
-        return KeptFit(critic, start, np.zeros(0))
+        return KeptFit(critic, start)
     # The parameters that fit can then lie in far-apart regions, and a search that missed one would be too narrow.
     if critic.confounded and not critic.instrumented:
         raise Unsuitable(
@@ -149,7 +150,11 @@ def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
         if not _rejects(gaps, DOUBTFUL):
             break
     close = [each.point.theta for each in others if misfit(each.point.gaps) < misfit(gaps) + WIDE_SLACK]
-    return KeptFit(critic, theta, gaps, close, _rejects(gaps) and _refutes(critic, rough, fine))
+    rivals = [each for each in fine if misfit(each.point.gaps) <= RIVAL * misfit(gaps)]
+    alone = _one_valley(critic, rivals)
+    refuted = _rejects(gaps) and alone and _refutes(critic, rough, rivals)
+    lost = not refuted and (_rejects(gaps) or (_rejects(gaps, DOUBTFUL) and not alone))
+    return KeptFit(critic, theta, close, refuted, lost)
 
 
 def _bent(surface: Surface, best: Point, tangent: Tangent, width: float) -> bool:
@@ -314,7 +319,7 @@ def solve(problem: Problem) -> Work:
     found = replace(found, witness=functools.partial(family.witness, thetas))
     if not len(best):
         return found
-    failed = [fit.critic.name for fit in fits if _rejects(fit.gaps) and not fit.refuted]
+    failed = [fit.critic.name for fit in fits if fit.lost]
     refuted = [fit.critic.name for fit in fits if fit.refuted]
     reached = dict.fromkeys(ENDS, Reached(best, False)) if failed else (yield from family.push())
     thetas.update({end: reached[end].theta for end in ENDS})
@@ -327,7 +332,7 @@ def solve(problem: Problem) -> Work:
     outer = widest(problem).hull(answer)
     trusted = [reached[end].rested for end in ENDS]
     notes = [
-        f"The search found no parameters of {name} that fit, and may have missed some, so both ends are the outer "
+        f"The search found no parameters of {name} that fit well, and may have missed some, so both ends are the outer "
         "ones. Start them nearer, centre the columns, or change the mechanism."
         for name in failed
     ] + [
