@@ -10,7 +10,7 @@ from typing import Any
 
 import networkx as nx
 
-from pyrobound.assumptions import About, Additive, Assumption, Linear, Range, Selected, Sensitivity, Sloped
+from pyrobound.assumptions import About, Additive, Assumption, Linear, OfEquation, Range, Selected, Sensitivity, Sloped
 from pyrobound.construction import Claim, Claims, Source, check_assumptions, claims_in
 from pyrobound.exact.roots import upstream
 from pyrobound.graphs.marked import MarkedGraph
@@ -20,6 +20,7 @@ from pyrobound.graphs.projections import admg, mag
 from pyrobound.graphs.walks import ARROW, CIRCLE
 from pyrobound.problem import Problem
 from pyrobound.query import Along, Apply, Comparison, Query, Var
+from pyrobound.relaxations import RECORDS, kinds
 from pyrobound.solution import Unused
 
 # A problem with continuous variables can take a second or two. Beyond this many, wider diagrams stand in for them all.
@@ -159,9 +160,9 @@ class _Asked:
 
         def holds(each: Assumption) -> bool:
             """A claim on an equation holds when it gains parents. `Sensitivity` is about exactly those that it has."""
-            if isinstance(each, Linear | Additive | Sloped):
+            if isinstance(each, OfEquation | Sloped):
                 return self._node(each.variable) not in found.rewritten
-            return not isinstance(each, Sensitivity)
+            return kinds(each) <= {"ranges", *RECORDS}
 
         for each in self.claims:
             if isinstance(each, Assumption) and not holds(each):
