@@ -293,6 +293,13 @@ def check_assumptions(problem: Problem) -> None:
                 f"No hidden cause of {name!r} bears on the query, so Sensitivity({name!r}) has nothing to limit. "
                 f"Add one, as in confounded=[{(name, problem.outcomes[0])!r}]."
             )
+    for trends in restrictions.trends:
+        for name in (trends.variable, trends.treatment, *trends.before):
+            require_order(problem.data.columns[name])
+        if len((column := problem.data.columns[trends.treatment]).levels) != 2:
+            raise ValueError(f"{trends!r} needs a binary treatment, and {column.name!r} is {column.describe()}.")
+        if moved := sorted(graph.descendants(trends.treatment).intersection(trends.before)):
+            raise ValueError(f"{trends!r} lists {moved[0]!r} in before=, and the treatment causes it. Leave it out.")
     for name in restrictions.kept if problem.reading.program is None else ():
         raise ValueError(f"Keep({name!r}) needs a Pyro model, whose mechanism it keeps. A graph has none.")
 

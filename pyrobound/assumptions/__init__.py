@@ -16,6 +16,7 @@ from pyrobound.assumptions.restrictions import (
     restrictions_of,
 )
 from pyrobound.assumptions.shapes import Lipschitz, Monotone, Sloped
+from pyrobound.assumptions.trends import ParallelTrends
 
 __all__ = [
     "ANY",
@@ -30,6 +31,7 @@ __all__ = [
     "Mismeasured",
     "Monotone",
     "OfEquation",
+    "ParallelTrends",
     "Polynomial",
     "Range",
     "Restrictions",

@@ -13,6 +13,7 @@ from pyrobound.query import Comparison, Query
 
 if TYPE_CHECKING:
     from pyrobound.assumptions.records import Selected
+    from pyrobound.assumptions.trends import ParallelTrends
 
 Ends = tuple[float, float]
 ANY: Ends = (-math.inf, math.inf)
@@ -23,6 +24,7 @@ class Restrictions:
     """All the assumptions together, in the form that the engines read."""
 
     ranges: Mapping[str, Ends] = field(default_factory=dict)
+    trends: tuple[ParallelTrends, ...] = ()
     linear: frozenset[str] = frozenset()
     additive: frozenset[str] = frozenset()
     slopes: Mapping[tuple[str, str], Ends] = field(default_factory=dict)  # the least and most, by variable and parent

@@ -10,6 +10,7 @@ from pyrobound.engines.composite import Composite
 from pyrobound.engines.events import as_outcome
 from pyrobound.engines.polynomials import WithPolynomials, polynomials
 from pyrobound.engines.routes import Routed, exact_relaxation, well_filled
+from pyrobound.engines.trends import WithTrends
 from pyrobound.engines.windows import near_points
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.search import ExactSearch
@@ -72,6 +73,8 @@ def _for_mean(engine: Engine, problem: Problem) -> Staged:
             return ExactSearch(problem)
         except Unsuitable as reason:
             raise Unsuitable(f"The exact engine cannot bound {problem.query}: {reason}. Use engine='auto'.") from None
+    if problem.restrictions.trends:
+        return WithTrends(functools.partial(_for_mean, engine), problem)
     routed = functools.partial(Routed, exact=engine == "auto")
     return WithPolynomials(problem, routed) if problem.restrictions.polynomials else routed(problem)
 

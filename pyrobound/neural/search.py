@@ -32,7 +32,7 @@ from pyrobound.neural.start import START_UNITS, Start
 from pyrobound.neural.units import PartialModel, batch_of, closure, sample_rows
 from pyrobound.problem import Problem
 from pyrobound.query import Mean, Query
-from pyrobound.relaxations import RECORDS, kinds
+from pyrobound.relaxations import kinds
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Staged
 
 # The distance that is allowed beyond the data's own noise: a root sum of squares of 0.05 standard deviations.
@@ -143,7 +143,7 @@ def _is_point(problem: Problem, answer: Interval) -> bool:
 def refusal(problem: Problem) -> str:
     """Why the networks cannot be models of this problem, if they cannot."""
     for each in problem.assumptions:
-        if kinds(each) & {"gammas", "kept", *RECORDS}:
+        if not kinds(each) <= {"ranges", "slopes", "linear", "additive", "polynomials", "excesses"}:
             return f"{each!r} cannot be built into them"
     if len(problem.samples) > 1 or problem.samples[0].randomized:
         return "they fit one observed sample, and not studies"
