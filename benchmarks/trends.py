@@ -13,7 +13,7 @@ from scipy.special import expit
 import pyrobound as pb
 
 EFFECT = 1.0
-# By name: the gap's steps between earlier periods, the limit relative to the largest, and whether a covariate confounds.
+# By name: the gap's earlier steps, the limit relative to the largest, and whether a covariate confounds.
 # The last step is as large as the limit allows.
 DESIGNS = {
     "exact": ([0.0, 0.0, 0.0], 0.0, False),
@@ -54,6 +54,8 @@ def peers(frame, trends):
         numPrePeriods=len(trends.before) - 1,
         numPostPeriods=1,
         Mbarvec=[trends.relative],
+        grid_lb=EFFECT - 1,  # its own grid, of 20 standard errors about zero, would cut the interval off
+        grid_ub=EFFECT + 2,
     )
     return float(found.lb.iloc[0]), float(found.ub.iloc[0])
 
