@@ -65,6 +65,7 @@ nav:
       - docs/data.md
       - docs/questions.md
       - docs/assumptions.md
+      - docs/trends.md
       - docs/cli.md
       - docs/coming-from.md
   - Answers:
