@@ -59,7 +59,8 @@ def restate(problem: Problem) -> Restated:
     names = {each.name for event in early for each in variables(event)}
     # A limit on the odds holds given the treatment's parents, and not among rows that are picked by anything more.
     picked = all(names <= problem.graph.parents(name) for name in restrictions.gammas)
-    if early and (not picked or (late is None and _are_controls(problem, names))):
+    # Trends limit an average over all the treated, which a subgroup need not share.
+    if early and (not picked or restrictions.trends or (late is None and _are_controls(problem, names))):
         return Restated(problem)
     if early:
         problem = _among(problem, functools.reduce(operator.and_, early))

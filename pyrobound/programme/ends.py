@@ -97,7 +97,9 @@ class Ends:
         """Whether nothing was merged, left out or rounded in a way that could move an end."""
         programme, types = self.programme, self.programme.types
         whole = all(not at.merged and (at.fold.comparable & at.fold.limited).all() for at in programme.primal)
-        means_only = self.payoff.linear and not programme.reduction.constrained
+        # A comparison can hold a unit on a shape's edge, where its place inside a bin matters.
+        edged = self.problem.restrictions.slopes and self.problem.restrictions.excesses
+        means_only = self.payoff.linear and not programme.reduction.constrained and not edged
         listed = replace(programme.reduction, outcomes=types.outcomes)
         if listed.constrained and (
             further_outcomes(self.problem, listed) or not programme.data.discrete(listed.treatments)

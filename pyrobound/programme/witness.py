@@ -199,6 +199,9 @@ class CouplingNetwork(Part):
         )
         self.rules = {name: self._rule(problem, name) for name in self.order if name in later}
         self.order.sort(key=self.rules.__contains__)
+        grids, limits = programme.types.grids, problem.restrictions
+        shaped = {name for name, _ in limits.slopes if limits.excesses}
+        self.rounded = {name for name, each in grids.items() if name in shaped and not (each.exact or each.edges)}
 
     def _rule(self, problem: Problem, name: str) -> Rule:
         """The variable reads the treatments that reach it, and any parent between that has a limit on its slope."""
@@ -263,7 +266,16 @@ class CouplingNetwork(Part):
             if outcome.name in self.rules:
                 world = run({name: evaluate_under(level, run) for name, level in outcome.settings})
                 parents = {each: world[each] for each in self.rules[outcome.name].slopes}
-                coupled.anchors[outcome.name].append((parents, value[coupled.type]))
+                coupled.anchors[outcome.name].append((parents, self._unrounded(outcome.name, value, coupled)))
+
+    def _unrounded(self, name: str, value: Floats, coupled: CoupledUnits) -> Floats:
+        """A seen value was rounded at random, so a type that stays at an inner knot beside it stays at that value."""
+        own, seen = value[coupled.type], self.data.values[name][coupled.first]
+        if name not in self.rounded:
+            return own
+        knots = self.programme.types.grids[name].points
+        beside = np.abs(np.searchsorted(knots, own) - self.programme.types.grids[name].place(seen)) < 1
+        return np.where(beside & np.isin(own, knots[1:-1]) & ~np.isnan(seen), seen, own)
 
     def inputs(self, name: str) -> dict[str, str]:
         """The key of each value that is read. No intervention on an instrument reaches what it does not cause."""

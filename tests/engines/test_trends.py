@@ -54,6 +54,7 @@ def test_a_shape_joins_the_trends_and_a_missing_period_costs_little():
     both = pb.bound(GRAPH, data, ATT, assume=[trends, pb.Monotone("y", "x")])
     assert alone.lower < -0.4
     assert ends(both) == pytest.approx([0, alone.upper], abs=1e-6)
+    assert both.verify()
     damaged = pb.bound(GRAPH, data.assign(y3=data.y3.mask(data.index == 3)), ATT, assume=trends)
     assert alone.upper < damaged.upper < alone.upper + 0.2
     with pytest.raises(pb.Refuted, match="ParallelTrends"):
@@ -73,3 +74,11 @@ def test_a_shape_joins_the_trends_and_a_missing_period_costs_little():
 def test_trends_that_cannot_be_meant_or_used_are_errors(graph, assume, message):
     with pytest.raises(ValueError, match=message):
         pb.bound(graph, panel(200), ATT, assume=assume())
+
+
+def test_trends_that_are_parallel_on_average_say_nothing_of_a_subgroup():
+    data = panel(600).assign(c=lambda frame: 1 * (frame.c > 0))
+    data["y"] = (data.y + data.x * (data.c - 0.5)).clip(-3, 5)  # half of the treated drift up untreated, and half down
+    effect = pb.E(pb.Var("y").do(x=1) - pb.Var("y").do(x=0), given=(pb.Var("x") == 1) & (pb.Var("c") == 1))
+    result = pb.bound(f"{GRAPH}; c -> {{x y}}", data, effect, assume=pb.ParallelTrends("y", "x", BEFORE))
+    assert result.lower < 1 < result.upper
