@@ -107,7 +107,10 @@ def check(
         graph = Graph(graph.nodes, graph.edges, hidden=[*graph.hidden, *absent])
         own = {name: kind for name, kind in kinds.items() if name not in absent}
         records = Records.read(study.frame, {"model": graph.observed}, study.counts, study.weights, study.cluster, own)
+        groups = reading.graph.covariate_groups
         for constraint in constraints(graph):
+            if any(constraint.variables <= {*group} for group in groups):
+                continue
             try:
                 found = _test(records, constraint)
                 rows.append(Check(constraint, "not rejected", found.size, found.p_value, math.nan, found.note, place))

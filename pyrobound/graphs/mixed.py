@@ -98,6 +98,20 @@ class Graph:
         """`nodes` and their observed descendants."""
         return frozenset(nodes).union(*(nx.descendants(self._arrows, node) for node in nodes)).difference(self.hidden)
 
+    @cached_property
+    def covariate_groups(self) -> list[tuple[str, ...]]:
+        """Observed nodes that have no causes and confound the same ones. They act as one vector, whatever ties them.
+
+        >>> Graph(edges=[("x", "y"), *itertools.product(["age", "sex"], "xy")]).covariate_groups
+        [('age', 'sex')]
+        """
+        groups, tied = dict[frozenset[str], list[str]](), set(itertools.chain(*self.bidirected))
+        for node in (each for each in self.observed if not self._arrows.pred[each] and each not in tied):
+            groups.setdefault(frozenset(self._arrows.succ[node]), []).append(node)
+        return [
+            tuple(group) for children, group in groups.items() if len(group) > 1 and children & self.children(*children)
+        ]
+
     def _first_observed(self, node: str) -> frozenset[str]:
         """The observed nodes that `node` reaches through hidden nodes alone."""
         hidden = [child for child in self._arrows.succ[node] if child in self.hidden]

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import difflib
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 import networkx as nx
@@ -42,7 +43,8 @@ class Reading:
 
     The observed nodes of `graph` are named by their columns. `columns` gives those of each site, input or vector that
     has another name. `supports` gives the values that a column's site can take, where they are finite.
-    `derived_from` holds the columns that derived inputs are computed from.
+    `derived_from` holds the columns that derived inputs are computed from. `unmatched` gives each node that is hidden
+    only because no column has its name, with the unused columns whose names are most like it.
     """
 
     graph: Graph
@@ -50,6 +52,7 @@ class Reading:
     supports: Mapping[str, tuple]
     program: Program | None = None
     derived_from: frozenset[str] = frozenset()
+    unmatched: Mapping[str, Sequence[str]] = field(default_factory=dict)
 
     @property
     def aliases(self) -> dict[str, str]:
@@ -103,13 +106,13 @@ def read(
         )
     labels = [str(label) for label in frame.columns]
     reading = _split_vectors(reading, labels, hiding)
-    graph = _match_columns(reading, labels, hiding)
+    graph, unmatched = _match_columns(reading, labels, hiding)
     if confounded is not None:
         graph = _confound(graph, reading, confounded)
     elif not is_graph:
         _require_hidden_cause(graph)
     supports = {column: values for column, values in reading.supports.items() if column not in graph.hidden}
-    return replace(reading, graph=graph, supports=supports)
+    return replace(reading, graph=graph, supports=supports, unmatched=unmatched)
 
 
 def _as_graph(model: Graph | MarkedGraph | nx.Graph | str) -> Graph:
@@ -170,12 +173,12 @@ def _nodes(argument: str, name: object, reading: Reading) -> tuple[str, ...]:
     raise unknown(argument, name, "a variable of the model", [*graph.nodes, *reading.columns])
 
 
-def _match_columns(reading: Reading, columns: list[str], hiding: list[str]) -> Graph:
-    """The graph, with the nodes that have no column hidden."""
+def _match_columns(reading: Reading, columns: list[str], hiding: list[str]) -> tuple[Graph, dict[str, list[str]]]:
+    """The graph, with the nodes that have no column hidden; and the columns that each of those might have meant."""
     graph = reading.graph
     declared = {*graph.hidden, *(node for name in hiding for node in _nodes("hidden", name, reading))}
     missing = [node for node in graph.nodes if node not in declared and node not in columns]
-    refuse_near_misses(missing, [column for column in columns if column not in graph.nodes])
+    refuse_near_misses(missing, unused := [column for column in columns if column not in graph.nodes])
     matched = Graph(graph.nodes, graph.edges, graph.bidirected, [*declared, *missing], graph.parameters)
     if not matched.observed:
         raise ValueError(
@@ -185,7 +188,7 @@ def _match_columns(reading: Reading, columns: list[str], hiding: list[str]) -> G
     for node in matched.observed:
         if columns.count(node) > 1:
             raise ValueError(f"The data have several columns named {node!r}. Rename or drop all but one.")
-    return matched
+    return matched, {node: difflib.get_close_matches(node, unused) for node in missing}
 
 
 def _confound(graph: Graph, reading: Reading, groups: Iterable[Iterable[str]]) -> Graph:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import html
 import textwrap
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from pyrobound.fitting.independence import broken_independences
 from pyrobound.graphs.identify import hedge
+from pyrobound.graphs.mixed import Graph, quoted
 from pyrobound.problem import Problem
 from pyrobound.report.advice import advise
 from pyrobound.solution import Solution, Status
@@ -74,14 +75,17 @@ def summarise(problem: Problem, solution: Solution) -> Summary:
     sampled = [name for name in _default_ranges(problem, solution.ranges_used) if not _closed(problem, name)]
     if sampled:
         first += f"; the ends rest on the sample's minimum and maximum of {', '.join(sampled)} (declare a Range)"
-    sample = problem.samples[0]
+    sample, unmatched = problem.samples[0], problem.reading.unmatched
     broken = (
         []
         if problem.restrictions.selected
         else broken_independences(problem.graph.intervened(sample.randomized), sample.data)
     )
+    groups = [kept for each in graph.covariate_groups if len(kept := [*sorted({*each} - problem.treatments)]) > 1]
+    broken = [each for each in broken if not any({each.first, each.second} <= {*group} for group in groups)]
     more = [f"and {len(broken) - MOST_BROKEN_SHOWN} more"] if len(broken) > MOST_BROKEN_SHOWN else []
     sections = {
+        "Caution": [_unmatched(*each) for each in unmatched.items() if each[1]],
         "Status": [f"{solution.status}: {MEANINGS[solution.status]}"],
         "Proven": [PROVEN if solution.proven else NOT_PROVEN],
         "Stopped": [solution.stopped],
@@ -89,9 +93,9 @@ def summarise(problem: Problem, solution: Solution) -> Summary:
         "Outer": [str(solution.outer)],
         "Identified": [_identification(problem, solution)],
         "Data": [f"worth {data.size:,.0f} independent rows; confidence() adds their sampling error"],
-        "Graph": [str(graph)],
+        "Graph": [_grouped(graph, groups)],
         "Observed": [f"{name}: {data.columns[name].describe()}" for name in graph.observed],
-        "Hidden": [", ".join(graph.hidden)],
+        "Hidden": [", ".join(name + " (no column has its name)" * (name in unmatched) for name in graph.hidden)],
         "Parameters": [", ".join(graph.parameters)],
         "Assumes": list_assumptions(problem, solution),
         "Dependent": [*(f"{pair}, which the graph makes independent" for pair in broken[:MOST_BROKEN_SHOWN]), *more],
@@ -99,6 +103,23 @@ def summarise(problem: Problem, solution: Solution) -> Summary:
         "To narrow": list(advise(problem, solution)),
     }
     return Summary(first, {title: found for title, each in sections.items() if (found := tuple(filter(None, each)))})
+
+
+def _unmatched(node: str, alike: Sequence[str]) -> str:
+    return (
+        f"{node!r} is taken as hidden only because no column has its name. If it is {' or '.join(map(repr, alike))}, "
+        f"rename it. If it was not measured, pass hidden=[{node!r}]."
+    )
+
+
+def _grouped(graph: Graph, groups: Sequence[Sequence[str]]) -> str:
+    """The graph in dagitty's syntax, with one statement for each group of covariates."""
+    statements, grouped = [], {name for group in groups for name in group}
+    for group in groups:
+        sides = group, [head for tail, head in graph.edges if tail == group[0]]
+        statements.append(" -> ".join(f"{{{' '.join(map(quoted, side))}}}" for side in sides))
+    edges = [edge for edge in graph.edges if edge[0] not in grouped]
+    return "; ".join([*statements, str(Graph({*graph.nodes} - grouped, edges, graph.bidirected, graph.hidden))])
 
 
 def _default_ranges(problem: Problem, names: Iterable[str]) -> list[str]:

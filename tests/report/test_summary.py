@@ -1,5 +1,7 @@
 import dataclasses
 
+import numpy as np
+import pandas as pd
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -27,7 +29,11 @@ def test_the_summary_lists_every_site_and_names_the_confounding_that_blocks():
             pyro.sample("y", dist.Normal(slope * x + health, 1.0))
 
     lines = [" ".join(line.split()) for line in pb.bound(model, trial(), ACE).summary().splitlines()]
-    assert {"Hidden health", "Parameters slope", "Observed x: binary, with levels 0, 1"} <= set(lines)
+    assert {
+        "Hidden health (no column has its name)",
+        "Parameters slope",
+        "Observed x: binary, with levels 0, 1",
+    } <= set(lines)
     assert "Identified no: a point answer is blocked by the hidden confounding health (x <-> y)" in lines
 
 
@@ -57,3 +63,27 @@ def test_the_summary_says_whether_the_answer_is_proven_and_what_would_narrow_it(
     fitted = pb.bound("c -> x -> y; c -> y", trial(500), ACE).summary()
     assert "Proven      no" in fitted
     assert "To narrow" not in fitted
+
+
+def test_correlated_covariates_are_one_vector_and_draw_no_complaint():
+    rng = np.random.default_rng(0)
+    a, flip, for_x, for_y = rng.random((4, 3000))
+    data = pd.DataFrame({"a": a < 0.5, "b": (a < 0.5) ^ (flip < 0.15)}).astype(int)
+    data["x"] = 1 * (for_x < 0.3 + 0.4 * data.a * data.b)
+    data["y"] = 1 * (for_y < 0.2 + 0.6 * data.x * data.a * data.b)
+    means, graph = data.groupby(["x", "a", "b"]).y.mean(), "{a b} -> {x y}; x -> y"
+    result = pb.bound(graph, data, pb.ace("x", "y"))
+    assert result.lower == pytest.approx(((means[1] - means[0]) * data.value_counts(["a", "b"], normalize=True)).sum())
+    assert graph in result.summary()
+    assert "Dependent" not in result.summary()
+    assert pb.check(graph, data)
+    assert "Dependent" in pb.bound(graph, data, pb.ace("a", "y")).summary()
+    assert not pb.check("a -> x -> y; b -> {x y}", data)
+
+
+def test_a_node_that_is_hidden_only_by_its_name_is_pointed_out():
+    data, graph = pd.DataFrame({"x": [0, 1], "y": [0, 1], "wt71": ["a", "b"]}), "weight71 -> {x y}; x -> y"
+    caution = pb.bound(graph, data, pb.ace("x", "y")).summary().splitlines()[2]
+    assert caution.startswith("Caution")
+    assert "'wt71'" in caution
+    assert "Caution" not in pb.bound(graph, data, pb.ace("x", "y"), hidden=["weight71"]).summary()
