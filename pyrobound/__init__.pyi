@@ -7,6 +7,7 @@ from .assumptions import (
     Lipschitz,
     Mismeasured,
     Monotone,
+    PartialR2,
     Polynomial,
     Range,
     Selected,
@@ -21,10 +22,11 @@ from .query import E, P, Var
 from .query.shorthands import ace, att, cde, dose_response, late, nde, nie, path_effect, pn, pns, ps
 from .report.bounds import Bounds, Refuted
 from .report.drawing import draw
+from .report.e_values import e_value
 from .report.loading import load
 from .report.table import BoundsTable
 from .solution import Interval, Unused
-from .tables import ladder, sweep
+from .tables import calibrate, contour, ladder, robustness, sweep
 
 __all__ = [
     "Additive",
@@ -39,6 +41,7 @@ __all__ = [
     "Mismeasured",
     "Monotone",
     "P",
+    "PartialR2",
     "Polynomial",
     "Range",
     "Refuted",
@@ -51,12 +54,15 @@ __all__ = [
     "att",
     "audit",
     "bound",
+    "calibrate",
     "cde",
     "check",
     "compile",
+    "contour",
     "discovery",
     "dose_response",
     "draw",
+    "e_value",
     "estimators",
     "graph",
     "graphs",
@@ -71,5 +77,6 @@ __all__ = [
     "pn",
     "pns",
     "ps",
+    "robustness",
     "sweep",
 ]

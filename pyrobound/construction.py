@@ -293,6 +293,12 @@ def check_assumptions(problem: Problem) -> None:
                 f"No hidden cause of {name!r} bears on the query, so Sensitivity({name!r}) has nothing to limit. "
                 f"Add one, as in confounded=[{(name, problem.outcomes[0])!r}]."
             )
+    for name in restrictions.partial_r2:
+        if not graph.component(name) & graph.ancestors(*problem.outcomes) - {name}:
+            raise ValueError(
+                f"No hidden cause of {name!r} bears on the query, so PartialR2({name!r}) has nothing to limit. "
+                f"Add one, as in confounded=[{(name, problem.outcomes[0])!r}]."
+            )
     for name in restrictions.kept if problem.reading.program is None else ():
         raise ValueError(f"Keep({name!r}) needs a Pyro model, whose mechanism it keeps. A graph has none.")
 

@@ -53,6 +53,8 @@ def hide(problem: Problem, names: frozenset[str]) -> Problem:
         added = restrictions_of([assumption])
         if added.excesses or added.selected:
             return all(names.isdisjoint(each.named) for each in added.excesses)
+        if added.partial_r2:
+            return names.isdisjoint(problem.relevant | graph.ancestors(*added.partial_r2))
         variable = getattr(assumption, "variable", "")
         if variable in names or added.ranges or added.error_rates:
             return variable not in names

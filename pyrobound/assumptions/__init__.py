@@ -2,6 +2,7 @@
 
 from pyrobound.assumptions.confounding import Sensitivity
 from pyrobound.assumptions.equations import Additive, Keep, Linear, Polynomial
+from pyrobound.assumptions.partial_r2 import PartialR2
 from pyrobound.assumptions.records import Mismeasured, Selected
 from pyrobound.assumptions.restrictions import (
     ANY,
@@ -30,6 +31,7 @@ __all__ = [
     "Mismeasured",
     "Monotone",
     "OfEquation",
+    "PartialR2",
     "Polynomial",
     "Range",
     "Restrictions",

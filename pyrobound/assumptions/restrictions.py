@@ -28,6 +28,7 @@ class Restrictions:
     slopes: Mapping[tuple[str, str], Ends] = field(default_factory=dict)  # the least and most, by variable and parent
     polynomials: Mapping[str, tuple[tuple[str, ...], int]] = field(default_factory=dict)  # the inputs and the degree
     gammas: Mapping[str, float] = field(default_factory=dict)
+    partial_r2: Mapping[str, Ends] = field(default_factory=dict)  # the shares of the variable and of the outcome
     kept: Mapping[str, tuple[str, ...] | None] = field(default_factory=dict)  # what is searched; None for all
     excesses: tuple[Query, ...] = ()  # none is above zero
     selected: Selected | None = None

@@ -43,6 +43,11 @@ def pose_family(source: Source, query: Query, assume: Claims) -> Family:
     graph, claims = source.model, claims_in(assume)
     if not isinstance(query, Query):
         source.pose(query)
+    for each in (each for each in claims if isinstance(each, Assumption) and "partial_r2" in kinds(each)):
+        raise Unused(
+            f"{each!r} cannot be used. Its shares are given the covariates, and a {graph.kind.upper()} leaves open "
+            "which those are. Leave it out, or pass one diagram."
+        )
     asked = _Asked(source, query, claims)
     _refuse_unbounded(source, asked.nodes)
     if graph.past:

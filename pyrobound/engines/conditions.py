@@ -59,6 +59,7 @@ def restate(problem: Problem) -> Restated:
     names = {each.name for event in early for each in variables(event)}
     # A limit on the odds holds given the treatment's parents, and not among rows that are picked by anything more.
     picked = all(names <= problem.graph.parents(name) for name in restrictions.gammas)
+    picked &= not restrictions.partial_r2  # its shares are of the whole population
     if early and (not picked or (late is None and _are_controls(problem, names))):
         return Restated(problem)
     if early:
@@ -85,7 +86,7 @@ def _as_factor(problem: Problem) -> Restated | None:
         raise never(problem)
     weighted = problem.asking(mean.expression * mean.given / share)
     try:
-        if GComputation(weighted).tabular or not Adjustment(weighted):
+        if not problem.restrictions.partial_r2 and (GComputation(weighted).tabular or not Adjustment(weighted)):
             return None
     except Unsuitable:
         return None
@@ -174,6 +175,8 @@ def _acts_through(problem: Problem, instrument: str, treatment: str, outcome: st
     """
     graph, data = problem.graph, problem.data
     aside = graph.subgraph(graph.observed, without=[(instrument, treatment)]).descendants(instrument)
+    if instrument in problem.restrictions.partial_r2:
+        return not aside & {treatment, outcome}
     identified = not data.incomplete and hedge(graph, instrument, [treatment, outcome]) is None
     return identified and not aside & {treatment, outcome} and not data.discrete(problem.relevant)
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.intersection import Found, intersect, intersection_bounds
 from pyrobound.engines.records import contaminated, damaged, filled_outcomes
-from pyrobound.estimated import coupling, g_computation, sensitivity
+from pyrobound.estimated import coupling, g_computation, partial_r2, sensitivity
 from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.exact import coarse
 from pyrobound.exact.branching import QUICK
@@ -57,6 +57,7 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
     if restrictions.linear or restrictions.additive:
         yield from (Route(using(each, "linear", "additive", "slopes"), _with_equations) for each in first)
         yield from (Route(using(each, "linear", "additive", "slopes"), manski.solve) for each in studies())
+    yield from (Route(each, _by_partial_r2) for each in partial_r2.relaxations(problem))
     if restrictions.kept:
         yield from (Route(using(each, "kept"), kept.solve) for each in studies())
     for relaxation in (first or studies()) if limited else ():
@@ -152,6 +153,12 @@ def _identified(problem: Problem) -> Work:
 
 def _by_quantiles(problem: Problem) -> Work:
     return _any_records(functools.partial(filled_outcomes, sensitivity.solve), problem)
+
+
+def _by_partial_r2(problem: Problem) -> Work:
+    if not damaged(problem):
+        return partial_r2.solve(problem)
+    return contaminated(functools.partial(partial_r2.solve, damaged=problem), problem, outcomes=True)
 
 
 def _programme(problem: Problem) -> Work:

@@ -8,18 +8,18 @@ bias that the fit has left (Chernozhukov, Newey and Singh, 2022).
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 from scipy import linalg, sparse, special
 
-from pyrobound.data import Floats, Ints, Values, stream
+from pyrobound.data import Data, Floats, Ints, Values, stream
 from pyrobound.fitting.bases import smooth_terms
 from pyrobound.fitting.distributions import Learned, TableDistribution
 from pyrobound.fitting.kernels import MOST_ROWS, Branches, Kernel, unfold
-from pyrobound.fitting.overlap import LEAST_RATIO
+from pyrobound.fitting.overlap import LEAST_RATIO, Overlap
 from pyrobound.fitting.partition import indicators
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.groups import error_within, one_more_row
@@ -183,13 +183,15 @@ class ForwardStep:
         else:
             overlap, group = self.kernel.overlap, np.zeros(len(data), int)
             assert overlap is not None
-            own = self._terms(
-                distribution,
+            own = representer_terms(
+                data,
+                overlap,
+                self.kernel.reads,
                 data.values,
                 overlap.own_ratio if distribution is self.kernel.distribution else None,
                 len(data),
             )
-            asked = self._terms(distribution, self.given, None, count)
+            asked = representer_terms(data, overlap, self.kernel.reads, self.given, None, count)
             inverse = linalg.pinvh((own.T * data.weight) @ own, rtol=1e-9)
             # What these terms explain is corrected, so it is no longer noise. But no row may explain itself.
             leverage = (own @ inverse * own).sum(1) * data.weight / np.maximum(data.weight * data.size, 1)
@@ -227,20 +229,21 @@ class ForwardStep:
             max(each.misfit for each in (distribution, *self.kernel.overlap.distributions)), 1
         )
 
-    def _terms(self, distribution: Learned, given: Values, ratio: Floats | None, n: int) -> Floats:
-        """A line in each moved input, and a curve over its density; the other inputs; and products, as room allows."""
-        data, overlap = distribution.data, self.kernel.overlap
-        assert overlap is not None
-        room = min(MOST_TERMS, data.rows / ROWS_PER_TERM)
-        knots = max(2, round(min(KNOTS * data.rows**0.2, room / 2 / max(len(overlap.moved), 1))))
-        curves = np.hstack([np.ones((n, 1)), *(smooth_terms(data, name, given, knots) for name in overlap.moved)])
-        ratio = 1 / np.maximum(overlap.ratio(given, n) if ratio is None else ratio, LEAST_RATIO)
-        lines, others = (
-            np.hstack([curves[:, :0], *(data.columns[name].terms(given[name]) for name in names)])
-            for names in (overlap.moved, [name for name in self.kernel.reads if name not in overlap.moved])
-        )
-        blocks = [curves[:, :1], lines, curves * ratio[:, None]]
-        for factor in (curves[:, :1], lines):
-            if sum(block.shape[1] for block in blocks) + factor.shape[1] * others.shape[1] <= room:
-                blocks.append((factor[:, :, None] * others[:, None, :]).reshape(n, -1))
-        return np.hstack(blocks)
+
+def representer_terms(
+    data: Data, overlap: Overlap, inputs: Collection[str], given: Values, ratio: Floats | None, n: int
+) -> Floats:
+    """A line in each moved input, and a curve over its density; the other inputs; and products, as room allows."""
+    room = min(MOST_TERMS, data.rows / ROWS_PER_TERM)
+    knots = max(2, round(min(KNOTS * data.rows**0.2, room / 2 / max(len(overlap.moved), 1))))
+    curves = np.hstack([np.ones((n, 1)), *(smooth_terms(data, name, given, knots) for name in overlap.moved)])
+    ratio = 1 / np.maximum(overlap.ratio(given, n) if ratio is None else ratio, LEAST_RATIO)
+    lines, others = (
+        np.hstack([curves[:, :0], *(data.columns[name].terms(given[name]) for name in names)])
+        for names in (overlap.moved, [name for name in inputs if name not in overlap.moved])
+    )
+    blocks = [curves[:, :1], lines, curves * ratio[:, None]]
+    for factor in (curves[:, :1], lines):
+        if sum(block.shape[1] for block in blocks) + factor.shape[1] * others.shape[1] <= room:
+            blocks.append((factor[:, :, None] * others[:, None, :]).reshape(n, -1))
+    return np.hstack(blocks)

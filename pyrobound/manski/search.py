@@ -41,12 +41,13 @@ FEW_BEYOND = 0.1
 REFUTING_LEVEL = 0.999
 
 
-def solve(problem: Problem, damaged: Problem | None = None) -> Solution:
+def solve(problem: Problem, damaged: Problem | None = None, given: Sequence[Equations] = ()) -> Solution:
     """Uses ranges, limits on slopes, equations, and what is said of the records. It uses none of the independences.
 
-    `damaged` is the problem whose complete rows these are, if the scores are to price the others.
+    `damaged` is the problem whose complete rows these are, if the scores are to price the others. `given` are choices
+    of the equations that the caller has fitted.
     """
-    choices, unfitted = fit_equations(problem)
+    choices, unfitted = (given, dict[str, str]()) if given else fit_equations(problem)
     ends, attained, chosen, relied_on = [], [], {}, []
     for end in ENDS:
         goal = SIGNS[end] * problem.expression
