@@ -2,34 +2,42 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import math
 import time
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from numbers import Real
 from typing import Any
 
 import pandas as pd
 
+from pyrobound.assumptions import PartialR2
 from pyrobound.construction import Claim, Claims, Source, claims_in
 from pyrobound.diagrams.family import Family, pose_family
 from pyrobound.diagrams.union import class_bounds
 from pyrobound.engines import Engine
+from pyrobound.estimated.strengths import Calibration, classical_robustness, limited_variable
 from pyrobound.graphs import MarkedGraph, parse
 from pyrobound.infer import Loop, check_time_limit
+from pyrobound.inference.margins import HIGHEST_LEVEL, LOWEST_LEVEL
 from pyrobound.isolation import isolated
 from pyrobound.parallel import Runner, entry
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Mean, Query, Var
 from pyrobound.report.bounds import Bounds, Refuted
+from pyrobound.report.plots import confidence_label
 from pyrobound.report.solved import Solved
-from pyrobound.report.table import BoundsTable, Sweep
+from pyrobound.report.table import BoundsTable, Contour, Sweep
 from pyrobound.solution import Contradiction
 
 # Halvings of the step in which a sweep tips. They place it to a thousandth of that step.
 HALVINGS = 10
+# The partial R² that a search for a robustness value starts from. Most such values are small.
+SHARES = (0.0, 0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 0.9999)
 
 
 @dataclass(frozen=True)
@@ -152,47 +160,184 @@ def sweep(
     values: Iterable[float],
     *,
     threshold: float = 0.0,
+    confidence: float | None = 0.95,
     assume: Claims = (),
     **options: Any,
 ) -> Sweep:
-    """The bounds under `vary(value)` for each value, and the value at which they start to hold `threshold`.
+    """The bounds under `vary(value)` for each value, and where they and their confidence interval reach `threshold`.
+
+    `confidence` is that interval's level, or None to save the work. The other arguments are those of `bound`.
+
+    >>> import pandas as pd, pyrobound as pb
+    >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [300, 200, 100, 400]})
+    >>> vary = lambda gamma: pb.Sensitivity("x", gamma)
+    >>> found = sweep("x -> y; x <-> y", data, pb.ace("x", "y"), vary, [1, 4, 16], counts="n")
+    >>> found.verdict, round(found.confidence_tipping_point, 1)
+    ('The answer is above 0 unless gamma exceeds 3.', 2.6)
+    """
+    if not callable(vary):
+        raise TypeError("sweep needs a function of the number, such as lambda gamma: Sensitivity('x', gamma).")
+    return _swept(Session.open(model, data, **options), query, vary, values, threshold, confidence, claims_in(assume))
+
+
+def _swept(
+    session: Session,
+    query: Query,
+    vary: Callable[[float], Claims],
+    values: Iterable[float],
+    threshold: float,
+    level: float | None,
+    held: Sequence[Claim],
+) -> Sweep:
+    if level is not None and not (isinstance(level, Real) and LOWEST_LEVEL <= level <= HIGHEST_LEVEL):
+        raise ValueError(f"confidence={level!r} is not from {LOWEST_LEVEL} to {HIGHEST_LEVEL}. For 95%, give 0.95.")
+    grid, name = sorted({*map(float, values)}), next(iter(inspect.signature(vary).parameters), "value")
+
+    def solved(values: Iterable[float]) -> dict[Hashable, Bounds | Refuted]:
+        return session.entries({value: (query, [*held, *claims_in(vary(value))]) for value in values})
+
+    entries = solved(grid)
+    known = dict(entries)
+
+    def side(ends: Callable[[Bounds], Any], value: float) -> float:
+        """One above the threshold, minus one below it, zero if the ends hold it, and NaN if there are none."""
+        if value not in known:
+            known.update(solved([value]))
+        if not isinstance(found := known[value], Bounds):
+            return math.nan
+        return (ends(found).lower > threshold) - (ends(found).upper < threshold)
+
+    tipping, verdict = _tips(functools.partial(side, lambda found: found), grid, name, threshold, "The answer")
+    sure, caution = math.nan, ""
+    if level is not None and session.runner.engine != "paper":
+        cautious = functools.partial(side, lambda found: found.confidence(level))
+        sure, caution = _tips(cautious, grid, name, threshold, f"With {confidence_label(level)}, the answer")
+    return Sweep(
+        entries,
+        pd.Index(grid, name=name),
+        str(query),
+        threshold=threshold,
+        tipping_point=tipping,
+        verdict=verdict,
+        confidence_tipping_point=sure,
+        confidence_verdict=caution * (caution != verdict),
+    )
+
+
+def _tips(
+    side: Callable[[float], float], grid: Sequence[float], name: str, threshold: float, subject: str
+) -> tuple[float, str]:
+    """The first value at which the side changes, and that in words."""
+    sides = {value: at for value in grid if not math.isnan(at := side(value))}
+    changes = [pair for pair in itertools.pairwise(sides) if sides[pair[0]] != sides[pair[1]]]
+    words = {1: f"is above {threshold:g}", -1: f"is below {threshold:g}", 0: f"can be {threshold:g}"}
+    if not sides:
+        return math.nan, f"The data refute every {name} tried."
+    if not changes:
+        return math.nan, f"{subject} {words[int(sides[min(sides)])]} at every {name} tried that the data allow."
+    sure, unsure = changes[0] if sides[changes[0][0]] else changes[0][::-1]
+    sign = sides[sure]
+    for _ in range(HALVINGS):
+        middle = (sure + unsure) / 2
+        sure, unsure = (middle, unsure) if side(middle) == sign else (sure, middle)
+    return sure, f"{subject} {words[int(sign)]} unless {name} {'exceeds' if unsure > sure else 'is under'} {sure:.3g}."
+
+
+def robustness(
+    model: Any,
+    data: Any,
+    query: Query,
+    *,
+    instrument: str | None = None,
+    threshold: float = 0.0,
+    confidence: float | None = 0.95,
+    assume: Claims = (),
+    **options: Any,
+) -> Sweep:
+    """The robustness values: the tipping points of a sweep of `PartialR2`, with both of its shares equal.
+
+    The shares are those of the query's treatment, or of `instrument`. The other arguments are those of `sweep`.
+
+    >>> import pandas as pd, pyrobound as pb
+    >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [300, 200, 100, 400]})
+    >>> robustness("x -> y; x <-> y", data, pb.ace("x", "y"), counts="n").verdict
+    'The answer is above 0 unless partial_r2 exceeds 0.358.'
+    """
+    session, held = Session.open(model, data, **options), claims_in(assume)
+    problem = _one_diagram(session, query, held)
+    name = limited_variable(problem, instrument)
+    found = _swept(
+        session, query, lambda partial_r2: PartialR2(name, partial_r2, partial_r2), SHARES, threshold, confidence, held
+    )
+    if confidence is None:
+        return found
+    return replace(found, classical_tipping_point=classical_robustness(problem, name, threshold, confidence))
+
+
+def contour(
+    model: Any,
+    data: Any,
+    query: Query,
+    vary: Callable[[float, float], Claims],
+    across: Iterable[float],
+    up: Iterable[float],
+    *,
+    threshold: float = 0.0,
+    assume: Claims = (),
+    **options: Any,
+) -> Contour:
+    """The bounds under `vary(first, second)` for each pair of values, whose `plot()` is a contour plot.
 
     The other arguments are those of `bound`.
 
     >>> import pandas as pd, pyrobound as pb
-    >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [30, 20, 10, 40]})
-    >>> vary = lambda gamma: pb.Sensitivity("x", gamma)
-    >>> sweep("x -> y; x <-> y", data, pb.ace("x", "y"), vary, [1, 4, 16], counts="n").verdict
-    'The answer is above 0 unless gamma exceeds 3.'
+    >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [300, 200, 100, 400]})
+    >>> vary = lambda treatment, outcome: pb.PartialR2("x", treatment, outcome)
+    >>> found = contour("x -> y; x <-> y", data, pb.ace("x", "y"), vary, [0, 0.2], [0, 0.2], counts="n")
+    >>> round(found[0.2, 0.2].lower, 3)
+    0.2
     """
-    if not callable(vary):
-        raise TypeError("sweep needs a function of the number, such as lambda gamma: Sensitivity('x', gamma).")
-    session, held, grid = Session.open(model, data, **options), claims_in(assume), sorted({*map(float, values)})
-    name = next(iter(inspect.signature(vary).parameters), "value")
+    names = list(inspect.signature(vary).parameters)[:2] if callable(vary) else []
+    if len(names) < 2:
+        raise TypeError(
+            "contour needs a function of two numbers, such as lambda treatment, outcome: PartialR2('x', treatment, "
+            "outcome)."
+        )
+    grids, held = [sorted({*map(float, each)}) for each in (across, up)], claims_in(assume)
+    if min(map(len, grids)) < 2 or not all(map(math.isfinite, itertools.chain(*grids))):
+        raise ValueError("A contour needs finite values, and two or more of each number. For one number, use sweep.")
+    asked = {pair: (query, [*held, *claims_in(vary(*pair))]) for pair in itertools.product(*grids)}
+    entries = Session.open(model, data, **options).entries(asked)
+    return Contour(entries, pd.MultiIndex.from_tuples(list(asked), names=names), str(query), threshold=threshold)
 
-    def asked(value: float) -> tuple[Query, Claims]:
-        return query, [*held, *claims_in(vary(value))]
 
-    def side(found: Bounds | Refuted) -> float:
-        """One above the threshold, minus one below it, zero if the bounds hold it, and NaN if there are none."""
-        return (found.lower > threshold) - (found.upper < threshold) if isinstance(found, Bounds) else math.nan
+def calibrate(
+    model: Any,
+    data: Any,
+    query: Query,
+    *,
+    groups: Mapping[str, Iterable[str]] | None = None,
+    instrument: str | None = None,
+    assume: Claims = (),
+    **options: Any,
+) -> Calibration:
+    """How strong each observed covariate, and each of these named `groups` of them, would be as a hidden cause.
 
-    entries = session.entries({value: asked(value) for value in grid})
-    sides = {value: at for value in grid if not math.isnan(at := side(entries[value]))}
-    changes = [pair for pair in itertools.pairwise(sides) if sides[pair[0]] != sides[pair[1]]]
-    words = {1: f"is above {threshold:g}", -1: f"is below {threshold:g}", 0: f"can be {threshold:g}"}
-    tipping, verdict = math.nan, f"The data refute every {name} tried."
-    if changes:
-        sure, unsure = changes[0] if sides[changes[0][0]] else changes[0][::-1]
-        sign = sides[sure]
-        for _ in range(HALVINGS):
-            middle = (sure + unsure) / 2
-            sure, unsure = (
-                (middle, unsure) if side(session.entries({middle: asked(middle)})[middle]) == sign else (sure, middle)
-            )
-        tipping, beyond = sure, "exceeds" if unsure > sure else "is under"
-        verdict = f"The answer {words[int(sign)]} unless {name} {beyond} {tipping:.3g}."
-    elif sides:
-        verdict = f"The answer {words[int(sides[min(sides)])]} at every {name} tried that the data allow."
-    labels = pd.Index(grid, name=name)
-    return Sweep(entries, labels, str(query), threshold=threshold, tipping_point=tipping, verdict=verdict)
+    That is a cause of the query's treatment, or of `instrument`. Rows with missing values are left out. The other
+    arguments are those of `bound`, and of `assume` only `Linear` matters.
+
+    >>> import pandas as pd, pyrobound as pb
+    >>> data = pd.DataFrame({"c": [0] * 4 + [1] * 4, "x": [0, 0, 1, 1] * 2, "y": [0, 1] * 4})
+    >>> data["n"] = [240, 60, 120, 80, 120, 80, 120, 180]
+    >>> found = calibrate("c -> {x y}; x -> y; x <-> y", data, pb.ace("x", "y"), counts="n")
+    >>> print(found.like("c"))
+    hidden causes explain at most 4.167% of what is left unexplained in x, and 4.831% in the outcome
+    """
+    session = Session.open(model, data, **options)
+    return Calibration.of(_one_diagram(session, query, claims_in(assume)), instrument, groups or {})
+
+
+def _one_diagram(session: Session, query: Query, assume: Claims) -> Problem:
+    if isinstance(posed := session.pose(query, assume), Family):
+        raise ValueError("A partial R² is given the covariates, which a MAG or a PAG leaves open. Pass one diagram.")
+    return posed

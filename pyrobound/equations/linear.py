@@ -86,7 +86,7 @@ def fit_equation(graph: Graph, data: Data, variable: str, moved: frozenset[str],
     moving, exogenous = set(roles.valid) - set(roles.others), set(roles.valid) & set(roles.others)
     givens = (roles.controls, {*roles.controls, *exogenous})
     apart = [k for k in set(roles.others) - exogenous if all(graph.separated([k], moving, each) for each in givens)]
-    return _two_stage(data, variable, replace(roles, valid=data.ordered([*roles.valid, *apart])), remainder)
+    return two_stage(data, variable, replace(roles, valid=data.ordered([*roles.valid, *apart])), remainder)
 
 
 def hansen(tested: Floats, residual: Floats, data: Data) -> float:
@@ -127,7 +127,7 @@ def _identified_in_general(
     return bool(ranks[0] - ranks[1] == len(slopes))
 
 
-def _two_stage(data: Data, variable: str, roles: Roles, remainder: str) -> Equation:
+def two_stage(data: Data, variable: str, roles: Roles, remainder: str) -> Equation:
     slopes, others, valid, controls = astuple(roles)
 
     def terms(names: Sequence[str]) -> list[Floats]:

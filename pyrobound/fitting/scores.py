@@ -44,6 +44,7 @@ class Arm:
     factor: Floats
     odds: Floats
     unknown: NDArray[np.bool_]  # the rows without that level that lack overlap
+    representer: Floats  # h + w, as it would be in each row if that had the level
 
     def centred(self, target: Floats, mean: Floats) -> Floats:
         """The regression, moved so that the weighted residuals sum to nothing."""
@@ -94,20 +95,21 @@ class Propensity:
             factor = sum(((values == at) * each for at, each in factors.items()), np.zeros(len(data)))
             others = {at: each for at, each in factors.items() if at != level and each.any()}
             stand_in = sum((each * self.probability(at, repeats) for at, each in others.items()), np.zeros(len(data)))
-            among = np.any([np.zeros(len(data)), *others.values()], axis=0)
+            among, own = np.any([np.zeros(len(data)), *others.values()], axis=0), factors.get(level, 0.0)
         else:
-            factor, stand_in, among = factors, factors * (1 - probability), factors != 0
+            factor, stand_in, among, own = factors, factors * (1 - probability), factors != 0, factors
         share, units = float(data.weight @ had), max(data.size, 3)
         if fills_table(data, self.covariates):
             lacking, floor = probability == 0, 1e-300
         else:
             lacking = lacks_overlap(data, self.covariates, had, probability, np.abs(factor), among)
             floor = max(share * min(FLOOR / math.sqrt(units) / math.log(units), 0.5), 1e-300)
-        odds = (had & ~lacking) * stand_in / np.maximum(probability, floor)
+        ratio = ~lacking * stand_in / np.maximum(probability, floor)
+        odds = had * ratio
         lacking |= not odds.any()
         # The weights are made to add up to the rows that they stand in for (Hájek).
         odds *= data.weight @ np.abs(factor * (~had & ~lacking)) / (data.weight @ np.abs(odds) or 1)
-        return Arm(data, had, factor, odds, lacking & ~had & (factor != 0))
+        return Arm(data, had, factor, odds, lacking & ~had & (factor != 0), own + ratio)
 
 
 @dataclass(frozen=True, eq=False)

@@ -6,6 +6,7 @@ What a released version has written must always load. So a change to these recor
 from __future__ import annotations
 
 import json
+import math
 import re
 from typing import Annotated, Literal
 
@@ -98,6 +99,14 @@ class Tipping(Record, frozen=True):
     threshold: float
     tipping_point: float
     verdict: str
+    confidence_tipping_point: float = math.nan
+    confidence_verdict: str = ""
+    classical_tipping_point: float = math.nan
+
+
+class Grid(Record, frozen=True):
+    threshold: float
+    names: tuple[str, str]
 
 
 class Table(Record, frozen=True):
@@ -106,6 +115,7 @@ class Table(Record, frozen=True):
     name: str | None
     subject: str
     sweep: Tipping | None
+    contour: Grid | None = None
 
 
 class Contents(Record, frozen=True):

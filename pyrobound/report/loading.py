@@ -28,7 +28,7 @@ from pyrobound.isolation import isolated
 from pyrobound.report import formats
 from pyrobound.report.bounds import Bounds, Refuted
 from pyrobound.report.summary import Summary
-from pyrobound.report.table import BoundsTable, Sweep
+from pyrobound.report.table import BoundsTable, Contour, Sweep
 from pyrobound.solution import End, Interval
 
 # Unpacked. A result takes some kilobytes, and witnesses with fifty continuous variables some tens of megabytes.
@@ -110,6 +110,12 @@ def _read(archive: zipfile.ZipFile) -> Bounds | BoundsTable:
     )
     if len(labels) != len(named):
         raise ValueError("its table does not have one label for each row.")
+    if table.contour:
+        pairs = np.array(labels.tolist(), float)
+        if pairs.shape != (len(labels), 2):
+            raise ValueError("its contour does not have two numbers for each row.")
+        grid = pd.MultiIndex.from_arrays(pairs.T, names=table.contour.names)
+        return Contour(named, grid, table.subject, threshold=table.contour.threshold)
     shown: Any = named, labels, table.subject
     return Sweep(*shown, **dict(table.sweep)) if table.sweep else BoundsTable(*shown)
 

@@ -146,6 +146,49 @@ def draw_band(frame: pd.DataFrame, subject: str, level: float | None, ax: Axes |
     return ax
 
 
+def draw_contour(
+    frame: pd.DataFrame,
+    subject: str,
+    threshold: float,
+    level: float | None,
+    marks: Mapping[str, tuple[float, float]],
+    ax: Axes | None,
+) -> Axes:
+    """The frame's index has two levels. The end that is drawn is the one that gets furthest from the threshold."""
+    ax, end = _axes(ax, 5.5), "upper" if threshold - frame.upper.min() > frame.lower.max() - threshold else "lower"
+
+    def grid(column: str) -> tuple[Floats, Floats, Floats]:
+        table = frame[column].astype(float).unstack(0)
+        return table.columns.to_numpy(float), table.index.to_numpy(float), table.to_numpy()
+
+    def crossing(column: str, label: str, style: str) -> None:
+        *places, heights = grid(column)
+        heights = heights.clip(*_limits([*heights.flat, threshold]))
+        if (heights < threshold).any() and (heights > threshold).any():
+            ax.contour(*places, heights, [threshold], colors="C3", linewidths=2, linestyles=style)
+            ax.plot([], [], color="C3", linewidth=2, linestyle=style, label=f"{label} reaches {threshold:g}")
+
+    across, up, heights = grid(end)
+    if len(np.unique(heights[np.isfinite(heights)])) > 1:
+        ax.clabel(ax.contour(across, up, heights, 8, colors="0.55", linewidths=0.8, linestyles="solid"), fontsize=8)
+    ax.plot([], [], color="0.55", linewidth=0.8, label=textwrap.fill(f"{end} end of {subject}", LABEL_WIDTH))
+    crossing(end, "it", "solid")
+    if level:
+        crossing(f"confidence_{end}", f"its {confidence_label(level)} limit", "dashed")
+    for name, rows, mark in (
+        ("refuted by the data", frame.status == "refuted", "x"),
+        ("no limit", np.isinf(frame[end]), "."),
+    ):
+        if rows.any():
+            ax.plot(*np.transpose(frame.index[rows].tolist()), mark, color="C3", label=name, clip_on=False)
+    for name, place in marks.items():
+        ax.plot(*place, "D", color="C0", clip_on=False)
+        ax.annotate(str(name), place, (6, 4), textcoords="offset points", parse_math=False)
+    legend(ax)
+    _name(ax, *map(str, frame.index.names))
+    return ax
+
+
 def draw_distributions(
     column: Column, values: Floats, weight: Floats, others: Mapping[str, Floats], ax: Axes | None
 ) -> Axes:

@@ -6,13 +6,14 @@ import html
 import math
 import os
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 import pandas as pd
 
 from pyrobound.report.bounds import Bounds, Refuted
-from pyrobound.report.plots import draw_band, draw_intervals, legend
+from pyrobound.report.plots import draw_band, draw_contour, draw_intervals, legend
 from pyrobound.report.saving import label, save
 from pyrobound.report.summary import plain_html
 
@@ -61,40 +62,86 @@ class BoundsTable(Mapping[Hashable, Bounds | Refuted]):
         entries = ((at, "") if isinstance(at, Bounds) else (at.nearest, at.constraint) for at in self.values())
         keys, labels = ([label(each) for each in names] for names in (self.entries, self.labels))
         table = {"keys": keys, "labels": labels, "name": self.labels.name, "subject": self.subject}
-        save(path, entries, witnesses, table | {"sweep": self._tipping})
+        save(path, entries, witnesses, table | {"sweep": None} | self._saved)
 
     @property
-    def _tipping(self) -> dict[str, Any] | None:
-        return None
+    def _saved(self) -> dict[str, Any]:
+        """What a file holds beyond the rows."""
+        return {}
+
+    @property
+    def _verdicts(self) -> list[str]:
+        return []
 
     def _repr_html_(self) -> str:
-        texts = [self.subject, (self._tipping or {}).get("verdict", "")]
-        subject, verdict = (f"<p>{html.escape(text)}</p>" * bool(text) for text in texts)
-        return plain_html(subject + self.to_frame()[["lower", "upper", "status", "proven"]].to_html() + verdict)
+        subject, *verdicts = (f"<p>{html.escape(text)}</p>" * bool(text) for text in (self.subject, *self._verdicts))
+        rows = self.to_frame()[["lower", "upper", "status", "proven"]].to_html()
+        return plain_html("".join([subject, rows, *verdicts]))
 
     def __repr__(self) -> str:
-        return "\n".join(filter(None, [self.subject, self.to_frame()[["lower", "upper", "status"]].to_string()]))
+        rows = self.to_frame()[["lower", "upper", "status"]].to_string()
+        return "\n".join(filter(None, [self.subject, rows, *self._verdicts]))
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Sweep(BoundsTable):
-    """`tipping_point` is where the bounds start to hold `threshold`, or NaN if that happens nowhere in the sweep."""
+    """`tipping_point` is where the bounds start to hold `threshold`, or NaN if that happens nowhere in the sweep.
+
+    `confidence_tipping_point` is the same for their confidence interval, and is the number to publish. Under `Linear`,
+    `robustness` also gives `classical_tipping_point`, for a two-sided t test with independent and equally noisy errors.
+    """
 
     threshold: float
     tipping_point: float
     verdict: str
+    confidence_tipping_point: float = math.nan
+    confidence_verdict: str = ""
+    classical_tipping_point: float = math.nan
 
     @property
-    def _tipping(self) -> dict[str, Any]:
-        return {"threshold": self.threshold, "tipping_point": self.tipping_point, "verdict": self.verdict}
+    def _saved(self) -> dict[str, Any]:
+        return {"sweep": {each.name: getattr(self, each.name) for each in fields(self) if each.kw_only}}
+
+    @property
+    def _verdicts(self) -> list[str]:
+        return [self.verdict, self.confidence_verdict]
 
     def plot(self, ax: Axes | None = None, confidence: float | None = None) -> Axes:
         ax = super().plot(ax, confidence)
         ax.axhline(self.threshold, color="black", linewidth=0.8)
-        if not math.isnan(self.tipping_point):
-            ax.axvline(self.tipping_point, color="black", linestyle=":", label=f"tips at {self.tipping_point:.3g}")
+        if not math.isnan(at := self.tipping_point):
+            ax.axvline(at, color="black", linestyle=":", label=f"tips at {at:.3g}")
+        if not math.isnan(at := self.confidence_tipping_point):
+            ax.axvline(at, color="C3", linestyle="--", label=f"with sampling error, at {at:.3g}")
         legend(ax)
         return ax
 
-    def __repr__(self) -> str:
-        return f"{super().__repr__()}\n{self.verdict}"
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Contour(BoundsTable):
+    """The bounds on a grid of two numbers, whose pairs are the keys."""
+
+    threshold: float
+
+    @property
+    def _saved(self) -> dict[str, Any]:
+        return {"contour": {"threshold": self.threshold, "names": tuple(self.labels.names)}}
+
+    def plot(
+        self, ax: Axes | None = None, confidence: float | None = None, marks: Mapping[str, Any] | None = None
+    ) -> Axes:
+        """Contours of the end that faces `threshold`, and the line at which it gets there.
+
+        With a level, the confidence interval's line is drawn too. `marks` names some points: pairs of numbers, or
+        assumptions with fields named as the two numbers are, such as those from `Calibration.like`.
+        """
+
+        def place(name: str, mark: Any) -> tuple[float, float]:
+            if all(hasattr(mark, each) for each in self.labels.names):
+                mark = [getattr(mark, each) for each in self.labels.names]
+            if np.shape(mark) != (2,):
+                raise TypeError(f"marks= holds {mark!r} for {name!r}. Give a pair, for {list(self.labels.names)}.")
+            return float(mark[0]), float(mark[1])
+
+        places = {name: place(name, mark) for name, mark in (marks or {}).items()}
+        return draw_contour(self.to_frame(confidence), self.subject, self.threshold, confidence, places, ax)

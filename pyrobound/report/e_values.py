@@ -1,0 +1,31 @@
+"""VanderWeele and Ding's (2017) E-value: for a risk ratio R above one, R + sqrt(R (R - 1))."""
+
+from __future__ import annotations
+
+import math
+from numbers import Real
+from typing import Any
+
+
+def e_value(ratio: Any, threshold: float = 1.0) -> float:
+    """The least risk ratio that a hidden cause needs, with both treatment and outcome, to move `ratio` to `threshold`.
+
+    `ratio` is a risk ratio, an interval for one such as `result.confidence()`, or a result. Of an interval, the end
+    nearer the threshold counts, and one that holds the threshold gives 1.
+
+    >>> round(e_value(10.73), 2), round(e_value((8.02, 14.36)), 2), e_value((0.9, 1.4))
+    (20.95, 15.52, 1.0)
+    """
+    ends = (
+        (ratio.lower, ratio.upper) if hasattr(ratio, "upper") else (ratio, ratio) if isinstance(ratio, Real) else ratio
+    )
+    ends = tuple(ends) if hasattr(ends, "__iter__") else ()
+    if len(ends) != 2 or not all(isinstance(end, Real) for end in ends) or not 0 <= ends[0] <= ends[1]:
+        raise ValueError(
+            f"{ratio!r} is not a risk ratio or an interval for one. Give a number of zero or more, a pair with the "
+            "lower end first, or the result for P(y.do(x=1) == 1) / P(y.do(x=0) == 1)."
+        )
+    if not (isinstance(threshold, Real) and 0 < threshold < math.inf):
+        raise ValueError(f"threshold={threshold!r} is not a risk ratio. Give one above zero; no effect is 1.")
+    apart = max(ends[0] / threshold, threshold / ends[1] if ends[1] else math.inf, 1.0)
+    return float(apart + math.sqrt(apart * (apart - 1)))
