@@ -57,7 +57,8 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
     if restrictions.linear or restrictions.additive:
         yield from (Route(using(each, "linear", "additive", "slopes"), _with_equations) for each in first)
         yield from (Route(using(each, "linear", "additive", "slopes"), manski.solve) for each in studies())
-    yield from (Route(each, _by_partial_r2) for each in partial_r2.relaxations(problem))
+    if restrictions.partial_r2:
+        yield from (Route(each, _by_partial_r2) for each in partial_r2.relaxations(problem, first or studies()))
     if restrictions.kept:
         yield from (Route(using(each, "kept"), kept.solve) for each in studies())
     for relaxation in (first or studies()) if limited else ():
