@@ -7,7 +7,7 @@ import inspect
 import itertools
 import math
 import time
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from numbers import Real
@@ -34,10 +34,12 @@ from pyrobound.report.solved import Solved
 from pyrobound.report.table import BoundsTable, Contour, Sweep
 from pyrobound.solution import Contradiction
 
+Entries = dict[Any, Bounds | Refuted]
+
 # Halvings of the step in which a sweep tips. They place it to a thousandth of that step.
 HALVINGS = 10
-# The partial R² that a search for a robustness value starts from. Most such values are small.
-SHARES = (0.0, 0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 0.9999)
+# The partial R² that a search for a robustness value tries in turn. Most such values are small.
+SHARES = (0.0, 0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 0.9, 0.9999)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,7 @@ class Session:
                 each._solution.require_used()
         return found
 
-    def entries(self, asked: Mapping[Any, tuple[Query, Claims]]) -> dict[Hashable, Bounds | Refuted]:
+    def entries(self, asked: Mapping[Any, tuple[Query, Claims]]) -> Entries:
         """Every entry is checked before the first is worked on."""
         if not asked:
             raise ValueError("There is nothing to bound: the list is empty. Give at least one entry.")
@@ -177,27 +179,31 @@ def sweep(
     """
     if not callable(vary):
         raise TypeError("sweep needs a function of the number, such as lambda gamma: Sensitivity('x', gamma).")
-    return _swept(Session.open(model, data, **options), query, vary, values, threshold, confidence, claims_in(assume))
+    _check_level(confidence)
+    session, held = Session.open(model, data, **options), claims_in(assume)
+
+    def solved(values: Iterable[float]) -> Entries:
+        return session.entries({value: (query, [*held, *claims_in(vary(value))]) for value in values})
+
+    name = next(iter(inspect.signature(vary).parameters), "value")
+    return _swept(solved(sorted({*map(float, values)})), solved, name, query, threshold, confidence)
+
+
+def _check_level(level: float | None) -> None:
+    if level is not None and not (isinstance(level, Real) and LOWEST_LEVEL <= level <= HIGHEST_LEVEL):
+        raise ValueError(f"confidence={level!r} is not from {LOWEST_LEVEL} to {HIGHEST_LEVEL}. For 95%, give 0.95.")
 
 
 def _swept(
-    session: Session,
+    entries: Entries,
+    solved: Callable[[Iterable[float]], Entries],
+    name: str,
     query: Query,
-    vary: Callable[[float], Claims],
-    values: Iterable[float],
     threshold: float,
     level: float | None,
-    held: Sequence[Claim],
 ) -> Sweep:
-    if level is not None and not (isinstance(level, Real) and LOWEST_LEVEL <= level <= HIGHEST_LEVEL):
-        raise ValueError(f"confidence={level!r} is not from {LOWEST_LEVEL} to {HIGHEST_LEVEL}. For 95%, give 0.95.")
-    grid, name = sorted({*map(float, values)}), next(iter(inspect.signature(vary).parameters), "value")
-
-    def solved(values: Iterable[float]) -> dict[Hashable, Bounds | Refuted]:
-        return session.entries({value: (query, [*held, *claims_in(vary(value))]) for value in values})
-
-    entries = solved(grid)
-    known = dict(entries)
+    """`solved` gives further entries, for the values in between."""
+    known, grid = dict(entries), list(entries)
 
     def side(ends: Callable[[Bounds], Any], value: float) -> float:
         """One above the threshold, minus one below it, zero if the ends hold it, and NaN if there are none."""
@@ -209,7 +215,9 @@ def _swept(
 
     tipping, verdict = _tips(functools.partial(side, lambda found: found), grid, name, threshold, "The answer")
     sure, caution = math.nan, ""
-    if level is not None and session.runner.engine != "paper":
+    if level is not None and not any(
+        isinstance(each, Bounds) and each.status == "unchecked" for each in entries.values()
+    ):
         cautious = functools.partial(side, lambda found: found.confidence(level))
         sure, caution = _tips(cautious, grid, name, threshold, f"With {confidence_label(level)}, the answer")
     return Sweep(
@@ -263,12 +271,19 @@ def robustness(
     >>> robustness("x -> y; x <-> y", data, pb.ace("x", "y"), counts="n").verdict
     'The answer is above 0 unless partial_r2 exceeds 0.358.'
     """
+    _check_level(confidence)
     session, held = Session.open(model, data, **options), claims_in(assume)
-    problem = _one_diagram(session, query, held)
+    problem, entries = _one_diagram(session, query, held), Entries()
     name = limited_variable(problem, instrument)
-    found = _swept(
-        session, query, lambda partial_r2: PartialR2(name, partial_r2, partial_r2), SHARES, threshold, confidence, held
-    )
+
+    def solved(shares: Iterable[float]) -> Entries:
+        return session.entries({share: (query, [*held, PartialR2(name, share, share)]) for share in shares})
+
+    for share in SHARES:
+        entries |= solved([share])
+        if share and isinstance(last := entries[share], Bounds) and last.lower <= threshold <= last.upper:
+            break
+    found = _swept(entries, solved, "partial_r2", query, threshold, confidence)
     if confidence is None:
         return found
     return replace(found, classical_tipping_point=classical_robustness(problem, name, threshold, confidence))

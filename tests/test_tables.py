@@ -1,6 +1,8 @@
 import math
+from importlib.metadata import distribution
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
 from truth import BOW, ends, table, trial
@@ -61,3 +63,38 @@ def test_every_entry_is_checked_before_any_is_worked_on():
         pb.bound(BOW, PAIR, [ACE, pb.ace("w", "y")], counts="n")
     with pytest.raises(ValueError, match="list is empty"):
         pb.bound(BOW, PAIR, [], counts="n")
+
+
+def test_a_sweep_also_finds_where_the_confidence_interval_tips(tmp_path):
+    found = pb.sweep(BOW, PAIR, ACE, lambda gamma: pb.Sensitivity("x", gamma), [1, 2, 4], counts="n")
+    there = pb.bound(BOW, PAIR, ACE, assume=pb.Sensitivity("x", found.confidence_tipping_point), counts="n")
+    assert 0 < there.confidence().lower < 1e-3
+    found.save(tmp_path / "sweep.pbz")
+    assert repr(pb.load(tmp_path / "sweep.pbz")) == repr(found)
+    assert found.confidence_verdict in repr(found)
+    with pytest.raises(ValueError, match="confidence=95"):
+        pb.sweep(BOW, PAIR, ACE, lambda gamma: pb.Sensitivity("x", gamma), [1, 2], confidence=95, counts="n")
+
+
+def test_darfurs_published_robustness_values():
+    """Cinelli and Hazlett (2020)."""
+    data = pd.read_csv(distribution("pysensemakr").locate_file("sensemakr/data/darfur.csv"))
+    data = data.assign(x=data.directlyharmed, y=data.peacefactor, village=pd.Categorical(pd.factorize(data.village)[0]))
+    graph = "{age farmer_dar herder_dar pastvoted hhsize_darfur female village} -> {x y}; " + BOW
+    found = pb.robustness(graph, data, ACE, assume=pb.Linear("y"))
+    assert (found.tipping_point, found.classical_tipping_point) == pytest.approx((0.1388, 0.0763), abs=1e-4)
+    assert 0.0763 < found.confidence_tipping_point < 0.09
+
+
+def test_a_contour_draws_the_line_where_the_bounds_reach_zero_and_is_saved(tmp_path):
+    """The estimate is 0.4 and the scale of its bias is the root of 0.8."""
+    grid = np.linspace(0.2, 0.6, 4)
+    found = pb.contour(
+        BOW, PAIR, ACE, lambda outcome, treatment: pb.PartialR2("x", treatment, outcome), grid, grid, counts="n"
+    )
+    found.save(tmp_path / "contour.pbz")
+    ax = pb.load(tmp_path / "contour.pbz").plot(Figure().subplots(), marks={"$c$": pb.PartialR2("x", 0.25, 0.5)})
+    ax.figure.canvas.draw()
+    outcome, treatment = ax.collections[1].get_paths()[0].vertices.T
+    assert np.sqrt(0.8 * outcome * treatment / (1 - treatment)) == pytest.approx(0.4, abs=0.01)
+    assert (ax.get_xlabel(), ax.texts[-1].xy) == ("outcome", (0.5, 0.25))

@@ -27,6 +27,8 @@ from pyrobound.inference.leverage import pooled_share
 # The test is made at these distances from an end, in standard errors. They are finest near it, and reach all but
 # infinitely far.
 DISTANCES = np.tan(np.linspace(0, math.pi / 2, 1001)[:-1]) * 4
+# A floor that keeps a variance of zero out of denominators.
+TINY = 1e-100
 
 
 def bias_factor(treatment: float, outcome: float) -> float:
@@ -82,7 +84,7 @@ class OmittedVariable:
     def least_factor(self, change: float) -> float:
         """The least k that allows this change, or that allows every change by taking the first stage away."""
         sizes = np.linalg.norm([self._residuals @ [1, -change], change * self._residuals[:, 1]], axis=1)
-        return float(abs(change) / np.linalg.norm(self._mix) / max(*sizes, 1e-100))
+        return float(abs(change) / np.linalg.norm(self._mix) / max(*sizes, TINY))
 
     def equation(self, change: float) -> Equation:
         """The equation at a change within those, with the sampling error of the nearer end."""
@@ -95,50 +97,54 @@ class OmittedVariable:
     @cached_property
     def limits(self) -> list[Floats]:
         """For each end, its confidence limits less the end itself, at `RATIO_SCORES`."""
-        unit = self._mix / np.linalg.norm(self._mix)
+        return [np.array([self._limits(side, way) for way in (-1, 1)]) for side in range(2)]
+
+    def _limits(self, side: int, way: int) -> Floats:
+        end, sign, repeats = np.array([self.changes[side]]), 2 * side - 1, self.form.sandwich.repeats
+        error = self._test(end, sign)[1].item()
+        steps = way * error * np.linalg.norm(self._mix) * DISTANCES
+        statistic = way * np.divide(*self._test(end + steps, sign))
+        # Squared residuals are skewed, so a small bias comes with a small error. This is Cornish and Fisher's term.
+        skew = way * repeats @ (self._by_unit @ self._weights(end, sign)[:, 0] / error) ** 3
         critical = special.stdtrit(self._freedom, special.ndtr(RATIO_SCORES))
-        found = []
-        for sign, end in zip((-1, 1), self.changes, strict=True):
-            error = self._test(np.array([end]), sign, unit)[1].item() * np.linalg.norm(self._mix)
-            sides = []
-            for way in (-1, 1):
-                steps = way * error * DISTANCES
-                statistic = way * np.divide(*self._test(end + steps, sign, unit))
-                accepted = np.minimum.accumulate(statistic[::-1])[::-1]
-                sides.append(np.interp(critical, accepted, steps, right=way * math.inf))
-            found.append(np.array(sides))
-        return found
+        critical += max(skew, 0) * (2 * RATIO_SCORES**2 + 1) / 6
+        return np.interp(critical, np.minimum.accumulate(statistic[::-1])[::-1], steps, right=way * math.inf)
 
     @cached_property
     def _freedom(self) -> float:
         return max(self.form.sandwich.freedom(self._mix[:, None]).item(), 1.0)
 
     @cached_property
-    def _moments(self) -> tuple[Floats, Floats]:
-        """The covariance of z times each residual, the residuals' three products, and z²; and the pooled noise."""
+    def _by_unit(self) -> Floats:
+        """Each unit's part in z times each of the two residuals, in the residuals' three products, and in z²."""
         sandwich = self.form.sandwich
-        scores = sandwich.scores(self._residuals)
         first, second, z = (sandwich.parts @ np.column_stack([self._residuals, self.instrument])).T
         squares = sandwich.summing @ np.column_stack([first**2, first * second, second**2, z**2])
-        by_unit = np.column_stack([scores @ self._mix / np.linalg.norm(self._mix), squares])
-        return (by_unit.T * sandwich.repeats) @ by_unit, sandwich.pooled(scores)
+        return np.column_stack([sandwich.scores(self._residuals) @ self._mix / np.linalg.norm(self._mix), squares])
 
-    def _test(self, change: Floats, sign: int, unit: Floats) -> tuple[Floats, Floats]:
+    def _size(self, change: Floats) -> Floats:
+        """That of e."""
+        return np.sqrt(_quadratic(self._residuals.T @ self._residuals, np.array([change**0, -change])).clip(TINY))
+
+    def _weights(self, change: Floats, sign: int) -> Floats:
+        """Those of the six parts in the test's influence function, with a column for each change."""
+        size = self._size(change)
+        of_bias = sign * self.factor / 2 / size * np.array([change**0, -2 * change, change**2, -(size**2)])
+        return np.vstack([change**0, -change, of_bias])
+
+    def _test(self, change: Floats, sign: int) -> tuple[Floats, Floats]:
         """The gap in the inequality on one side, signed to rise with the change, and its standard error."""
-        (covariance, pooled), sandwich = self._moments, self.form.sandwich
-        b = np.array([np.ones(len(change)), -change])
-
-        def quadratic(matrix: Floats, vectors: Floats) -> Floats:
-            return (vectors * (matrix @ vectors)).sum(0)
-
-        size = np.sqrt(quadratic(self._residuals.T @ self._residuals, b).clip(1e-300))
-        of_bias = sign * self.factor / 2 / size * np.array([b[0], 2 * b[1], b[1] ** 2, -(size**2)])
-        noise = quadratic(pooled, b)
+        sandwich, length, weights = self.form.sandwich, np.linalg.norm(self._mix), self._weights(change, sign)
+        covariance, unit = (self._by_unit.T * sandwich.repeats) @ self._by_unit, self._mix / length
+        noise = _quadratic(sandwich.pooled(sandwich.scores(self._residuals)), weights[:2])
         unmeasured = noise * (unit @ sandwich.unmeasured @ unit)
-        short = noise * (unit @ sandwich.working @ unit) - quadratic(covariance[:2, :2], b) - unmeasured
-        variance = quadratic(covariance, np.vstack([b, of_bias])) + unmeasured
-        variance += pooled_share(np.array(self._freedom)) * short.clip(0)
-        return change / np.linalg.norm(self._mix) - sign * self.factor * size, np.sqrt(variance.clip(1e-300))
+        short = noise * (unit @ sandwich.working @ unit) - _quadratic(covariance[:2, :2], weights[:2]) - unmeasured
+        variance = _quadratic(covariance, weights) + unmeasured + pooled_share(np.array(self._freedom)) * short.clip(0)
+        return change / length - sign * self.factor * self._size(change), np.sqrt(variance.clip(TINY))
+
+
+def _quadratic(matrix: Floats, vectors: Floats) -> Floats:
+    return (vectors * (matrix @ vectors)).sum(0)
 
 
 @dataclass(frozen=True, eq=False)

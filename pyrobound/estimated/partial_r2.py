@@ -11,12 +11,12 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from pyrobound.assumptions import restrictions_of
+from pyrobound.assumptions import Assumption, restrictions_of
 from pyrobound.data import Floats
 from pyrobound.equations.linear import Equation, NotIdentified, Roles, two_stage
 from pyrobound.equations.omitted_variable import OmittedVariable, bias_factor
@@ -41,12 +41,16 @@ def is_linear(problem: Problem) -> bool:
     return bool(problem.restrictions.linear & problem.moved.intersection(problem.outcomes))
 
 
-def relaxations(problem: Problem) -> Iterator[Problem]:
-    """One for each limited variable. The shares are those of one population, which was only observed."""
+def relaxations(problem: Problem, wholes: Iterable[Problem]) -> Iterator[Problem]:
+    """Each of `wholes`, under each limited variable. The shares are those of one population that was only observed."""
     if problem.moved and len(problem.samples) == 1 and not problem.samples[0].randomized:
-        whole = using(problem, "partial_r2", *("linear", "slopes") * is_linear(problem))
-        for name in problem.restrictions.partial_r2:
-            yield whole.assuming(lambda each, name=name: {*restrictions_of([each]).partial_r2} <= {name})  # type: ignore[misc]
+        for whole in (using(each, "partial_r2", *("linear", "slopes") * is_linear(each)) for each in wholes):
+            for name in whole.restrictions.partial_r2:
+                yield whole.assuming(functools.partial(_limits_only, name))
+
+
+def _limits_only(name: str, assumption: Assumption) -> bool:
+    return {*restrictions_of([assumption]).partial_r2} <= {name}
 
 
 def covariates(problem: Problem, name: str) -> tuple[str, ...]:
@@ -68,13 +72,15 @@ def covariates(problem: Problem, name: str) -> tuple[str, ...]:
 
 def solve(problem: Problem, damaged: Problem | None = None) -> Work:
     """`damaged` is the problem whose complete rows these are."""
+    if not problem.restrictions.partial_r2:
+        raise Unsuitable("one of its covariates is not recorded")
     ((name, shares),) = problem.restrictions.partial_r2.items()
     if not is_linear(problem):
         return (yield from _adjusted(problem, covariates(problem, name), bias_factor(*shares)))
     yield "fitting the equation"
     try:
         return _linear(problem, name, bias_factor(*shares), damaged)
-    except (Unsuitable, NotIdentified) as reason:
+    except Unsuitable as reason:
         # The equation is then unused too, and an error that named it would hide the cause.
         stated = next(each for each in problem.assumptions if restrictions_of([each]).partial_r2)
         raise Unused(f"{stated!r} cannot be used, because {reason}. Change that, or leave it out.") from None
@@ -87,7 +93,11 @@ def fit_short(problem: Problem, name: str, given: Sequence[str]) -> tuple[Equati
         mediators = sorted(problem.moved.difference(problem.outcomes) or problem.moved)
         raise Unsuitable(f"under Linear it takes one equation, and the graph has {treatment} act through {mediators}")
     (outcome,), roles = problem.moved, Roles((treatment,), tuple(given), (name, *given), ())
-    fit = data.once((outcome, roles), lambda: two_stage(data, outcome, roles, ""))
+    try:
+        fit = data.once((outcome, roles), lambda: two_stage(data, outcome, roles, ""))
+    except NotIdentified:
+        lack = "does not vary" if name == treatment else f"does not move {treatment}"
+        raise Unsuitable(f"given the covariates, {name} {lack}") from None
     ((column, slopes),) = fit.slopes
     if name != treatment and fit.sampling.form.count > 1:
         raise Unsuitable("an instrument and its treatment must each be a number or have two levels")
@@ -189,7 +199,7 @@ def _adjusted(problem: Problem, given: Sequence[str], factor: float) -> Work:
         relied_on=[*found.relied_on, *relied_on],
         ranges_used=problem.outcomes if answer != ends else found.ranges_used,
         notes=(*found.notes, *[note] * (ends != found.answer)),
-        exhaustive=direct and len(problem.moved) == 1,
+        exhaustive=direct and len(problem.moved) == 1 and answer == ends,
         scores=found.scores and functools.partial(_scores, found.scores, parts, factor),
     )
 

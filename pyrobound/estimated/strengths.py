@@ -17,13 +17,13 @@ from scipy import linalg, special
 
 from pyrobound.assumptions import PartialR2
 from pyrobound.data import Data, Floats, quantiles
-from pyrobound.equations.linear import NotIdentified
 from pyrobound.equations.omitted_variable import OmittedVariable
 from pyrobound.estimated.partial_r2 import covariates, fit_short, is_linear, unconfounded, value_under
 from pyrobound.estimated.representers import NOT_A_MEAN, representers
 from pyrobound.fitting.bases import span
 from pyrobound.fitting.partition import hats
 from pyrobound.isolation import isolated
+from pyrobound.nuisance.means import fit_mean
 from pyrobound.problem import Problem
 from pyrobound.solution import Unsuitable
 
@@ -49,6 +49,8 @@ class Calibration:
         try:
             if len(problem.samples) > 1 or problem.samples[0].randomized:
                 raise Unsuitable("it needs one sample that was only observed")
+            if instrument and len(problem.treatments) > 1:
+                raise Unsuitable(f"it sets several variables, where the effect of {name!r} on the outcome would do")
             given = covariates(problem, name)
         except Unsuitable as reason:
             raise _refusal(problem, reason) from None
@@ -61,7 +63,7 @@ class Calibration:
                 )
         if not given:
             raise ValueError(f"The graph has no covariate to compare a hidden cause of {name!r} with. Add some.")
-        complete = ~np.isnan([data.values[each] for each in (*problem.relevant, name, *given)]).any(0)
+        complete: Floats = ~np.isnan([data.values[each] for each in (*problem.relevant, name, *given)]).any(0)
         if not complete.any():
             raise _refusal(problem, Unsuitable("every row is missing a value"))
         whole = problem if complete.all() else problem.on(data.where(complete), problem.graph)
@@ -103,15 +105,15 @@ class Calibration:
     def _shares(self, name: str) -> tuple[float, float]:
         """Where the query has several means or functions, the largest of each."""
         if name not in self._known:
-            found = []
+            found = [np.zeros(2)]
             for problem in self._means:
                 shares = _by_least_squares if is_linear(problem) else _by_learners
                 try:
                     with isolated(problem.device):
                         found += shares(problem, self.variable, self._covariates, self._rest(name))
-                except (Unsuitable, NotIdentified) as reason:
+                except Unsuitable as reason:
                     raise _refusal(problem, reason) from None
-            treatment, outcome = np.max([(0, 0), *found], axis=0).tolist()
+            treatment, outcome = np.max(found, axis=0).tolist()
             self._known[name] = treatment * (treatment > DUST), outcome * (outcome > DUST)
         return self._known[name]
 
@@ -176,11 +178,18 @@ def _by_learners(problem: Problem, name: str, given: Sequence[str], rest: Sequen
         raise Unsuitable(f"it names {min(hidden)}, which a group would hide")
     fewer = replace(problem, graph=problem.graph.subgraph({*problem.graph.observed} - {*given} | {*rest}))
     pairs = (representers(unconfounded(at, names), names) for at, names in ((problem, given), (fewer, rest)))
-    return [
+    found = [
         1 - np.array([short.size / long.size, long.unexplained / short.unexplained])
         for long, short in zip(*pairs, strict=True)
         if long.size > 0 and short.unexplained > 0
     ]
+    if not problem.data.discrete([name]):
+        # A dose's fitted representer can miss a covariate. For a small shift of a normal dose, its share is this one.
+        data, doses = problem.data, problem.data.values[name]
+        means = (fit_mean(data, doses, names, problem.fitting, (), [name]).held_out() for names in (given, rest))
+        left, more = (data.weight @ (doses - mean) ** 2 for mean in means)
+        found.append(np.array([1 - left / more, 0]))
+    return found
 
 
 def _log_odds(data: Data, name: str, level: float, given: tuple[str, ...]) -> Floats:

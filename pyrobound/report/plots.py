@@ -41,9 +41,11 @@ def _name(ax: Axes, across: str, up: str = "") -> None:
     ax.set_ylabel(textwrap.fill(up, LABEL_WIDTH), parse_math=False)
 
 
-def legend(ax: Axes) -> None:
+def legend(ax: Axes, title: str = "") -> None:
     """Above the axes, where it hides nothing."""
-    for text in ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2).get_texts():
+    box = ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, alignment="left")
+    box.set_title(textwrap.fill(title, TITLE_WIDTH))
+    for text in (box.get_title(), *box.get_texts()):
         text.set_parse_math(False)
 
 
@@ -155,6 +157,8 @@ def draw_contour(
     ax: Axes | None,
 ) -> Axes:
     """The frame's index has two levels. The end that is drawn is the one that gets furthest from the threshold."""
+    from matplotlib.ticker import MaxNLocator
+
     ax, end = _axes(ax, 5.5), "upper" if threshold - frame.upper.min() > frame.lower.max() - threshold else "lower"
 
     def grid(column: str) -> tuple[Floats, Floats, Floats]:
@@ -169,12 +173,18 @@ def draw_contour(
             ax.plot([], [], color="C3", linewidth=2, linestyle=style, label=f"{label} reaches {threshold:g}")
 
     across, up, heights = grid(end)
-    if len(np.unique(heights[np.isfinite(heights)])) > 1:
-        ax.clabel(ax.contour(across, up, heights, 8, colors="0.55", linewidths=0.8, linestyles="solid"), fontsize=8)
-    ax.plot([], [], color="0.55", linewidth=0.8, label=textwrap.fill(f"{end} end of {subject}", LABEL_WIDTH))
-    crossing(end, "it", "solid")
+    if len(finite := np.unique(heights[np.isfinite(heights)])) > 1:
+        levels = [
+            at
+            for at in MaxNLocator(8).tick_values(finite[0], finite[-1])
+            if not np.isclose(at, threshold, atol=1e-9 * np.ptp(finite))
+        ]
+        lines = ax.contour(across, up, heights, levels, colors="0.55", linewidths=0.8, linestyles="solid")
+        ax.clabel(lines, fontsize=8, fmt="%.3g")
+    ax.plot([], [], color="0.55", linewidth=0.8, label=f"{end} end")
+    crossing(end, f"{end} end", "solid")
     if level:
-        crossing(f"confidence_{end}", f"its {confidence_label(level)} limit", "dashed")
+        crossing(f"confidence_{end}", f"{confidence_label(level)} limit", "dashed")
     for name, rows, mark in (
         ("refuted by the data", frame.status == "refuted", "x"),
         ("no limit", np.isinf(frame[end]), "."),
@@ -184,7 +194,7 @@ def draw_contour(
     for name, place in marks.items():
         ax.plot(*place, "D", color="C0", clip_on=False)
         ax.annotate(str(name), place, (6, 4), textcoords="offset points", parse_math=False)
-    legend(ax)
+    legend(ax, subject)
     _name(ax, *map(str, frame.index.names))
     return ax
 
