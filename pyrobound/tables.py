@@ -268,7 +268,7 @@ def robustness(
 
     >>> import pandas as pd, pyrobound as pb
     >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [300, 200, 100, 400]})
-    >>> robustness("x -> y; x <-> y", data, pb.ace("x", "y"), counts="n").verdict
+    >>> robustness("x -> y; x <-> y", data, pb.ace("x", "y"), assume=pb.Linear("y"), counts="n").verdict
     'The answer is above 0 unless partial_r2 exceeds 0.358.'
     """
     _check_level(confidence)

@@ -90,7 +90,14 @@ def test_a_contour_draws_the_line_where_the_bounds_reach_zero_and_is_saved(tmp_p
     """The estimate is 0.4 and the scale of its bias is the root of 0.8."""
     grid = np.linspace(0.2, 0.6, 4)
     found = pb.contour(
-        BOW, PAIR, ACE, lambda outcome, treatment: pb.PartialR2("x", treatment, outcome), grid, grid, counts="n"
+        BOW,
+        PAIR,
+        ACE,
+        lambda outcome, treatment: pb.PartialR2("x", treatment, outcome),
+        grid,
+        grid,
+        assume=pb.Linear("y"),
+        counts="n",
     )
     found.save(tmp_path / "contour.pbz")
     ax = pb.load(tmp_path / "contour.pbz").plot(Figure().subplots(), marks={"$c$": pb.PartialR2("x", 0.25, 0.5)})

@@ -104,9 +104,12 @@ class OmittedVariable:
         error = self._test(end, sign)[1].item()
         steps = way * error * np.linalg.norm(self._mix) * DISTANCES
         statistic = way * np.divide(*self._test(end + steps, sign))
+        parts = self._by_unit @ self._weights(end, sign)[:, 0] / error
+        skew = way * repeats @ parts**3
+        # Heavy tails leave the error itself noisy, as in `Noise`.
+        by_kurtosis = 2 / max(repeats @ parts**4 - skew**2 - 1 / repeats.sum(), TINY)
+        critical = special.stdtrit(min(self._freedom, by_kurtosis), special.ndtr(RATIO_SCORES))
         # Squared residuals are skewed, so a small bias comes with a small error. This is Cornish and Fisher's term.
-        skew = way * repeats @ (self._by_unit @ self._weights(end, sign)[:, 0] / error) ** 3
-        critical = special.stdtrit(self._freedom, special.ndtr(RATIO_SCORES))
         critical += max(skew, 0) * (2 * RATIO_SCORES**2 + 1) / 6
         return np.interp(critical, np.minimum.accumulate(statistic[::-1])[::-1], steps, right=way * math.inf)
 

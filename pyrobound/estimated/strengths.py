@@ -63,7 +63,7 @@ class Calibration:
                 )
         if not given:
             raise ValueError(f"The graph has no covariate to compare a hidden cause of {name!r} with. Add some.")
-        complete: Floats = ~np.isnan([data.values[each] for each in (*problem.relevant, name, *given)]).any(0)
+        complete: Floats = np.isnan([data.values[each] for each in (*problem.relevant, name, *given)]).sum(0) == 0
         if not complete.any():
             raise _refusal(problem, Unsuitable("every row is missing a value"))
         whole = problem if complete.all() else problem.on(data.where(complete), problem.graph)
@@ -159,17 +159,16 @@ def _by_least_squares(problem: Problem, name: str, given: Sequence[str], rest: S
         return [data.columns[each].terms(data.values[each]) for each in names]
 
     def variances(names: Sequence[str]) -> tuple[float, Floats]:
-        left = np.sqrt(data.weight)[:, None] * np.hstack(terms([name, *data.ordered(problem.changed - {name})]))
+        responses = [data.values[each] / data.columns[each].spread for each in data.ordered(problem.changed - {name})]
+        left = np.sqrt(data.weight)[:, None] * np.column_stack([*terms([name]), *responses])
         basis = span(terms(names), data.weight)
         left -= basis @ (basis.T @ left)
         own, others = left[:, :count], left[:, count:]
         others = others - own @ linalg.lstsq(own, others)[0]
         return float(contrast @ linalg.solve(own.T @ own, contrast)), others.T @ others
 
-    (size, residual), (less, more) = (
-        data.once(("variances", name, problem.changed, *contrast, each), lambda each=each: variances(each))  # type: ignore[misc]
-        for each in (given, rest)
-    )
+    size, residual = data.once(("variances", name, problem.changed, contrast.tobytes()), lambda: variances(given))
+    less, more = variances(rest)
     return [np.array([1 - less / size, np.linalg.eigvals(linalg.pinvh(more, DUST) @ (more - residual)).real.max()])]
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from numbers import Real
 from typing import Any
 
@@ -16,10 +17,8 @@ def e_value(ratio: Any, threshold: float = 1.0) -> float:
     >>> round(e_value(10.73), 2), round(e_value((8.02, 14.36)), 2), e_value((0.9, 1.4))
     (20.95, 15.52, 1.0)
     """
-    ends = (
-        (ratio.lower, ratio.upper) if hasattr(ratio, "upper") else (ratio, ratio) if isinstance(ratio, Real) else ratio
-    )
-    ends = tuple(ends) if hasattr(ends, "__iter__") else ()
+    pair = (ratio.lower, ratio.upper) if hasattr(ratio, "upper") else ratio
+    ends: list[Any] = list(pair) if isinstance(pair, Iterable) else [pair, pair]
     if len(ends) != 2 or not all(isinstance(end, Real) for end in ends) or not 0 <= ends[0] <= ends[1]:
         raise ValueError(
             f"{ratio!r} is not a risk ratio or an interval for one. Give a number of zero or more, a pair with the "
