@@ -8,6 +8,7 @@ from .assumptions import (
     Mismeasured,
     Monotone,
     ParallelTrends,
+    PartialR2,
     Polynomial,
     Range,
     Selected,
@@ -22,10 +23,11 @@ from .query import E, P, Var
 from .query.shorthands import ace, att, cde, dose_response, late, nde, nie, path_effect, pn, pns, ps
 from .report.bounds import Bounds, Refuted
 from .report.drawing import draw
+from .report.e_values import e_value
 from .report.loading import load
 from .report.table import BoundsTable
 from .solution import Interval, Unused
-from .tables import ladder, sweep
+from .tables import calibrate, contour, ladder, robustness, sweep
 
 __all__ = [
     "Additive",
@@ -41,6 +43,7 @@ __all__ = [
     "Monotone",
     "P",
     "ParallelTrends",
+    "PartialR2",
     "Polynomial",
     "Range",
     "Refuted",
@@ -53,12 +56,15 @@ __all__ = [
     "att",
     "audit",
     "bound",
+    "calibrate",
     "cde",
     "check",
     "compile",
+    "contour",
     "discovery",
     "dose_response",
     "draw",
+    "e_value",
     "estimators",
     "graph",
     "graphs",
@@ -73,5 +79,6 @@ __all__ = [
     "pn",
     "pns",
     "ps",
+    "robustness",
     "sweep",
 ]

@@ -300,6 +300,12 @@ def check_assumptions(problem: Problem) -> None:
             raise ValueError(f"{trends!r} needs a binary treatment, and {column.name!r} is {column.describe()}.")
         if moved := sorted(graph.descendants(trends.treatment).intersection(trends.before)):
             raise ValueError(f"{trends!r} lists {moved[0]!r} in before=, and the treatment causes it. Leave it out.")
+    for name in restrictions.partial_r2:
+        if not graph.component(name) & graph.ancestors(*problem.outcomes) - {name}:
+            raise ValueError(
+                f"No hidden cause of {name!r} bears on the query, so PartialR2({name!r}) has nothing to limit. "
+                f"Add one, as in confounded=[{(name, problem.outcomes[0])!r}]."
+            )
     for name in restrictions.kept if problem.reading.program is None else ():
         raise ValueError(f"Keep({name!r}) needs a Pyro model, whose mechanism it keeps. A graph has none.")
 

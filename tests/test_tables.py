@@ -1,8 +1,11 @@
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from matplotlib.figure import Figure
+from scipy import stats
+from statsmodels.formula.api import ols
 from truth import BOW, ends, table, trial
 
 import pyrobound as pb
@@ -61,3 +64,46 @@ def test_every_entry_is_checked_before_any_is_worked_on():
         pb.bound(BOW, PAIR, [ACE, pb.ace("w", "y")], counts="n")
     with pytest.raises(ValueError, match="list is empty"):
         pb.bound(BOW, PAIR, [], counts="n")
+
+
+def test_a_sweep_also_finds_where_the_confidence_interval_tips(tmp_path):
+    found = pb.sweep(BOW, PAIR, ACE, lambda gamma: pb.Sensitivity("x", gamma), [1, 2, 4], counts="n")
+    there = pb.bound(BOW, PAIR, ACE, assume=pb.Sensitivity("x", found.confidence_tipping_point), counts="n")
+    assert 0 < there.confidence().lower < 1e-3
+    found.save(tmp_path / "sweep.pbz")
+    assert repr(pb.load(tmp_path / "sweep.pbz")) == repr(found)
+    assert found.confidence_verdict in repr(found)
+    with pytest.raises(ValueError, match="confidence=95"):
+        pb.sweep(BOW, PAIR, ACE, lambda gamma: pb.Sensitivity("x", gamma), [1, 2], confidence=95, counts="n")
+
+
+def test_robustness_values_are_cinelli_and_hazletts_functions_of_the_t_statistic():
+    c, for_x, for_y = np.random.default_rng(0).normal(size=(3, 400))
+    data = pd.DataFrame({"c": c, "x": c + for_x, "y": 1.3 * c + 0.3 * for_x + for_y})
+    t, df = ols("y ~ x + c", data).fit().tvalues["x"], 397
+    f = np.array([t / df**0.5, t / df**0.5 - stats.t.ppf(0.975, df - 1) / (df - 1) ** 0.5])
+    found = pb.robustness("c -> {x y}; " + BOW, data, ACE, assume=pb.Linear("y"))
+    expected = (np.sqrt(f**4 + 4 * f**2) - f**2) / 2
+    assert (found.tipping_point, found.classical_tipping_point) == pytest.approx(expected, abs=1e-4)
+    assert found.confidence_tipping_point == pytest.approx(expected[1], abs=0.03)
+
+
+def test_a_contour_draws_the_line_where_the_bounds_reach_zero_and_is_saved(tmp_path):
+    """The estimate is 0.4 and the scale of its bias is the root of 0.8."""
+    grid = np.linspace(0.2, 0.6, 4)
+    found = pb.contour(
+        BOW,
+        PAIR,
+        ACE,
+        lambda outcome, treatment: pb.PartialR2("x", treatment, outcome),
+        grid,
+        grid,
+        assume=pb.Linear("y"),
+        counts="n",
+    )
+    found.save(tmp_path / "contour.pbz")
+    ax = pb.load(tmp_path / "contour.pbz").plot(Figure().subplots(), marks={"$c$": pb.PartialR2("x", 0.25, 0.5)})
+    ax.figure.canvas.draw()
+    outcome, treatment = ax.collections[1].get_paths()[0].vertices.T
+    assert np.sqrt(0.8 * outcome * treatment / (1 - treatment)) == pytest.approx(0.4, abs=0.01)
+    assert (ax.get_xlabel(), ax.texts[-1].xy) == ("outcome", (0.5, 0.25))

@@ -2,6 +2,7 @@
 
 from pyrobound.assumptions.confounding import Sensitivity
 from pyrobound.assumptions.equations import Additive, Keep, Linear, Polynomial
+from pyrobound.assumptions.partial_r2 import PartialR2
 from pyrobound.assumptions.records import Mismeasured, Selected
 from pyrobound.assumptions.restrictions import (
     ANY,
@@ -32,6 +33,7 @@ __all__ = [
     "Monotone",
     "OfEquation",
     "ParallelTrends",
+    "PartialR2",
     "Polynomial",
     "Range",
     "Restrictions",

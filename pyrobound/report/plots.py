@@ -41,9 +41,11 @@ def _name(ax: Axes, across: str, up: str = "") -> None:
     ax.set_ylabel(textwrap.fill(up, LABEL_WIDTH), parse_math=False)
 
 
-def legend(ax: Axes) -> None:
+def legend(ax: Axes, title: str = "") -> None:
     """Above the axes, where it hides nothing."""
-    for text in ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2).get_texts():
+    box = ax.legend(frameon=False, loc="lower left", bbox_to_anchor=(0, 1), ncols=2, alignment="left")
+    box.set_title(textwrap.fill(title, TITLE_WIDTH))
+    for text in (box.get_title(), *box.get_texts()):
         text.set_parse_math(False)
 
 
@@ -143,6 +145,57 @@ def draw_band(frame: pd.DataFrame, subject: str, level: float | None, ax: Axes |
     legend(ax)
     ax.set_ylim(limits)
     _name(ax, str(frame.index.name or ""), subject)
+    return ax
+
+
+def draw_contour(
+    frame: pd.DataFrame,
+    subject: str,
+    threshold: float,
+    level: float | None,
+    marks: Mapping[str, tuple[float, float]],
+    ax: Axes | None,
+) -> Axes:
+    """The frame's index has two levels. The end that is drawn is the one that gets furthest from the threshold."""
+    from matplotlib.ticker import MaxNLocator
+
+    ax, end = _axes(ax, 5.5), "upper" if threshold - frame.upper.min() > frame.lower.max() - threshold else "lower"
+
+    def grid(column: str) -> tuple[Floats, Floats, Floats]:
+        table = frame[column].astype(float).unstack(0)
+        return table.columns.to_numpy(float), table.index.to_numpy(float), table.to_numpy()
+
+    def crossing(column: str, label: str, style: str) -> None:
+        *places, heights = grid(column)
+        heights = heights.clip(*_limits([*heights.flat, threshold]))
+        if (heights < threshold).any() and (heights > threshold).any():
+            ax.contour(*places, heights, [threshold], colors="C3", linewidths=2, linestyles=style)
+            ax.plot([], [], color="C3", linewidth=2, linestyle=style, label=f"{label} reaches {threshold:g}")
+
+    across, up, heights = grid(end)
+    if len(finite := np.unique(heights[np.isfinite(heights)])) > 1:
+        levels = [
+            at
+            for at in MaxNLocator(8).tick_values(finite[0], finite[-1])
+            if not np.isclose(at, threshold, atol=1e-9 * np.ptp(finite))
+        ]
+        lines = ax.contour(across, up, heights, levels, colors="0.55", linewidths=0.8, linestyles="solid")
+        ax.clabel(lines, fontsize=8, fmt="%.3g")
+    ax.plot([], [], color="0.55", linewidth=0.8, label=f"{end} end")
+    crossing(end, f"{end} end", "solid")
+    if level:
+        crossing(f"confidence_{end}", f"{confidence_label(level)} limit", "dashed")
+    for name, rows, mark in (
+        ("refuted by the data", frame.status == "refuted", "x"),
+        ("no limit", np.isinf(frame[end]), "."),
+    ):
+        if rows.any():
+            ax.plot(*np.transpose(frame.index[rows].tolist()), mark, color="C3", label=name, clip_on=False)
+    for name, place in marks.items():
+        ax.plot(*place, "D", color="C0", clip_on=False)
+        ax.annotate(str(name), place, (6, 4), textcoords="offset points", parse_math=False)
+    legend(ax, subject)
+    _name(ax, *map(str, frame.index.names))
     return ax
 
 
