@@ -82,7 +82,7 @@ def test_robustness_values_are_cinelli_and_hazletts_functions_of_the_t_statistic
     data = pd.DataFrame({"c": c, "x": c + for_x, "y": 1.3 * c + 0.3 * for_x + for_y})
     t, df = ols("y ~ x + c", data).fit().tvalues["x"], 397
     f = np.array([t / df**0.5, t / df**0.5 - stats.t.ppf(0.975, df - 1) / (df - 1) ** 0.5])
-    found = pb.robustness("c -> {x y}; " + BOW, data, ACE, assume=pb.Linear("y"))
+    found = pb.robustness("c -> {x y}; " + BOW, data, pb.ace("x", "y", 1, 0), assume=pb.Linear("y"))
     expected = (np.sqrt(f**4 + 4 * f**2) - f**2) / 2
     assert (found.tipping_point, found.classical_tipping_point) == pytest.approx(expected, abs=1e-4)
     assert found.confidence_tipping_point == pytest.approx(expected[1], abs=0.03)
