@@ -1,4 +1,4 @@
-"""Claims about how a response moves with one of its parents."""
+"""Claims about the shape of each unit's response to a parent, or of its mean across groups of units."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 from pyrobound.assumptions.restrictions import (
     ANY,
     About,
     Ends,
+    MeanOrder,
     Restrictions,
     Scope,
     require_within,
@@ -19,14 +20,10 @@ from pyrobound.assumptions.restrictions import (
 
 
 @dataclass(frozen=True)
-class Sloped(About):
-    """A limit on how any unit's variable moves with one of its parents, while the others stay."""
+class OfEdge(About):
+    """A claim about how any unit's variable moves with one of its parents, while the others stay."""
 
     parent: str
-
-    @property
-    @abstractmethod
-    def slopes(self) -> Ends: ...
 
     def bears_on(self, query: Scope) -> bool:
         if self.parent in query.changed:
@@ -36,10 +33,24 @@ class Sloped(About):
     def renamed(self, column_of: Callable[[str], str]) -> Self:
         return replace(super().renamed(column_of), parent=column_of(self.parent))
 
+
+@dataclass(frozen=True)
+class Sloped(OfEdge):
+    """A limit on the slope."""
+
+    @property
+    @abstractmethod
+    def slopes(self) -> Ends: ...
+
     def restrict(self, restrictions: Restrictions) -> Restrictions:
         edge = self.variable, self.parent
         (low, high), (least, most) = restrictions.slopes.get(edge, ANY), self.slopes
         return replace(restrictions, slopes={**restrictions.slopes, edge: (max(low, least), min(high, most))})
+
+
+def _require_direction(assumption: About, increasing: object) -> None:
+    if increasing not in (True, False):
+        raise TypeError(f"{assumption!r} needs increasing=True or increasing=False.")
 
 
 @dataclass(frozen=True)
@@ -53,8 +64,7 @@ class Monotone(Sloped):
     increasing: bool = True
 
     def __post_init__(self) -> None:
-        if self.increasing not in (True, False):
-            raise TypeError(f"{self!r} needs increasing=True or increasing=False.")
+        _require_direction(self, self.increasing)
 
     @property
     def slopes(self) -> Ends:
@@ -83,3 +93,102 @@ class Lipschitz(Sloped):
 
     def __str__(self) -> str:
         return f"no unit's {self.variable} moves by more than {self.L:.6g} per unit of {self.parent}"
+
+
+@dataclass(frozen=True)
+class Curved(OfEdge):
+    """A limit on the sign of the second derivative, over the parent's range."""
+
+    curvatures: ClassVar[Ends]
+
+    def restrict(self, restrictions: Restrictions) -> Restrictions:
+        edge = self.variable, self.parent
+        (low, high), (least, most) = restrictions.curvatures.get(edge, ANY), self.curvatures
+        return replace(restrictions, curvatures={**restrictions.curvatures, edge: (max(low, least), min(high, most))})
+
+    def __str__(self) -> str:
+        shape = "convex" if self.curvatures[1] else "concave"
+        return f"each unit's {self.variable} is {shape} over the range of {self.parent}"
+
+
+@dataclass(frozen=True)
+class Concave(Curved):
+    """Each unit's variable has diminishing returns to this parent, over the parent's range (Manski, 1997).
+
+    >>> print(Concave("harvest", "fertiliser"))
+    each unit's harvest is concave over the range of fertiliser
+    """
+
+    curvatures = (-math.inf, 0.0)
+
+
+@dataclass(frozen=True)
+class Convex(Curved):
+    """Each unit's variable has growing returns to this parent, over the parent's range.
+
+    >>> print(Convex("cost", "output"))
+    each unit's cost is convex over the range of output
+    """
+
+    curvatures = (0.0, math.inf)
+
+
+@dataclass(frozen=True)
+class Ordered(About):
+    """Mean potential outcomes are in the order of the observed values of `by`, in the population as a whole."""
+
+    by: str
+    increasing: bool = True
+
+    def __post_init__(self) -> None:
+        _require_direction(self, self.increasing)
+        if self.variable == self.by:
+            raise ValueError(f"{self!r} names one variable twice. Give the outcome, then what its means rise with.")
+
+    @property
+    @abstractmethod
+    def treatment(self) -> str | None: ...
+
+    def bears_on(self, query: Scope) -> bool:
+        return self.variable in query.moved and (self.treatment is None or self.treatment in query.changed)
+
+    def renamed(self, column_of: Callable[[str], str]) -> Self:
+        return replace(super().renamed(column_of), by=column_of(self.by))
+
+    def restrict(self, restrictions: Restrictions) -> Restrictions:
+        order = MeanOrder(self.variable, self.by, 1.0 if self.increasing else -1.0, self.treatment)
+        return replace(restrictions, orders=tuple(dict.fromkeys([*restrictions.orders, order])))
+
+    def __str__(self) -> str:
+        change = "fall" if self.increasing else "rise"
+        return f"at every dose, the mean potential {self.variable} does not {change} with the observed {self.by}"
+
+
+@dataclass(frozen=True)
+class MonotoneSelection(Ordered):
+    """At every dose, units that took more of the treatment `by` would have a mean outcome that is no lower.
+
+    This is Manski and Pepper's (2000) monotone treatment selection. With `increasing=False`, it is no higher.
+
+    >>> print(MonotoneSelection("wage", "schooling"))
+    at every dose, the mean potential wage does not fall with the observed schooling
+    """
+
+    @property
+    def treatment(self) -> str:
+        return self.by
+
+
+@dataclass(frozen=True)
+class MonotoneInstrument(Ordered):
+    """At every dose of the query's treatment, units with more of `by` would have a mean outcome that is no lower.
+
+    This is Manski and Pepper's (2000) monotone instrumental variable. It may be confounded, and act on the outcome.
+
+    >>> print(MonotoneInstrument("wage", "test_score"))
+    at every dose, the mean potential wage does not fall with the observed test_score
+    """
+
+    @property
+    def treatment(self) -> None:
+        return None

@@ -12,6 +12,7 @@ import numpy as np
 from pyrobound.assumptions import Restrictions, restrictions_of
 from pyrobound.data import Data, Floats
 from pyrobound.fitting.overlap import overlap_note
+from pyrobound.manski.curvature import why_not_curved
 from pyrobound.manski.equations import Equations
 from pyrobound.manski.rules import Rule
 from pyrobound.manski.units import RowBounds
@@ -38,6 +39,13 @@ def conclude(
     answer = answer.hull(inner)
     if fitted:
         fields["recheck"] = functools.partial(widest, problem)
+    added = {repr(each): restrictions_of([each]) for each in problem.assumptions}
+    columns, restrictions = problem.data.columns, problem.restrictions
+    domains = [
+        f"the shape in {name} holds over its observed range {Interval(columns[name].low, columns[name].high)}"
+        for _, name in restrictions.curvatures
+        if name not in restrictions.ranges
+    ]
     if lacking:
         fields |= {"notes": (overlap_note(lacking),), "ranges_used": fields.get("ranges_used", problem.outcomes)}
     return Solution(
@@ -46,8 +54,10 @@ def conclude(
         outer=widest(problem).hull(answer) if fitted else answer,
         status=grade(fitted, point, attained),
         stopped="converged",
-        relied_on=tuple(dict.fromkeys(filter(None, relied_on))),
-        unused={repr(each): why for each in problem.assumptions for why in why_unused(restrictions_of([each]))},
+        relied_on=tuple(dict.fromkeys(filter(None, [*relied_on, *domains]))),
+        unused={
+            name: why for name, each in added.items() for why in (*why_unused(each), *why_not_curved(problem, each))
+        },
         **fields,
     )
 

@@ -11,6 +11,7 @@ import numpy as np
 from pyrobound.assumptions import ANY, Ends
 from pyrobound.data import Floats
 from pyrobound.encoding import ROUNDING
+from pyrobound.manski.curvature import Curvature
 from pyrobound.manski.equations import ShapedCurve, Shared, shaped
 from pyrobound.problem import Problem
 from pyrobound.query.spans import Span, plus, times
@@ -27,6 +28,7 @@ class Rule:
     limits: Ends
     levels: Floats  # the values that it must keep to, if there are such
     cut: bool = True  # whether the limits on slopes cut what the equation gives
+    curvature: Curvature | None = None
 
     @classmethod
     def of(cls, problem: Problem, name: str, equation: Shared | None, finite: bool, cut: bool = True) -> Rule:
@@ -42,6 +44,7 @@ class Rule:
             limits,
             column.points[: 0 if free else None],
             cut,
+            None if equation else Curvature.of(problem, name, limits),
         )
 
     def step(self, start: Spans, end: Spans, gaps: Spans) -> Span:

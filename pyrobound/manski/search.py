@@ -68,7 +68,7 @@ def solve(problem: Problem, damaged: Problem | None = None) -> Solution:
     equations, inner = choices[0], Interval(*attained).hull()
     answer = Interval(*ends).hull(inner)
     slack = CLOSE * max(*map(abs, inner), *(problem.data.columns[name].spread for name in problem.outcomes))
-    point, closed, saturated = answer.upper - answer.lower <= slack, inner.holds(answer, slack), _saturated(problem)
+    point, closed, saturated = answer.upper - answer.lower <= slack, inner.holds(answer, slack), rows_saturate(problem)
     notes = [
         each.weakness
         for at in equations.values()
@@ -94,7 +94,7 @@ def solve(problem: Problem, damaged: Problem | None = None) -> Solution:
         point=point,
         attained=point or (closed and saturated),
         witness=functools.partial(build_witness, problem, chosen),
-        identified=point and not (problem.restrictions.slopes and not equations),
+        identified=point and not ((problem.restrictions.slopes or problem.restrictions.curvatures) and not equations),
         sampling=sampling,
         recheck=functools.partial(widest, problem),
         relied_on=relied_on,
@@ -241,7 +241,7 @@ def _error_of_rows(problem: Problem, equations: Equations, goal: Expression, fin
     return replace(InfluenceFunction.of_mean(data, values), unseen=unseen) * (selected.shares[0] if selected else 1.0)
 
 
-def _saturated(problem: Problem) -> bool:
+def rows_saturate(problem: Problem) -> bool:
     """Whether the graph surely allows the witnesses: one cause acts on all, but for roots that each of those reads."""
     graph, restrictions = problem.graph, problem.restrictions
     if (

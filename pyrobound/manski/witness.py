@@ -10,10 +10,11 @@ import torch
 from pyrobound.compiler.fitted import flatten, row_model
 from pyrobound.compiler.model import CausalModel, Part, Tensors
 from pyrobound.data import Floats, Ints, Values
+from pyrobound.manski.curvature import Point, joined
 from pyrobound.manski.rules import Rule
 from pyrobound.manski.units import RowBounds
 from pyrobound.problem import Problem
-from pyrobound.query.spans import EVERYTHING, meet, plus
+from pyrobound.query.spans import EVERYTHING, Span, meet, plus
 from pyrobound.query.worlds import Copy
 from pyrobound.solution import End
 
@@ -24,8 +25,24 @@ def extend(rule: Rule, anchors: Sequence[Anchor], given: Values, usual: Floats) 
     """The value nearest to `usual` that the rule allows from every anchor. One with a missing value says nothing.
 
     Least and greatest extensions of points that obey limits on slopes obey them too (McShane, 1934), so this does at
-    any parents. An anchor that disagrees with earlier ones gives way.
+    any parents. An anchor that disagrees with earlier ones gives way. A concave or convex response joins its anchors
+    by straight lines instead.
     """
+    if not (curvature := rule.curvature):
+        return np.clip(usual, *allowed_by(rule, anchors, given))
+    points: list[Point] = []
+    for parents, value in anchors:
+        dose = parents[curvature.parent]
+        points.append((dose, np.clip(value, *curvature.allowed(points, dose))))
+    found = joined(points, given[curvature.parent])
+    return np.clip(np.where(np.isnan(found), usual, found), *rule.limits)
+
+
+def allowed_by(rule: Rule, anchors: Sequence[Anchor], given: Values) -> Span:
+    """The least and the greatest value at these parents."""
+    if curvature := rule.curvature:
+        points = [(parents[curvature.parent], value) for parents, value in anchors]
+        return curvature.allowed(points, given[curvature.parent])
     now, found = {name: (given[name],) * 2 for name in rule.slopes}, EVERYTHING
     for parents, value in anchors:
         then = {name: (at, at) for name, at in parents.items()}
@@ -34,7 +51,7 @@ def extend(rule: Rule, anchors: Sequence[Anchor], given: Values, usual: Floats) 
         if (unknown := np.isnan(sum(parents.values(), value))).any():
             allowed = np.where(unknown, -np.inf, allowed[0]), np.where(unknown, np.inf, allowed[1])
         found = meet(found, allowed)
-    return np.clip(usual, *rule.within(found))
+    return rule.within(found)
 
 
 class AnchoredResponse(Part):

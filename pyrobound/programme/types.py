@@ -20,6 +20,7 @@ from numpy.typing import NDArray
 from pyrobound.data import Floats, Ints, distinct, quantiles
 from pyrobound.encoding import ROUNDING
 from pyrobound.fitting.partition import bin_means, hats
+from pyrobound.manski.curvature import Curvature
 from pyrobound.manski.units import RowBounds
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Var
@@ -55,13 +56,18 @@ class LevelGrid:
                         each[end] = math.inf if end else -math.inf
         return (low[level],) * 2 if low is high else (low[level], high[level])
 
+    @property
+    def reaches(self) -> tuple[Floats, Floats]:
+        """By level, the least and the greatest value that can be rounded to it."""
+        points = self.points
+        around = np.append(points[0], points[:-1]), np.append(points[1:], points[-1])
+        return self.edges or ((points, points) if self.exact else around)
+
     def can_rise(self, most: float) -> NDArray[np.bool_]:
         """By level and level: whether two values that differ by at most `most` can go from the first to the second."""
         points, order = self.points, np.arange(len(self))
-        below, above = np.append(points[0], points[:-1]), np.append(points[1:], points[-1])
-        reaches = (
-            [self.edges] if self.edges else [(points, points)] if self.exact else [(below, points), (points, above)]
-        )
+        below, above = self.reaches
+        reaches = [self.edges] if self.edges else [(below, points), (points, above)]
         near = np.any([low - high[:, None] <= most * (1 + ROUNDING) for low, high in reaches], axis=0)
         return (order <= order[:, None]) | (near & (most > 0))
 
@@ -78,7 +84,9 @@ def make_grid(
     few = column.discrete and (len(column.levels) <= count or not column.ordered)
     inner = column.points if few else quantiles(*sample, np.linspace(0, 1, count))
     points = np.unique(np.clip([low, high, *inner], low, high))
-    if few and np.isin(values[np.isfinite(values)], points).all():
+    # On a curve, a value can have to lie between levels even where each row's limits do not.
+    curved = any(variable == name for variable, _ in problem.restrictions.curvatures)
+    if few and not curved and np.isin(values[np.isfinite(values)], points).all():
         return LevelGrid(points, exact=True, endless=endless)
 
     thresholds, binned = bends(problem, name, expressions)
@@ -116,6 +124,39 @@ def _threshold(part: Expression, name: str, found: list[float]) -> float | None:
     return 0.0
 
 
+def _doses(outcomes: Sequence[Var], name: str, curvature: Curvature) -> dict[int, float]:
+    """By their places, the doses of the outcomes that set only the parent in which this variable is curved."""
+    alone = (
+        (place, *each.settings[0])
+        for place, each in enumerate(outcomes)
+        if each.name == name and len(each.settings) == 1
+    )
+    numbers = {
+        place: at for place, parent, at in alone if parent == curvature.parent and not isinstance(at, Expression)
+    }
+    return {place: at for place, at in numbers.items() if curvature.domain[0] <= at <= curvature.domain[1]}
+
+
+def _on_a_curve(curvature: Curvature, grid: LevelGrid, doses: Mapping[int, float], levels: Ints) -> NDArray[np.bool_]:
+    """By type: whether values that round to its levels can lie each on the right side of any two others' chord."""
+    kept = np.ones(levels.shape[1], bool)
+    if any(grid.endless):
+        return kept
+    low, high = grid.reaches
+    for sign in curvature.signs:
+        least, most = (low, high) if sign > 0 else (-high, -low)
+        floor = min(sign * end for end in curvature.limits)
+        points = [(at, least[levels[place]]) for place, at in doses.items()]
+        points += [(end, floor) for end in curvature.domain if math.isfinite(end + floor)]
+        for (place, at), ((left, first), (right, second)) in itertools.product(
+            doses.items(), itertools.permutations(points, 2)
+        ):
+            if left < at < right:
+                chord = first + (second - first) * (at - left) / (right - left)
+                kept &= most[levels[place]] >= chord - ROUNDING * np.abs(grid.points).max()
+    return kept
+
+
 @dataclass(frozen=True, eq=False)
 class Types:
     """Every way to give each potential outcome a level, less those that a shape strikes out."""
@@ -133,6 +174,9 @@ class Types:
             if start.name == end.name:
                 allowed = grids[end.name].can_rise(float(np.max(units.change(end, start)[1])))
                 levels = levels[:, allowed[levels[first], levels[second]]]
+        for name, grid in grids.items():
+            if curvature := units.rules[name].curvature:
+                levels = levels[:, _on_a_curve(curvature, grid, _doses(outcomes, name, curvature), levels)]
         return cls(tuple(outcomes), grids, levels)
 
     def __len__(self) -> int:

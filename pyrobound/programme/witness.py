@@ -206,6 +206,7 @@ class CouplingNetwork(Part):
         rule, moved = Rule.of(problem, name, None, finite=False), graph.descendants(*treatments)
         reads = graph.intervened(treatments - {name}).ancestors(name) & treatments - {name}
         reads |= {parent for parent in graph.parents(name) & moved if (name, parent) in problem.restrictions.slopes}
+        reads |= {rule.curvature.parent} if rule.curvature else set()
         return replace(rule, slopes={each: rule.slopes.get(each, (-np.inf, np.inf)) for each in sorted(reads)})
 
     def forward(self, values: Tensors) -> CoupledUnits:
@@ -242,9 +243,14 @@ class CouplingNetwork(Part):
         """Each response passes through its values in the rows that were drawn, and then through those of the type."""
         values, types = self.data.values, self.programme.types
         for name, rule in self.rules.items():
+            drawn = list(zip(coupled.rows, coupled.matched, strict=True))
+            if rule.curvature and len(drawn) > 1:
+                # Rows that agree with a type need not lie on one curve, and the unit's own must not give way.
+                own = self.place[coupled.fold, coupled.context], np.arange(len(coupled.type))
+                drawn.insert(0, (coupled.rows[own], coupled.matched[own]))
             coupled.anchors[name] = [
                 ({each: values[each][rows] for each in rule.slopes}, np.where(matched, values[name][rows], np.nan))
-                for rows, matched in zip(coupled.rows, coupled.matched, strict=True)
+                for rows, matched in drawn
             ]
 
         read = {
