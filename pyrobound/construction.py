@@ -127,7 +127,8 @@ class Source:
             if isinstance(each, Assumption)
         ]
         restrictions = restrictions_of(stated)
-        sloped = [name for edge in restrictions.slopes for name in edge]
+        sloped = [name for edge in (*restrictions.slopes, *restrictions.curvatures) for name in edge]
+        sloped += [name for order in restrictions.orders for name in (order.variable, order.by)]
         for name in (*restrictions.ranges, *restrictions.linear, *restrictions.additive, *sloped):
             require_order(found.data.columns[name])
         for name in sorted(restrictions.linear):
@@ -276,11 +277,24 @@ def _check_derived(problem: Problem) -> None:
 
 def check_assumptions(problem: Problem) -> None:
     graph, restrictions = problem.graph, problem.restrictions
-    for variable, parent in restrictions.slopes:
+    for variable, parent in (*restrictions.slopes, *restrictions.curvatures):
         if parent not in graph.parents(variable):
             raise ValueError(
                 f"An assumption says how {variable!r} moves with {parent!r}, which is not one of its parents "
                 f"{sorted(graph.parents(variable))}. The variable comes first, as in Monotone('outcome', 'treatment')."
+            )
+    for name, _ in restrictions.curvatures:
+        column = problem.data.columns[name]
+        if column.labelled or (column.discrete and name not in restrictions.ranges):
+            raise ValueError(
+                f"A concave or convex {name!r} must be able to lie between its levels, and it is {column.describe()}. "
+                f"Give it as numbers, and declare Range({name!r}, low, high)."
+            )
+    for order in restrictions.orders:
+        if order.treatment and order.variable not in graph.descendants(order.treatment):
+            raise ValueError(
+                f"An assumption says how units select {order.treatment!r} by their {order.variable!r}, which it does "
+                "not cause. The outcome comes first, as in MonotoneSelection('outcome', 'treatment')."
             )
     for name in restrictions.gammas:
         if len(problem.data.columns[name].levels) != 2:

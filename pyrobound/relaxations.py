@@ -56,9 +56,11 @@ def hide(problem: Problem, names: frozenset[str]) -> Problem:
         variable = getattr(assumption, "variable", "")
         if variable in names or added.ranges or added.error_rates:
             return variable not in names
+        if added.orders:
+            return all(order.by not in names for order in added.orders)
         lost = graph.parents(variable) & names
-        if added.slopes:
-            return not any(parent in names or lost & graph.descendants(parent) for _, parent in added.slopes)
+        if shaped := [*added.slopes, *added.curvatures]:
+            return not any(parent in names or lost & graph.descendants(parent) for _, parent in shaped)
         return not (graph.parents(*lost) if added.linear else lost)
 
     hidden = Graph(graph.nodes, [*graph.edges, *edges], hidden=[*graph.hidden, *names]).project()
@@ -81,6 +83,10 @@ def _alone(problem: Problem, sample: Sample) -> Problem:
         return problem
     relaxation = problem.assuming(
         lambda each: all(_speaks(problem.graph, sample, at) for at in restrictions_of([each]).excesses)
+    )
+    # Means are in order among the units as they were observed, which a trial or a study without the column cannot show.
+    relaxation = relaxation.assuming(
+        lambda each: all(not sample.randomized and at.by in sample.present for at in restrictions_of([each]).orders)
     )
     return relaxation.on(sample.data, problem.graph.intervened(sample.randomized))
 

@@ -9,13 +9,22 @@ from pyrobound.assumptions.restrictions import (
     Assumption,
     Compared,
     Ends,
+    MeanOrder,
     OfEquation,
     Range,
     Restrictions,
     VectorNamed,
     restrictions_of,
 )
-from pyrobound.assumptions.shapes import Lipschitz, Monotone, Sloped
+from pyrobound.assumptions.shapes import (
+    Concave,
+    Convex,
+    Lipschitz,
+    Monotone,
+    MonotoneInstrument,
+    MonotoneSelection,
+    Sloped,
+)
 
 __all__ = [
     "ANY",
@@ -23,12 +32,17 @@ __all__ = [
     "Additive",
     "Assumption",
     "Compared",
+    "Concave",
+    "Convex",
     "Ends",
     "Keep",
     "Linear",
     "Lipschitz",
+    "MeanOrder",
     "Mismeasured",
     "Monotone",
+    "MonotoneInstrument",
+    "MonotoneSelection",
     "OfEquation",
     "Polynomial",
     "Range",

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Protocol, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
 
 from pyrobound.query import Comparison, Query
 
@@ -18,6 +18,15 @@ Ends = tuple[float, float]
 ANY: Ends = (-math.inf, math.inf)
 
 
+class MeanOrder(NamedTuple):
+    """Times `sign`, the mean of each potential outcome of `variable` does not fall with the observed value of `by`."""
+
+    variable: str
+    by: str
+    sign: float
+    treatment: str | None  # what those potential outcomes set; None for whatever the query does
+
+
 @dataclass(frozen=True)
 class Restrictions:
     """All the assumptions together, in the form that the engines read."""
@@ -26,6 +35,8 @@ class Restrictions:
     linear: frozenset[str] = frozenset()
     additive: frozenset[str] = frozenset()
     slopes: Mapping[tuple[str, str], Ends] = field(default_factory=dict)  # the least and most, by variable and parent
+    curvatures: Mapping[tuple[str, str], Ends] = field(default_factory=dict)  # the same of the second derivative
+    orders: tuple[MeanOrder, ...] = ()
     polynomials: Mapping[str, tuple[tuple[str, ...], int]] = field(default_factory=dict)  # the inputs and the degree
     gammas: Mapping[str, float] = field(default_factory=dict)
     kept: Mapping[str, tuple[str, ...] | None] = field(default_factory=dict)  # what is searched; None for all

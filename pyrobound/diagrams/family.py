@@ -10,7 +10,18 @@ from typing import Any
 
 import networkx as nx
 
-from pyrobound.assumptions import About, Additive, Assumption, Linear, OfEquation, Range, Selected, Sensitivity, Sloped
+from pyrobound.assumptions import (
+    About,
+    Additive,
+    Assumption,
+    Linear,
+    OfEquation,
+    Range,
+    Selected,
+    Sensitivity,
+    Sloped,
+    restrictions_of,
+)
 from pyrobound.construction import Claim, Claims, Source, check_assumptions, claims_in
 from pyrobound.exact.roots import upstream
 from pyrobound.graphs.marked import MarkedGraph
@@ -107,6 +118,8 @@ class _Asked:
         ]
         mentions += [(name, "set") for study in source.studies for name in study.assigned]
         mentions += [(each.variable, "read") for each in claims if isinstance(each, About | Selected) and each.variable]
+        stated = restrictions_of([each for each in claims if isinstance(each, About)])
+        mentions += [(order.by, "read") for order in stated.orders]
         # A name that is no node is left for `Source` to refuse.
         roles = [(node, role) for name, role in mentions if (node := self._node(name)) in self.graph.nodes]
         self.named = frozenset(node for node, _ in roles)

@@ -48,6 +48,8 @@ def restate(problem: Problem) -> Restated:
     # Equations are alike for every unit, so the other rows tell of these too. Comparisons speak of all the rows.
     if records or restrictions.error_rates or restrictions.excesses or restrictions.linear or restrictions.kept:
         return Restated(problem)
+    if restrictions.orders:  # these, too, speak of all the rows
+        return Restated(problem)
     if weighted := _as_factor(problem):
         return weighted
     if problem.rangeless:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 
+from pyrobound.engines import orders
 from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.intersection import Found, intersect, intersection_bounds
 from pyrobound.engines.records import contaminated, damaged, filled_outcomes
@@ -20,6 +21,7 @@ from pyrobound.manski import search as manski
 from pyrobound.neural import kept
 from pyrobound.nuisance.means import ROWS_PER_CELL, SMALL_TABLE, fills_table
 from pyrobound.problem import Problem
+from pyrobound.programme import ordered_means
 from pyrobound.programme import solving as programme
 from pyrobound.programme.fitted_strata import AMPLE_ROWS
 from pyrobound.programme.strata import NOISY_GROUP
@@ -29,6 +31,7 @@ from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitabl
 NO_SOLVER = "no solver takes it together with this query and these data"
 # A fitted answer that is within this many rough standard errors of a point leaves other solvers nothing to gain.
 NEAR_POINT = 0.25
+SHAPES = ("slopes", "curvatures")
 
 Start = Callable[[Problem], Staged | Work | Solution]
 
@@ -59,6 +62,15 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         yield from (Route(using(each, "linear", "additive", "slopes"), manski.solve) for each in studies())
     if restrictions.kept:
         yield from (Route(using(each, "kept"), kept.solve) for each in studies())
+    if restrictions.orders:
+        yield from (Route(using(each, *SHAPES, "orders"), ordered_means.solve) for each in (*studies(), problem))
+        compared = functools.partial(orders.solve, functools.partial(Routed, exact=exact))
+        # The route above has joined curves to a linear query's orders. Here that would be slow, and gain little.
+        shapes = ["slopes"] if (linear := ordered_means.suits(problem)) else SHAPES
+        if limited or restrictions.excesses or _has_instrument(problem) or not linear:
+            yield from (Route(using(each, *shapes, "orders", "excesses", "gammas"), compared) for each in studies())
+    if restrictions.curvatures:
+        yield from (Route(using(each, *SHAPES), manski.solve) for each in studies())
     for relaxation in (first or studies()) if limited else ():
         alone = not (restrictions.slopes or restrictions.excesses or _has_instrument(relaxation))
         # Beside other constraints, the closed form adds something only where few rows leave the duals noisy.
@@ -72,6 +84,8 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         yield Route(using(study), g_computation.solve)
         yield Route(using(study), coupling.solve)
     yield from (Route(using(each), start) for each in first for start in (_adjusted, _identified))
+    if restrictions.curvatures:
+        yield from (Route(using(each, *SHAPES, "excesses", "gammas"), _programme) for each in (*studies(), *first))
     for study in studies():
         yield Route(using(study, "slopes", "linear", "gammas"), programme.solve_downstream)
         yield Route(using(study, "slopes", "gammas"), programme.solve_downstream)
@@ -253,7 +267,10 @@ class Routed(Staged):
         solution, restrictions = found.solution, found.relaxation.restrictions
         if ignored := found.ignored(self.problem):
             # Limits on slopes have been tried row by row before any estimate, and no programme narrows a point.
-            tried = all(kinds(each) <= {"slopes", "gammas"} for each in ignored) and len(self.problem.samples) == 1
+            if solution.identified and all(kinds(each) <= {"curvatures", "orders"} for each in ignored):
+                return solution.status == "estimated" and len(self.problem.samples) == 1
+            limits = {*SHAPES, "orders", "gammas"}
+            tried = all(kinds(each) <= limits for each in ignored) and len(self.problem.samples) == 1
             return tried and solution.status == "estimated" and not (restrictions.additive or restrictions.linear)
         if solution.status == "searched" and (restrictions.additive or restrictions.kept):
             # With no range, the other routes have nothing to add to a finite answer.

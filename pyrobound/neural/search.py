@@ -143,7 +143,7 @@ def _is_point(problem: Problem, answer: Interval) -> bool:
 def refusal(problem: Problem) -> str:
     """Why the networks cannot be models of this problem, if they cannot."""
     for each in problem.assumptions:
-        if kinds(each) & {"gammas", "kept", *RECORDS}:
+        if kinds(each) & {"gammas", "kept", "curvatures", "orders", *RECORDS}:
             return f"{each!r} cannot be built into them"
     if len(problem.samples) > 1 or problem.samples[0].randomized:
         return "they fit one observed sample, and not studies"

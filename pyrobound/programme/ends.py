@@ -38,6 +38,10 @@ RELAXED = (
     "treatment act on each of its effects directly. The witnesses do the same. The graph claims more, so its sharp "
     "bounds may be narrower."
 )
+CURVED = (
+    "Where a unit's rows at different levels of the instruments lie on no one concave or convex curve, its witness "
+    "follows the row at its own level. The sharp bounds may be narrower."
+)
 
 
 @dataclass(frozen=True, eq=False)
@@ -99,6 +103,8 @@ class Ends:
         whole = all(not at.merged and (at.fold.comparable & at.fold.limited).all() for at in programme.primal)
         means_only = self.payoff.linear and not programme.reduction.constrained
         listed = replace(programme.reduction, outcomes=types.outcomes)
+        if self.problem.restrictions.curvatures:
+            return False  # a type's values are each within a row's reach, but may not lie on one curve
         if listed.constrained and (
             further_outcomes(self.problem, listed) or not programme.data.discrete(listed.treatments)
         ):
@@ -192,6 +198,7 @@ class Ends:
             scores=self._scores,
             # Some assumptions can lead the duals astray, or coarsen the types, and are then worth doing without too.
             exhaustive=allowed
+            and not problem.restrictions.curvatures
             and not (reduction.instruments.moving and (reduction.gamma or (problem.limits and not payoff.linear))),
         )
 
@@ -206,6 +213,7 @@ class Ends:
         data = self.problem.data
         notes = [missing_note(data, name) for name in self.problem.outcomes if name in data.incomplete]
         moved = refuted or (self.broken and not self.programme.cross_fitted)
+        notes += [CURVED] * bool(self.problem.restrictions.curvatures and self.programme.reduction.instruments.moving)
         return notes + [projection_note(self.broken / 2, refuted)] * bool(moved)
 
     def _refutation(self) -> str:
