@@ -22,6 +22,7 @@ from scipy import sparse
 
 from pyrobound.assumptions import MeanOrder
 from pyrobound.data import Data, Floats, Ints, distinct, quantiles, stream
+from pyrobound.encoding import ROUNDING
 from pyrobound.fitting.partition import indicators
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.manski.outer import row_units
@@ -267,6 +268,10 @@ class MeanTable:
                 totals, signed = pieces @ self._residuals(reach), prior * direction[direction != 0][-1]
                 found[:2, :, place] = np.sqrt(np.bincount(owner, totals**2) + prior**2), signed
                 found[2:, :, place] = np.add.reduceat(normal * totals, starts, axis=1) + signed * loose
+        # A limit that says no more than the range does is certain.
+        low, high = self.standardised(np.array(self.problem.range(self.query.outcome)))
+        loosest = np.where(directions > 0, high, np.where(directions < 0, -low, 0)).sum(1)
+        found *= self.constraints[1][: found[0].size].reshape(cells, -1) < loosest - ROUNDING
         flat = found.reshape(len(found), -1)
         flat = np.pad(flat, ((0, 0), (0, len(self.constraints[1]) - flat.shape[1])))
         return flat[0], flat[2:], flat[1]
