@@ -68,7 +68,8 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         # The route above has joined curves to a linear query's orders. Here that would be slow, and gain little.
         shapes = ["slopes"] if (linear := ordered_means.suits(problem)) else SHAPES
         if limited or restrictions.excesses or _has_instrument(problem) or not linear:
-            yield from (Route(using(each, *shapes, "orders", "excesses", "gammas"), compared) for each in studies())
+            for each in (*studies(), problem):
+                yield Route(using(each, *shapes, "orders", "excesses", "gammas"), compared)
     if restrictions.curvatures:
         yield from (Route(using(each, *SHAPES), manski.solve) for each in studies())
     for relaxation in (first or studies()) if limited else ():
