@@ -114,6 +114,8 @@ DESIGNS = [
     convex,
     concave_and_offer,
 ]
+# The designs that are not run 100 times, for their cost.
+SAMPLES = {concave: 200, convex: 200, selection_and_offer: 40, selection_and_sensitivity: 30}
 
 
 def measure(design, samples):
@@ -151,5 +153,5 @@ def card():
 if __name__ == "__main__":
     for each in DESIGNS:
         if each.__name__ in sys.argv[2:] or not sys.argv[2:]:
-            measure(each, int(sys.argv[1]) if sys.argv[1:] else 200)
+            measure(each, int(sys.argv[1]) if sys.argv[1:] else SAMPLES.get(each, 100))
     card()
