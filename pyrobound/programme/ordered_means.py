@@ -134,7 +134,7 @@ def _solution(
     reached = lower.attained, upper.attained
     inner = Interval(*np.where(np.isclose(reached, answer, 0, ROUNDED * problem.spread), answer, reached)).hull()
     answer, disorder = answer.hull(inner), max(lower.disorder, upper.disorder)
-    refuted = bool(misfit > -special.ndtri(FALSE_ALARMS / max(np.count_nonzero(table.noise[0]), 1)))
+    refuted = bool(misfit > -special.ndtri(FALSE_ALARMS / (int(np.count_nonzero(table.noise[0])) or 1)))
     claims = " and ".join(repr(each) for each in problem.assumptions if kinds(each) != {"ranges"})
     drawn = min(ends.lower, answer.lower), max(ends.upper, answer.upper)
     return conclude(
