@@ -10,13 +10,22 @@ from pyrobound.assumptions.restrictions import (
     Assumption,
     Compared,
     Ends,
+    MeanOrder,
     OfEquation,
     Range,
     Restrictions,
     VectorNamed,
     restrictions_of,
 )
-from pyrobound.assumptions.shapes import Lipschitz, Monotone, Sloped
+from pyrobound.assumptions.shapes import (
+    Concave,
+    Convex,
+    Lipschitz,
+    Monotone,
+    MonotoneInstrument,
+    MonotoneSelection,
+    Sloped,
+)
 from pyrobound.assumptions.trends import ParallelTrends
 
 __all__ = [
@@ -25,12 +34,17 @@ __all__ = [
     "Additive",
     "Assumption",
     "Compared",
+    "Concave",
+    "Convex",
     "Ends",
     "Keep",
     "Linear",
     "Lipschitz",
+    "MeanOrder",
     "Mismeasured",
     "Monotone",
+    "MonotoneInstrument",
+    "MonotoneSelection",
     "OfEquation",
     "ParallelTrends",
     "PartialR2",
