@@ -67,6 +67,7 @@ nav:
       - docs/assumptions.md
       - docs/sensitivity.md
       - docs/trends.md
+      - docs/survival.md
       - docs/cli.md
       - docs/coming-from.md
   - Answers:
