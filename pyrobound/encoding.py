@@ -16,7 +16,7 @@ from pyrobound.data import Column, Data, Floats
 from pyrobound.graphs.mixed import Graph
 from pyrobound.model import Reading
 from pyrobound.query import Along, Apply, Expression, Mean, Query, Var
-from pyrobound.query.expressions import ARITHMETIC, COMPARISONS, LOGIC, summands
+from pyrobound.query.expressions import COMPARISONS, LOGIC, summands
 
 # Single precision's relative error. Data and interventions pass through float32 tensors, so closer values are equal.
 ROUNDING = 2.0**-23
@@ -152,7 +152,7 @@ class Encoder:
     def _event(self, part: Any) -> Any:
         if isinstance(part, Var) and self.data.columns[part.name].levels == (0, 1):
             return self._outcome(part)
-        if not isinstance(part, Apply) or part.symbol in ARITHMETIC:
+        if not isinstance(part, Apply) or part.symbol not in (*COMPARISONS, *LOGIC):
             raise ValueError(
                 f"{part} is not an event. Compare it with something, and put brackets round each comparison."
             )

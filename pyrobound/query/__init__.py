@@ -1,6 +1,6 @@
 """Causal questions: means of expressions in potential outcomes, and arithmetic on those."""
 
-from pyrobound.query.expressions import Along, Apply, Expression, Var, evaluate, summands, variables
+from pyrobound.query.expressions import Along, Apply, Expression, Var, evaluate, maximum, minimum, summands, variables
 from pyrobound.query.means import Combined, Comparison, E, Mean, P, Query
 
 __all__ = [
@@ -15,6 +15,8 @@ __all__ = [
     "Query",
     "Var",
     "evaluate",
+    "maximum",
+    "minimum",
     "summands",
     "variables",
 ]

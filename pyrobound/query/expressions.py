@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import operator
@@ -9,6 +10,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from numbers import Real
 from typing import Any
+
+import numpy as np
 
 COMPARISONS = {
     "==": operator.eq,
@@ -21,6 +24,16 @@ COMPARISONS = {
 # Events are held as zeros and ones, so the same arithmetic serves arrays and tensors.
 LOGIC = {"&": operator.mul, "|": lambda first, second: first + second - first * second}
 ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul}
+
+
+def _clipped(side: str, first: Any, second: Any) -> Any:
+    """Arrays and tensors both have `clip`, and it keeps a missing value missing."""
+    first, second = (second, first) if isinstance(first, Real) else (first, second)
+    return (np.float64(first) if isinstance(first, Real) else 1.0 * first).clip(**{side: second})
+
+
+EXTREMES = {"minimum": functools.partial(_clipped, "max"), "maximum": functools.partial(_clipped, "min")}
+OPERATORS: dict[str, Callable[[Any, Any], Any]] = {**COMPARISONS, **LOGIC, **ARITHMETIC, **EXTREMES}
 
 
 def _operation(symbol: str, swapped: bool = False) -> Callable[[Expression, Any], Any]:
@@ -100,6 +113,8 @@ class Apply(Expression):
         match self:
             case Apply("==", Apply("&", event, again), int(0) | float(0.0)) if repr(event) == repr(again):
                 return f"(~{event})"
+        if self.symbol in EXTREMES:
+            return f"{self.symbol}({_show(self.left)}, {_show(self.right)})"
         return f"({_show(self.left)} {self.symbol} {_show(self.right)})"
 
 
@@ -117,6 +132,33 @@ class Along(Expression):
     def __repr__(self) -> str:
         routes = ", ".join(" -> ".join(path) for path in self.paths)
         return f"({self.paths[0][-1]} with {_show(self.treated)} along {routes}, and else {_show(self.control)})"
+
+
+def minimum(first: Expression | float, second: Expression | float) -> Apply:
+    """The lesser of two values, for each unit. The mean of a time and a horizon's is a restricted mean.
+
+    >>> minimum(Var("t").do(x=1), 60)
+    minimum(t(x=1), 60)
+    """
+    return _extreme("minimum", first, second)
+
+
+def maximum(first: Expression | float, second: Expression | float) -> Apply:
+    """The greater of two values, for each unit.
+
+    >>> maximum(Var("y").do(x=1) - Var("y").do(x=0), 0)
+    maximum((y(x=1) - y(x=0)), 0)
+    """
+    return _extreme("maximum", first, second)
+
+
+def _extreme(symbol: str, *sides: Any) -> Apply:
+    if not all(isinstance(each, Expression | Real) for each in sides) or all(isinstance(at, Real) for at in sides):
+        raise TypeError(
+            f"{symbol} takes an expression, and a number or another expression, as in {symbol}(Var('t').do(x=1), 60). "
+            f"It got {sides[0]!r} and {sides[1]!r}."
+        )
+    return Apply(symbol, *(sides[::-1] if isinstance(sides[0], Real) else sides))
 
 
 def summands(expression: Any, weight: float = 1.0) -> Iterator[tuple[float, Any]]:
@@ -182,7 +224,7 @@ def variables(expression: Any, nested: bool = False) -> Iterator[Var]:
 
 
 def bent(expression: Any, among: Set[str]) -> set[str]:
-    """Those of these variables that are compared with something, or multiplied by one another."""
+    """Those of these variables that are compared with something, clipped, or multiplied by one another."""
     if not isinstance(expression, Apply):
         return set()
     left, right = ({each.name for each in variables(side)} & among for side in (expression.left, expression.right))
@@ -203,7 +245,7 @@ def evaluate(expression: Any, value_of: Callable[[Var], Any]) -> Any:
         return value_of(expression)
     if not isinstance(expression, Apply):
         return expression
-    function: Any = {**COMPARISONS, **LOGIC, **ARITHMETIC}[expression.symbol]
+    function = OPERATORS[expression.symbol]
     return 1.0 * function(evaluate(expression.left, value_of), evaluate(expression.right, value_of))
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from numbers import Real
 from typing import Any
 
-from pyrobound.query.expressions import ARITHMETIC, Along, Apply, Expression, Var, summands, variables
+from pyrobound.query.expressions import ARITHMETIC, EXTREMES, Along, Apply, Expression, Var, summands, variables
 
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {**ARITHMETIC, "/": operator.truediv}
 
@@ -210,4 +210,5 @@ def P(event: Expression, given: Expression | None = None) -> Mean:
 
 
 def _bare(expression: Expression) -> str:
-    return repr(expression)[1:-1] if isinstance(expression, Apply | Along) else repr(expression)
+    bracketed = isinstance(expression, Along) or (isinstance(expression, Apply) and expression.symbol not in EXTREMES)
+    return repr(expression)[1:-1] if bracketed else repr(expression)

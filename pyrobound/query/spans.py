@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from pyrobound.query.expressions import COMPARISONS, LOGIC, Apply, Var, summands
+from pyrobound.query.expressions import COMPARISONS, EXTREMES, LOGIC, OPERATORS, Apply, Var, summands
 
 Span = tuple[Any, Any]  # arrays that broadcast together
 EVERYTHING: Span = (-np.inf, np.inf)
@@ -80,6 +80,6 @@ def _part(part: Any, value_of: Callable[[Var], Span], gap: Callable[[Var, Var], 
         ends = [COMPARISONS[part.symbol](end, 0) for end in (low, high)]
         return 1.0 * operator.and_(*ends), 1.0 * operator.or_(*ends)
     left, right = span(part.left, value_of, gap), span(part.right, value_of, gap)
-    if part.symbol in LOGIC:
-        return LOGIC[part.symbol](left[0], right[0]), LOGIC[part.symbol](left[1], right[1])
+    if part.symbol in (*LOGIC, *EXTREMES):  # these rise with each side
+        return OPERATORS[part.symbol](left[0], right[0]), OPERATORS[part.symbol](left[1], right[1])
     return times(left, right)
