@@ -17,7 +17,7 @@ from .data import Study
 from .diagrams.sufficiency import interventionally_sufficient
 from .estimators import check
 from .graphs.mixed import Graph
-from .query import E, P, Var
+from .query import E, P, Var, maximum, minimum
 from .query.shorthands import ace, att, cde, dose_response, late, nde, nie, path_effect, pn, pns, ps
 from .report.bounds import Bounds, Refuted
 from .report.drawing import draw
@@ -65,6 +65,8 @@ __all__ = [
     "ladder",
     "late",
     "load",
+    "maximum",
+    "minimum",
     "nde",
     "nie",
     "path_effect",

@@ -9,7 +9,7 @@ import torch
 from pyrobound.compiler.model import CausalModel, Tensors, replay
 from pyrobound.compiler.neural_columns import straight_through
 from pyrobound.query import Apply, Query, Var, variables
-from pyrobound.query.expressions import ARITHMETIC, COMPARISONS, LOGIC
+from pyrobound.query.expressions import COMPARISONS, OPERATORS
 
 # An event has the gradient of a step that is this wide, in standard deviations of what it compares.
 BANDWIDTH = 0.1
@@ -30,7 +30,7 @@ def query_value(
             return part
         left, right = value(part.left), value(part.right)
         if part.symbol not in COMPARISONS:
-            return {**LOGIC, **ARITHMETIC}[part.symbol](left, right)
+            return OPERATORS[part.symbol](left, right)
         event = 1.0 * COMPARISONS[part.symbol](left, right)
         if not (columns := [model.columns[each.name] for each in variables(part)]):
             return event

@@ -23,7 +23,7 @@ from pyrobound.fitting.partition import bin_means, hats
 from pyrobound.manski.units import RowBounds
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Var
-from pyrobound.query.expressions import COMPARISONS, bent, substitute
+from pyrobound.query.expressions import COMPARISONS, EXTREMES, bent, substitute
 from pyrobound.query.spans import Span
 
 
@@ -74,6 +74,9 @@ def make_grid(
     endless = any(np.isneginf(end).any() for end in ends), any(np.isposinf(end).any() for end in ends)
     values = np.concatenate([[column.low, column.high][: 2 * (not column.labelled)], *ends])
     low, high = values[np.isfinite(values)].min(), values[np.isfinite(values)].max()
+    thresholds, binned = bends(problem, name, expressions)
+    # A stand-in for an infinite end must lie beyond every number that the query sets the variable beside.
+    low, high = min([low, *thresholds * endless[0]]), max([high, *thresholds * endless[1]])
     low, high = low - endless[0] * (high - low or 1.0), high + endless[1] * (high - low or 1.0)
     few = column.discrete and (len(column.levels) <= count or not column.ordered)
     inner = column.points if few else quantiles(*sample, np.linspace(0, 1, count))
@@ -81,7 +84,6 @@ def make_grid(
     if few and np.isin(values[np.isfinite(values)], points).all():
         return LevelGrid(points, exact=True, endless=endless)
 
-    thresholds, binned = bends(problem, name, expressions)
     if not binned:
         return LevelGrid(np.unique(np.clip([*points, *thresholds], low, high)), exact=False, endless=endless)
     # A value that many rows share gets a bin to itself.
@@ -102,14 +104,20 @@ def bends(problem: Problem, name: str, expressions: Sequence[Any]) -> tuple[list
     return sorted(set(found)), any(name in bent(each, rounded) for each in rest)
 
 
-def _threshold(part: Expression, name: str, found: list[float]) -> float | None:
-    """A comparison with a number is kept by rounding if there is a knot just either side of where it changes."""
-    if not (isinstance(part, Apply) and part.symbol in COMPARISONS):
+def _threshold(part: Expression, name: str, found: list[float]) -> Var | float | None:
+    """A comparison with a number is kept by rounding if there is a knot just either side of where it changes.
+
+    A variable that is clipped at a knot is a line between knots, as the variable itself is.
+    """
+    if not (isinstance(part, Apply) and part.symbol in (*COMPARISONS, *EXTREMES)):
         return None
     flipped = isinstance(part.right, Var)
     variable, level = (part.right, part.left) if flipped else (part.left, part.right)
     if not isinstance(variable, Var) or variable.name != name or isinstance(level, Expression):
         return None
+    if part.symbol in EXTREMES:
+        found.append(level)
+        return variable
     around = np.nextafter(level, [-np.inf, level, np.inf])
     holds = COMPARISONS[part.symbol](*((level, around) if flipped else (around, level)))
     found += [at for place in np.flatnonzero(holds[1:] != holds[:-1]) for at in around[place : place + 2]]
