@@ -11,8 +11,9 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 import pandas as pd
 
-from pyrobound.assumptions import Assumption, Compared, Mismeasured, Restrictions, Selected, restrictions_of
+from pyrobound.assumptions import Assumption, Censored, Compared, Mismeasured, Restrictions, Selected, restrictions_of
 from pyrobound.data import Data, Kind, Sample, Study, read_studies
+from pyrobound.data.censoring import check_event, with_floors
 from pyrobound.data.derived import functions_of
 from pyrobound.encoding import Encoder, rename_mean, require_order, resolve, same_value
 from pyrobound.graphs.mixed import Graph
@@ -164,7 +165,8 @@ class Source:
     def _read(self, claims: Sequence[Claim], clipped: Mapping[str, tuple[float, float]]) -> Read:
         proxies = {each.variable: each.proxy for each in claims if isinstance(each, Mismeasured) and each.proxy}
         flags = [each.variable for each in claims if isinstance(each, Selected) and each.variable]
-        key = (*proxies.items(), *flags, *clipped.items())
+        censored = [each for each in claims if isinstance(each, Censored)]
+        key = (*proxies.items(), *flags, *clipped.items(), *(("censored", at.variable, at.event) for at in censored))
         if key in self._reads:
             return self._reads[key]
         if self.sharing not in ("cause", "component"):
@@ -184,7 +186,13 @@ class Source:
         supports = {**reading.supports, **dict.fromkeys(flags, (0, 1))}
         if key not in self._tables:
             ready = list(map(prepared, studies))
-            self._tables[key] = read_studies(ready, reading.graph.observed, kinds, supports, self.seed)
+            events, observed = _events(censored, reading, ready), reading.graph.observed
+            names = list(dict.fromkeys([*observed, *events.values()]))
+            data, samples = read_studies(ready, names, kinds, supports, self.seed)
+            if events:
+                data = with_floors(data, events, observed)
+                samples = (replace(samples[0], data=data),)
+            self._tables[key] = data, samples
         data, samples = self._tables[key]
         graph = reading.graph.project() if self.sharing == "cause" else reading.graph.with_merged_causes()
         return self._reads.setdefault(key, Read(reading, graph, data, samples))
@@ -214,6 +222,24 @@ def _with_records(studies: Sequence[Study], proxies: Mapping[str, str], flags: S
         return {name: frame[proxy] for name, proxy in proxies.items() if proxy in frame} | dict.fromkeys(flags, 1)
 
     return [replace(study, frame=study.frame.assign(**added(study.frame))) for study in studies]
+
+
+def _events(censored: Sequence[Censored], reading: Reading, studies: Sequence[Study]) -> dict[str, str]:
+    """For each censored time, the column that says where it is exact."""
+    events: dict[str, str] = {}
+    for each in censored:
+        name = resolve(reading, each.variable, repr(each))
+        if len(studies) > 1:
+            raise ValueError(f"{each!r} describes one sample, and there are several studies. Pass only that one.")
+        if events.setdefault(name, each.event) != each.event:
+            raise ValueError(f"{name!r} is censored by both {events[name]!r} and {each.event!r}. Name one column.")
+        if each.event in reading.graph.project().ancestors(name) & set(reading.graph.observed):
+            raise ValueError(
+                f"{each!r} says that {each.event!r} tells how {name!r} was recorded, and the model makes it a cause "
+                f"of {name!r}. Take it out of the model, or pass hidden=[{each.event!r}]."
+            )
+        check_event(studies[0].frame, name, each.event)
+    return events
 
 
 def _with_recorded_nodes(reading: Reading, proxies: Mapping[str, str], flags: Sequence[str]) -> Reading:
@@ -301,8 +327,8 @@ def _outside_ranges(data: Data, restrictions: Restrictions) -> tuple[dict[str, t
     """The declared ranges that the data leave, and what to say if that is by more than rounding."""
     outside, refuted = {}, ""
     for name, (low, high) in restrictions.ranges.items():
-        values = data.values[name]
-        beyond = (values < low) | (values > high)
+        values = data.followed(name)
+        beyond = (data.values[name] < low) | (values > high)
         if beyond.any():
             outside[name] = (low, high)
         for end in filter(math.isfinite, (low, high)):

@@ -30,7 +30,8 @@ class Data:
     """Distinct rows. `weight` sums to one, and `size` is the number of independent rows that they are worth.
 
     `first_half` is the share of each row that lies in the first of two random halves, for cross-fitting. `origin`
-    is the row of `units` that each row is, or is a piece of.
+    is the row of `units` that each row is, or is a piece of. `floors` has, for a censored column, the time that
+    each missing value exceeds, and minus infinity in the other rows. To ignore it only widens a bound.
     """
 
     columns: Mapping[str, Column]
@@ -40,6 +41,7 @@ class Data:
     size: float
     units: Units
     origin: Ints
+    floors: Values = field(default_factory=dict)
     # What has been fitted to these rows, so that a list of queries fits nothing twice.
     fits: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
@@ -60,6 +62,15 @@ class Data:
     def incomplete(self) -> frozenset[str]:
         """The columns that have missing values."""
         return frozenset(name for name, values in self.values.items() if np.isnan(values).any())
+
+    def least(self, name: str, low: float, high: float) -> Floats:
+        """The least that a missing value in each row can be, within this range."""
+        return np.clip(self.floors.get(name, low), low, high)
+
+    def followed(self, name: str) -> Floats:
+        """The column as it was recorded, with the time of censoring where there is one."""
+        floors = self.floors.get(name, -np.inf)
+        return np.where(np.isfinite(floors), floors, self.values[name])
 
     def once(self, key: Hashable, work: Callable[[], T]) -> T:
         if key not in self.fits:
@@ -110,15 +121,17 @@ class Data:
 
     def taken(self, rows: Ints, weight: Floats, size: float) -> Data:
         """These rows, with weights in this proportion."""
-        values = {name: column[rows] for name, column in self.values.items()}
-        return Data(
-            self.columns, values, weight / weight.sum(), self.first_half[rows], size, self.units, self.origin[rows]
-        )
+        values, floors = ({name: at[rows] for name, at in each.items()} for each in (self.values, self.floors))
+        shares = weight / weight.sum()
+        return Data(self.columns, values, shares, self.first_half[rows], size, self.units, self.origin[rows], floors)
 
     def with_column(self, name: str, values: Floats, kind: Kind | None = None) -> Data:
         """The data and one more numeric column."""
         column, _ = read_column(name, pd.Series(values), self.weight, self.size, kind, ())
-        return replace(self, columns={**self.columns, name: column}, values={**self.values, name: values})
+        floors = {other: each for other, each in self.floors.items() if other != name}
+        return replace(
+            self, columns={**self.columns, name: column}, values={**self.values, name: values}, floors=floors
+        )
 
 
 def distinct(columns: Sequence[NDArray[Any]], length: int) -> tuple[Ints, Ints]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,12 +15,14 @@ from pyrobound.data.columns import Floats, Ints
 class Units:
     """A unit is a cluster, or else a distinct row, which stands for `repeats` equal and independent rows.
 
-    `members` gives the share of each distinct row that lies in each unit, if there are clusters.
+    `members` gives the share of each distinct row that lies in each unit, if there are clusters. Where the rows'
+    weights were estimated, `influence` turns scores under those weights into scores that include their error.
     """
 
     repeats: Floats
     rows_per_unit: float  # one, if there are no clusters
     members: sparse.csr_array | None = None
+    influence: Callable[[Floats], Floats] | None = None
 
     @classmethod
     def of(cls, row: Ints, weight: Floats, count: Floats, cluster: Ints, size: float) -> Units:
@@ -46,7 +49,8 @@ class Units:
         return sparse.eye_array(self.length, format="csr") if self.members is None else self.members
 
     def totals(self, amounts: Floats) -> Floats:
-        """Amounts by distinct row, summed by unit."""
+        """Scores by distinct row, summed by unit."""
+        amounts = amounts if self.influence is None else self.influence(amounts)
         return amounts if self.members is None else self.members @ amounts
 
     def by_row(self, values: Floats) -> Floats:

@@ -56,7 +56,8 @@ def filled_outcomes(solve: Solver, problem: Problem) -> Work:
     adds = (data.values[problem.treatment][:, None] == problem.doses) @ np.array(problem.effect.weights) > 0
 
     def filled(side: int) -> Data:
-        values = np.where(missing, np.where(adds, limits[side], limits[1 - side]), data.values[name])
+        extremes = data.least(name, *limits), limits.upper
+        values = np.where(missing, np.where(adds, extremes[side], extremes[1 - side]), data.values[name])
         found = data.with_column(name, values, None if data.discrete([name]) else "continuous")
         return replace(found, columns=data.columns) if np.isin(limits, data.columns[name].points).all() else found
 

@@ -1,0 +1,256 @@
+"""Loss to follow-up, restated as problems that every other engine takes.
+
+Rows that are lost at random pass their weight to rows like them, and the rest stay missing, above any lower limit.
+
+With a limit gamma on the odds, the lost values have the distribution of the recorded ones times a factor between
+1 / gamma and gamma. Where the query is monotone, each end is at the factor that is furthest its way. For any query, a
+share 1 / gamma of the lost rows is missing at random, and the rest may be anything.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable, Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from pyrobound.assumptions import Assumption, restrictions_of
+from pyrobound.data import Data, Sample
+from pyrobound.engines.arithmetic import is_point
+from pyrobound.engines.directions import directions, without_exclusions
+from pyrobound.engines.fractions import payoffs
+from pyrobound.engines.horizon import Horizon
+from pyrobound.engines.intersection import all_prove, intersect, tightest, weakest
+from pyrobound.fitting.dropout import Dropout
+from pyrobound.fitting.transfers import reweighted
+from pyrobound.graphs.identify import hedge
+from pyrobound.inference.joining import Sides
+from pyrobound.manski.outer import widest
+from pyrobound.problem import Problem
+from pyrobound.query import Mean
+from pyrobound.relaxations import RECORDS, kinds, using
+from pyrobound.solution import (
+    ENDS,
+    EVERYTHING,
+    SIGNS,
+    End,
+    Interval,
+    Solution,
+    Staged,
+    Unused,
+    missing_note,
+    witness_from,
+)
+
+
+@dataclass(frozen=True, eq=False)
+class Completed:
+    """A problem whose bounds hold for the one that was asked, at these `ends`."""
+
+    problem: Problem
+    ends: tuple[End, ...] = ENDS
+    fitted: bool = False
+    relaxed: bool = False  # its witnesses need not obey all that was assumed
+    notes: tuple[str, ...] = ()
+    relied_on: tuple[str, ...] = ()
+
+
+def _without(problem: Problem, kind: str, name: str) -> Problem:
+    return problem.assuming(lambda each: name not in getattr(restrictions_of([each]), kind))
+
+
+def _on(problem: Problem, data: Data) -> Problem:
+    return replace(problem, data=data, samples=(Sample(data, problem.samples[0].randomized),), programmes={})
+
+
+def _dropout(problem: Problem, name: str, given: frozenset[str], stated: str) -> Dropout:
+    for each in (each for each in problem.assumptions if kinds(each) & RECORDS):
+        raise Unused(f"{stated} cannot be used, because it reweights the rows whose shares {each!r} limits. Drop one.")
+    if len(problem.samples) > 1:
+        raise Unused(f"{stated} cannot be used, because there are several studies. Pass one.")
+    options = name, problem.data.ordered(given), problem.treatments, problem.fitting
+    return problem.data.once(("dropout", *options), lambda: Dropout(problem.data, *options))
+
+
+def _missing(problem: Problem) -> list[Completed]:
+    data, odds = problem.data, problem.restrictions.missing_odds
+    rest = problem.assuming(lambda each: "missing_odds" not in kinds(each))
+    if not (names := data.ordered(data.incomplete.intersection(odds))):
+        return [Completed(rest)]
+    name, stated = names[0], f"MissingAtRandom({names[0]!r})"
+    if len(names) > 1:
+        raise Unused(f"{stated} cannot be used, because only one variable can be, and {names[1]!r} is too. Drop one.")
+    if name in problem.restrictions.censored:
+        raise Unused(f"{stated} cannot be used, because {name} is censored. Give those rows a time of 0, and no event.")
+    dropout, gamma = _dropout(problem, name, frozenset(data.columns) - {name}, stated), odds[name]
+    notes = (
+        f"{name} is missing in {data.weight @ np.isnan(data.values[name]):.1%} of the data, and rows like those stand in for them.",
+    )
+    rows = data.once((dropout, gamma), lambda: reweighted(data, [replace(dropout.at_random, moved=1 / gamma)]))
+    free = f"Any values of {name} are allowed in {1 - 1 / gamma:.0%} of those rows, which is more than gamma allows."
+    partly = Completed(_on(rest, rows), ENDS, dropout.fitted, gamma > 1, (*notes, *[free] * (gamma > 1)))
+    if gamma == 1 or problem.restrictions.censored or (direction := directions(problem, name)) is None:
+        return [partly]
+
+    def limits_a_treatment(assumption: Assumption) -> bool:
+        return problem.treatments.issuperset(restrictions_of([assumption]).gammas)
+
+    graph, plain = without_exclusions(problem, name), using(rest, "gammas").assuming(limits_a_treatment)
+    dropped = [each for each in rest.assumptions if each not in plain.assumptions]
+    weaker = bool(dropped) or (graph != problem.graph and any(hedge(graph, at, [name]) for at in problem.treatments))
+    notes += ("A witness of the limit on missing values need not obey instruments, shapes or comparisons.",) * weaker
+    plain, found = replace(plain, graph=graph, rangeless=frozenset()), [partly] * weaker
+    if problem.rangeless:
+        return [partly]
+    for end in ENDS:
+        rows = reweighted(data, [dropout.tilted(SIGNS[end] * direction, gamma)])
+        found.append(Completed(_on(plain, rows), (end,), dropout.ranked_by_fit, weaker, notes))
+    return found
+
+
+def _censored(problem: Problem) -> list[Completed]:
+    data, restrictions = problem.data, problem.restrictions
+    name = data.ordered(restrictions.censored)[0]
+    rest, limits, stated = _without(problem, "censored", name), problem.range(name), f"Censored({name!r})"
+    horizon, fitted, notes = Horizon.of(problem, name) if name in problem.involved else Horizon(), False, []
+    declared = name in restrictions.ranges or name in problem.rangeless
+    relied_on = [] if declared else [f"{name} is at least {limits.lower:.6g}, and has no upper limit"]
+    if restrictions.censored[name] and name in problem.involved:
+        given = problem.involved - problem.graph.descendants(name)
+        if later := sorted(problem.involved - given - {name}):
+            raise Unused(
+                f"{stated} cannot be used at random, because the query needs its effect {later[0]!r}. Set at_random=False."
+            )
+        dropout = _dropout(problem, name, given, stated)
+        rest = _on(rest, data.once((dropout, horizon.time), lambda: reweighted(data, dropout.uncensored(horizon.time))))
+        fitted = dropout.fitted and rest.data is not data
+        if data.incomplete & given or np.isnan(data.followed(name)).any():
+            relied_on.append(f"{name} is censored at random among the rows that miss the same values")
+    rest = horizon.restate(rest, name, limits)
+    if share := rest.data.weight @ np.isnan(rest.data.values[name]):
+        if name in problem.rangeless and math.isinf(limits.upper - limits.lower):
+            raise Unused(
+                f"{stated} leaves {share:.1%} of the times without an upper limit, so they cannot enter an equation. "
+                f"Declare a finite Range({name!r}, low, high)."
+            )
+        where = (
+            "beyond the last follow-up of rows like them" if restrictions.censored[name] else "before the query ends"
+        )
+        notes.append(f"{share:.1%} of the units are unseen {where}. Their {name} may be any later time.")
+    notes += filter(None, [horizon.note(name)])
+    return [Completed(rest, ENDS, fitted, False, tuple(notes), tuple(relied_on))]
+
+
+def _no_fit(problem: Problem) -> Interval:
+    single = isinstance(problem.encoded, Mean) and problem.encoded.given is None and not problem.samples[0].randomized
+    return widest(problem) if single else payoffs(problem)
+
+
+class FollowUp(Staged):
+    """`start` gives the search of a problem that says less of its losses."""
+
+    def __init__(self, problem: Problem, start: Callable[[Problem], Any]) -> None:
+        super().__init__()
+        self.problem = problem
+        self._parts = _missing(problem) if problem.restrictions.missing_odds else _censored(problem)
+        self._searches = [start(each.problem) for each in self._parts]
+        self._so_far, self._attained = EVERYTHING, None
+
+    @property
+    def so_far(self) -> Interval:
+        return self._so_far
+
+    @property
+    def attained(self) -> Interval | None:
+        return self._attained
+
+    def _run(self) -> Generator[str]:
+        for part, search in zip(self._parts, self._searches, strict=True):
+            while not (state := search.step()).done:
+                if part.ends == ENDS:
+                    self._so_far, self._attained = state.interval, state.attained
+                yield state.stage
+
+    def solution(self, stopped: str) -> Solution:
+        found = [self._read(part, at.solution(stopped)) for part, at in zip(self._parts, self._searches, strict=True)]
+        if len(found) > 1:
+            *others, lower, upper = found
+            found = [*others, _joined(lower, upper)]
+        return found[0] if len(found) == 1 else _tighter(found)
+
+    def _read(self, part: Completed, found: Solution) -> Solution:
+        """A part's solution, in the terms of the problem that was asked."""
+        problem, censored = part.problem, self.problem.restrictions.censored
+        # A solver that does not know the lower limits has witnesses that may pass them.
+        floors = any(np.isfinite(each).any() for each in problem.data.floors.values())
+        if found.status == "sharp" and (part.relaxed or floors) and not is_point(found.answer):
+            found = replace(found, status="certified")
+        if part.fitted:
+            status = "estimated" if is_point(found.answer) else "searched"
+            status = "unconverged" if found.status == "unconverged" else status
+            found = replace(
+                found, status=status, outer=_no_fit(self.problem).hull(found.answer, found.inner), recheck=None
+            )  # type: ignore[arg-type]
+        stale = [missing_note(problem.data, name) for name in censored]
+        return replace(
+            found,
+            notes=(*part.notes, *(each for each in found.notes if each not in stale)),
+            relied_on=(*part.relied_on, *found.relied_on),
+            rows={**dict.fromkeys(ENDS, problem.data), **found.rows},
+            restated=problem.encoded if found.restated is None else found.restated,
+            scores=None,
+            mixtures=None,
+        )
+
+
+def _joined(lower: Solution, upper: Solution) -> Solution:
+    """The lower end of one solution, and the upper end of another."""
+    by_end: dict[End, Solution] = {"lower": lower, "upper": upper}
+    answer, inner, outer = (
+        Interval(getattr(lower, part).lower, getattr(upper, part).upper).hull() for part in ("answer", "inner", "outer")
+    )
+    if lower.inner.lower > upper.inner.upper:
+        by_end = {"lower": upper, "upper": lower}
+    own = ENDS if by_end["lower"] is lower else ENDS[::-1]
+    sources = {end: (by_end[end], side) for end, side in zip(ENDS, own, strict=True)}
+    return replace(
+        upper,
+        answer=answer.hull(inner),
+        inner=inner,
+        outer=outer.hull(answer, inner),
+        status=weakest(lower, upper, point=is_point(answer)),
+        witness=functools.partial(witness_from, sources),
+        identified=False,
+        sampling=Sides(lower.sampling, upper.sampling),
+        recheck=functools.partial(_sides_prove, lower, upper),
+        solver_trusted=lower.solver_trusted or upper.solver_trusted,
+        refuted=lower.refuted or upper.refuted,
+        rows={end: each.rows[side] for end, (each, side) in sources.items()},
+        claimed={end: each.claimed[side] for end, (each, side) in sources.items() if side in each.claimed},
+        unused={**lower.unused, **upper.unused},
+        **{
+            name: tuple(dict.fromkeys([*getattr(lower, name), *getattr(upper, name)]))
+            for name in ("notes", "relied_on", "ranges_used")
+        },  # type: ignore[arg-type]
+    )
+
+
+def _sides_prove(lower: Solution, upper: Solution) -> Interval:
+    return Interval(lower.proves().lower, upper.proves().upper).hull()
+
+
+def _tighter(found: Sequence[Solution]) -> Solution:
+    """Each end of whichever is tighter there. The first has all the assumptions, and speaks for them."""
+    lower, upper = (min(found, key=lambda each: SIGNS[end] * getattr(each.answer, end)) for end in ENDS)  # noqa: B023
+    both = _joined(lower, upper)
+    return replace(
+        both,
+        outer=intersect([each.outer for each in found]).hull(both.answer),
+        sampling=tightest(found),
+        recheck=functools.partial(all_prove, found),
+        refuted=found[0].refuted,
+        unused=found[0].unused,
+    )

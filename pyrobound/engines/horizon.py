@@ -1,0 +1,130 @@
+"""A censored time, cut off where the query stops looking at it. A row that was followed that far is then complete."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from pyrobound.assumptions import Assumption, OfEquation, Range, restrictions_of
+from pyrobound.data import Data, Sample
+from pyrobound.data.columns import read_column
+from pyrobound.problem import Problem
+from pyrobound.query import Apply, Expression, Mean, Var, evaluate, summands, variables
+from pyrobound.query.spans import span
+from pyrobound.relaxations import RECORDS, kinds, without_slopes
+from pyrobound.solution import Interval
+
+
+@dataclass(frozen=True)
+class Horizon:
+    """Every time from `start` on is written as `top`. With a `bottom`, every earlier one is written as that."""
+
+    time: float = math.inf
+    start: float = math.inf  # the horizon, or the next number after it
+    top: float = math.inf
+    bottom: float | None = None
+
+    @classmethod
+    def of(cls, problem: Problem, name: str) -> Horizon:
+        """The earliest from which neither the query nor any assumption tells times apart."""
+        if problem.graph.children(name) & problem.involved or not all(_allows(at, name) for at in problem.assumptions):
+            return cls()
+        queries, (low, high) = (problem.encoded, *problem.restrictions.excesses), problem.range(name)
+        parts = [part for query in queries for mean in query.means() for part in mean.parts]
+        # A limit on a slope holds for the lesser of a time and a number, and for no function with a jump.
+        jumps = without_slopes(problem, lambda variable, _: variable == name) is problem
+        step = problem.data.columns[name].spread
+        for time in sorted({each for part in parts for each in _numbers(part) if low < each < high}):
+            for start in (time, math.nextafter(time, math.inf))[: 1 + jumps]:
+                if all(_flat(part, name, start, math.inf) for part in parts):
+                    event = jumps and all(_flat(at, name, -math.inf, math.nextafter(start, -math.inf)) for at in parts)
+                    top = time if start == time else min(time + step, high)
+                    return cls(time, start, top, max(time - step, low) if event else None)
+        return cls()
+
+    def restate(self, problem: Problem, name: str, limits: Interval) -> Problem:
+        """`limits` is the range of the time. It is declared, since the sample's own extremes are no guide."""
+        limits = Interval(limits.lower if self.bottom is None else self.bottom, min(limits.upper, self.top))
+        # Where any record may be wrong, so may a lower limit.
+        trusted = not any(kinds(each) & RECORDS for each in problem.assumptions)
+        data = problem.data.once((self, name, limits, trusted), lambda: self._rows(problem.data, name, trusted))
+        kept = [each for each in problem.assumptions if name not in restrictions_of([each]).ranges]
+        declared = self.bottom is None and (name in problem.restrictions.ranges or name not in problem.rangeless)
+        return replace(
+            problem,
+            data=data,
+            samples=(Sample(data, problem.samples[0].randomized),),
+            encoded=problem.encoded.with_means(functools.partial(self._linear, name))
+            if self.top < math.inf
+            else problem.encoded,
+            assumptions=(*kept, Range(name, *limits)) if declared else tuple(kept),
+            programmes={},
+        )
+
+    def note(self, name: str) -> str:
+        if self.bottom is not None:
+            event = f"{name} {'>=' if self.start == self.time else '>'} {self.time:.6g}"
+            return (
+                f"The witnesses give {name} two values, {self.top:.4g} for {event} and {self.bottom:.4g} for the rest."
+            )
+        return f"The witnesses give {name} the value {self.top:.4g} beyond {self.time:.6g}." * (self.top < math.inf)
+
+    def _rows(self, data: Data, name: str, trusted: bool) -> Data:
+        times, floors = data.values[name], data.floors[name]
+        beyond = (times >= self.start) | (floors >= self.time)
+        if self.bottom is not None:
+            levels = [self.bottom, self.top]
+            column, _ = read_column(name, pd.Series(levels), np.ones(2), 2, None, ())
+            values, floors = np.where(beyond, self.top, 0 * times + self.bottom), np.full(len(data), -np.inf)
+        else:
+            # A table of levels would have no place for the lower limits.
+            followed = pd.Series(np.where(beyond, self.top, data.followed(name)))
+            column, _ = read_column(name, followed, data.weight, data.size, "continuous", ())
+            values, floors = np.where(beyond, self.top, times), np.where(beyond | (not trusted), -np.inf, floors)
+        found = replace(data, columns={**data.columns, name: column}, values={**data.values, name: values})
+        return replace(found, floors={**data.floors, name: floors})
+
+    def _linear(self, name: str, mean: Mean) -> Mean:
+        """The same mean of the rewritten time, as a sum of its potential outcomes where it is one."""
+
+        def linear(part: Any) -> Any:
+            read = list({repr(each): each for each in variables(part)}.values())
+            if len(read) != 1 or read[0].name != name:
+                return part
+            if self.bottom is None:
+                capped = isinstance(part, Apply) and part.symbol == "minimum" and isinstance(part.left, Var)
+                return read[0] if capped and isinstance(part.right, float) and part.right == self.top else part
+            no, yes = (float(evaluate(part, lambda _, at=at: at)) for at in (self.bottom, self.top))  # type: ignore[misc]
+            return no + (yes - no) / (self.top - self.bottom) * (read[0] - self.bottom)
+
+        terms = [weight * linear(part) for weight, part in summands(mean.expression)]
+        return Mean(sum(terms[1:], terms[0]), mean.given)
+
+
+def _allows(assumption: Assumption, name: str) -> bool:
+    """Whether it holds of a rising function of the time too."""
+    elsewhere = isinstance(assumption, OfEquation) and assumption.variable != name
+    return elsewhere or kinds(assumption) <= {"ranges", "slopes", "gammas", "excesses", "censored", *RECORDS}
+
+
+def _numbers(part: Any) -> Iterator[float]:
+    if isinstance(part, Apply):
+        yield from (*_numbers(part.left), *_numbers(part.right))
+    elif not isinstance(part, Expression):
+        yield float(part)
+
+
+def _flat(part: Any, name: str, low: float, high: float) -> bool:
+    """Whether the expression is the same for all times in this interval."""
+    names = {each.name for each in variables(part, nested=True)}
+    if name not in names:
+        return True
+    if names == {name} and np.equal(*span(part, lambda _: (low, high))):
+        return True
+    return isinstance(part, Apply) and _flat(part.left, name, low, high) and _flat(part.right, name, low, high)
