@@ -2,10 +2,12 @@ from . import discovery, estimators, graphs, infer
 from .api import bound, compile, graph
 from .assumptions import (
     Additive,
+    Censored,
     Keep,
     Linear,
     Lipschitz,
     Mismeasured,
+    MissingAtRandom,
     Monotone,
     Polynomial,
     Range,
@@ -30,6 +32,7 @@ __all__ = [
     "Additive",
     "Bounds",
     "BoundsTable",
+    "Censored",
     "E",
     "Graph",
     "Interval",
@@ -37,6 +40,7 @@ __all__ = [
     "Linear",
     "Lipschitz",
     "Mismeasured",
+    "MissingAtRandom",
     "Monotone",
     "P",
     "Polynomial",

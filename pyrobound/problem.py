@@ -207,7 +207,8 @@ class Problem:
     def range(self, name: str) -> Interval:
         """The declared range, or else the default one."""
         column = self.data.columns[name]
-        default = ANY if name in self.rangeless else (column.low, column.high)
+        default = (min(column.low, 0.0), math.inf) if name in self.restrictions.censored else (column.low, column.high)
+        default = ANY if name in self.rangeless else default
         return Interval(*self.restrictions.ranges.get(name, default))
 
     def span(self, expression: Expression) -> Interval:

@@ -2,7 +2,7 @@
 
 from pyrobound.assumptions.confounding import Sensitivity
 from pyrobound.assumptions.equations import Additive, Keep, Linear, Polynomial
-from pyrobound.assumptions.records import Mismeasured, Selected
+from pyrobound.assumptions.records import Censored, Mismeasured, MissingAtRandom, Selected
 from pyrobound.assumptions.restrictions import (
     ANY,
     About,
@@ -22,12 +22,14 @@ __all__ = [
     "About",
     "Additive",
     "Assumption",
+    "Censored",
     "Compared",
     "Ends",
     "Keep",
     "Linear",
     "Lipschitz",
     "Mismeasured",
+    "MissingAtRandom",
     "Monotone",
     "OfEquation",
     "Polynomial",

@@ -32,6 +32,8 @@ class Restrictions:
     excesses: tuple[Query, ...] = ()  # none is above zero
     selected: Selected | None = None
     error_rates: Mapping[str, float] = field(default_factory=dict)
+    missing_odds: Mapping[str, float] = field(default_factory=dict)  # the most that a value changes its odds of loss
+    censored: Mapping[str, bool] = field(default_factory=dict)  # whether at random
 
 
 class VectorNamed(ValueError):

@@ -8,6 +8,7 @@ from typing import Literal, Protocol, get_args
 from pyrobound.adversarial.paper import PaperSearch
 from pyrobound.engines.composite import Composite
 from pyrobound.engines.events import as_outcome
+from pyrobound.engines.follow_up import FollowUp
 from pyrobound.engines.polynomials import WithPolynomials, polynomials
 from pyrobound.engines.routes import Routed, exact_relaxation, well_filled
 from pyrobound.engines.windows import near_points
@@ -34,6 +35,8 @@ def check_engine(engine: Engine) -> None:
 
 
 def start(problem: Problem, engine: Engine) -> Steps:
+    if (problem.restrictions.missing_odds or problem.restrictions.censored) and engine != "paper":
+        return FollowUp(problem, functools.partial(start, engine=engine))
     if engine == "paper":
         if not _is_plain_effect(problem):
             raise Unsuitable(

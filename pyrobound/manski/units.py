@@ -65,9 +65,8 @@ class RowBounds:
             values = self.data.values[name]
             if name not in self.data.incomplete:
                 return values, values
-            return np.where(np.isnan(values), rule.limits[0], values), np.where(
-                np.isnan(values), rule.limits[1], values
-            )
+            least = self.data.least(name, *rule.limits)
+            return np.where(np.isnan(values), least, values), np.where(np.isnan(values), rule.limits[1], values)
         found = EVERYTHING
         for anchor in self.anchors(name):
             found = meet(found, plus(self.value(anchor), self._step(copy, anchor)))

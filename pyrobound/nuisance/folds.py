@@ -77,7 +77,7 @@ def deal(data: Data, settings: CrossFitting, repeat: int, by_row: bool) -> Float
     if by_row or units.members is None:
         repeats = np.bincount(data.origin, data.weight * data.rows, units.length) if by_row else units.repeats
         return _dealt(repeats, present, settings.folds, rng)[:, data.origin]
-    return units.by_row(_dealt(units.repeats, units.totals(1.0 * present) > 0, settings.folds, rng))[:, data.origin]
+    return units.by_row(_dealt(units.repeats, units.members @ present > 0, settings.folds, rng))[:, data.origin]
 
 
 def splits_clusters(data: Data, inputs: Sequence[str], assigned: Sequence[str]) -> bool:

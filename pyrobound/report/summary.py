@@ -102,7 +102,7 @@ def summarise(problem: Problem, solution: Solution) -> Summary:
 
 
 def _default_ranges(problem: Problem, names: Iterable[str]) -> list[str]:
-    declared = {*problem.restrictions.ranges, *problem.rangeless}
+    declared = {*problem.restrictions.ranges, *problem.restrictions.censored, *problem.rangeless}
     return [name for name in dict.fromkeys(names) if name not in declared]
 
 
