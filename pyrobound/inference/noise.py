@@ -117,7 +117,7 @@ class Noise:
         return size * centred * (1 + bend * centred + (bend * centred) ** 2 / 3)
 
     def _projected(self, units: Units, direction: Floats) -> Floats:
-        basis, drawn = self._bases.setdefault(units, []), np.zeros(self.count)
+        basis, drawn = self._bases.setdefault(units.unweighted or units, []), np.zeros(self.count)
         for axis, normal in basis:
             along = float(axis @ direction)
             direction = direction - along * axis
