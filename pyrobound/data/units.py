@@ -23,6 +23,7 @@ class Units:
     rows_per_unit: float  # one, if there are no clusters
     members: sparse.csr_array | None = None
     influence: Callable[[Floats], Floats] | None = None
+    unweighted: Units | None = None  # the same units before that, whose noise all reweightings of them share
 
     @classmethod
     def of(cls, row: Ints, weight: Floats, count: Floats, cluster: Ints, size: float) -> Units:

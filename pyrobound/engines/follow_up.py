@@ -92,7 +92,8 @@ def _missing(problem: Problem) -> list[Completed]:
     rows = data.once((dropout, gamma), lambda: reweighted(data, [replace(dropout.at_random, moved=1 / gamma)]))
     free = f"Any values of {name} are allowed in {1 - 1 / gamma:.0%} of those rows, which is more than gamma allows."
     partly = Completed(_on(rest, rows), ENDS, dropout.fitted, gamma > 1, (*notes, *[free] * (gamma > 1)))
-    if gamma == 1 or problem.restrictions.censored or (direction := directions(problem, name)) is None:
+    direction = None if gamma == 1 or problem.restrictions.censored or problem.rangeless else directions(problem, name)
+    if direction is None:
         return [partly]
 
     def limits_a_treatment(assumption: Assumption) -> bool:
@@ -102,9 +103,7 @@ def _missing(problem: Problem) -> list[Completed]:
     dropped = [each for each in rest.assumptions if each not in plain.assumptions]
     weaker = bool(dropped) or (graph != problem.graph and any(hedge(graph, at, [name]) for at in problem.treatments))
     notes += ("A witness of the limit on missing values need not obey instruments, shapes or comparisons.",) * weaker
-    plain, found = replace(plain, graph=graph, rangeless=frozenset()), [partly] * weaker
-    if problem.rangeless:
-        return [partly]
+    plain, found = replace(plain, graph=graph), [partly] * weaker
     for end in ENDS:
         rows = reweighted(data, [dropout.tilted(SIGNS[end] * direction, gamma)])
         found.append(Completed(_on(plain, rows), (end,), dropout.ranked_by_fit, weaker, notes))
@@ -178,8 +177,8 @@ class FollowUp(Staged):
         found = [self._read(part, at.solution(stopped)) for part, at in zip(self._parts, self._searches, strict=True)]
         if len(found) > 1:
             *others, lower, upper = found
-            found = [*others, _joined(lower, upper)]
-        return found[0] if len(found) == 1 else _tighter(found)
+            found = [*others, _joined(self.problem, lower, upper)]
+        return found[0] if len(found) == 1 else _tighter(self.problem, found)
 
     def _read(self, part: Completed, found: Solution) -> Solution:
         """A part's solution, in the terms of the problem that was asked."""
@@ -206,7 +205,7 @@ class FollowUp(Staged):
         )
 
 
-def _joined(lower: Solution, upper: Solution) -> Solution:
+def _joined(problem: Problem, lower: Solution, upper: Solution) -> Solution:
     """The lower end of one solution, and the upper end of another."""
     by_end: dict[End, Solution] = {"lower": lower, "upper": upper}
     answer, inner, outer = (
@@ -230,6 +229,7 @@ def _joined(lower: Solution, upper: Solution) -> Solution:
         refuted=lower.refuted or upper.refuted,
         rows={end: each.rows[side] for end, (each, side) in sources.items()},
         claimed={end: each.claimed[side] for end, (each, side) in sources.items() if side in each.claimed},
+        restated=upper.restated if repr(lower.restated) == repr(upper.restated) else problem.encoded,
         unused={**lower.unused, **upper.unused},
         **{
             name: tuple(dict.fromkeys([*getattr(lower, name), *getattr(upper, name)]))
@@ -242,10 +242,10 @@ def _sides_prove(lower: Solution, upper: Solution) -> Interval:
     return Interval(lower.proves().lower, upper.proves().upper).hull()
 
 
-def _tighter(found: Sequence[Solution]) -> Solution:
+def _tighter(problem: Problem, found: Sequence[Solution]) -> Solution:
     """Each end of whichever is tighter there. The first has all the assumptions, and speaks for them."""
     lower, upper = (min(found, key=lambda each: SIGNS[end] * getattr(each.answer, end)) for end in ENDS)  # noqa: B023
-    both = _joined(lower, upper)
+    both = _joined(problem, lower, upper)
     return replace(
         both,
         outer=intersect([each.outer for each in found]).hull(both.answer),

@@ -56,13 +56,13 @@ class Horizon:
         data = problem.data.once((self, name, limits, trusted), lambda: self._rows(problem.data, name, trusted))
         kept = [each for each in problem.assumptions if name not in restrictions_of([each]).ranges]
         declared = self.bottom is None and (name in problem.restrictions.ranges or name not in problem.rangeless)
+        # An event that no row shows stays an event, so that the interval allows for one more row.
+        linear = self.top < math.inf and np.ptp(data.values[name]) != 0
         return replace(
             problem,
             data=data,
             samples=(Sample(data, problem.samples[0].randomized),),
-            encoded=problem.encoded.with_means(functools.partial(self._linear, name))
-            if self.top < math.inf
-            else problem.encoded,
+            encoded=problem.encoded.with_means(functools.partial(self._linear, name)) if linear else problem.encoded,
             assumptions=(*kept, Range(name, *limits)) if declared else tuple(kept),
             programmes={},
         )

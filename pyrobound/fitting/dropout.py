@@ -34,6 +34,8 @@ PADDING = 0.02
 MOST_BINS, ROWS_PER_BIN = 10, 50
 # Follow-up is short if it ends before the horizon, and before this quantile of all the rows' times.
 USUAL_FOLLOW_UP = 0.9
+# The most rows that are too few to end a survival curve. A small cell has the root of its size instead.
+FEWEST_AT_RISK = 10
 # A stratum's own quantile follows its noise, which narrows a bound by about one over its rows. It has this many.
 ROWS_PER_QUANTILE = 200
 
@@ -154,7 +156,7 @@ class Dropout:
             rates = [np.log((self._predicted(each) + PADDING) / exposure) for each in (early, ended)]
             terms = self._terms(rates, count / periods)
             cell = distinct([cell, self._short_follow_up(times, horizon, rates[0])], len(data))[1]
-        early &= times < pd.Series(times).groupby(cell).transform("max").to_numpy()
+        early &= _have_donors(times, data.weight * data.rows, cell, horizon)
         if not early.any():
             return []
         ends = quantiles(times[early], data.weight[early], np.arange(1, periods + 1) / periods)
@@ -179,11 +181,24 @@ class Dropout:
         return np.where(last < np.minimum(horizon, usual), last, np.inf)
 
 
+def _later(times: Floats, weight: Floats, cell: Ints) -> Floats:
+    """For each row, the weight in its cell that was followed for longer."""
+    first, tie = distinct([cell, times], len(times))
+    backwards = pd.Series(np.bincount(tie, weight)[::-1]).groupby(own := cell[first][::-1])
+    return backwards.cumsum().groupby(own).shift(fill_value=0.0).to_numpy()[::-1][tie]
+
+
+def _have_donors(times: Floats, rows: Floats, cell: Ints, horizon: float) -> Floats:
+    """If no one in a cell reaches the horizon, the last few there may all die by chance. They speak for no others."""
+    reached = np.bincount(cell, times >= horizon) > 0
+    fewest = np.where(reached, 0, np.minimum(FEWEST_AT_RISK, np.sqrt(np.bincount(cell, rows))))
+    return _later(times, rows, cell) > fewest[cell] * (1 + 1e-9)
+
+
 def _product_limit_odds(times: Floats, weight: Floats, lost: Floats, cell: Ints) -> Floats:
     """For each row that was not lost, the odds of being so before its own time, within its cell."""
     first, tie = distinct([cell, times], len(times))
-    mass, gone, own = np.bincount(tie, weight), np.bincount(tie, weight * lost), cell[first]
-    later = pd.Series(mass[::-1]).groupby(own[::-1]).cumsum().to_numpy()[::-1] - mass
-    steps = pd.Series(np.log1p(np.divide(gone, later, out=np.zeros(len(mass)), where=gone > 0)))
+    later, gone, own = _later(times, weight, cell)[first], np.bincount(tie, weight * lost), cell[first]
+    steps = pd.Series(np.log1p(np.divide(gone, later, out=np.zeros(len(gone)), where=gone > 0)))
     before = steps.groupby(own).cumsum().groupby(own).shift(fill_value=0.0)
     return np.expm1(before.to_numpy())[tie] * (~lost & (weight > 0))

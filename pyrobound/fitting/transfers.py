@@ -141,4 +141,5 @@ def reweighted(data: Data, transfers: Sequence[Transfer]) -> Data:
     weight = transfers[-1].after
     rows, units = np.flatnonzero(weight > 0), data.units
     found = data.taken(rows, weight[rows], data.size / float(weight @ (weight / data.weight)))
-    return replace(found, units=replace(units, influence=Influence(transfers, data.origin, units.influence)))
+    influence = Influence(transfers, data.origin, units.influence)
+    return replace(found, units=replace(units, influence=influence, unweighted=units.unweighted or units))
