@@ -13,7 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
-from scipy.special import expit, ndtr
+from scipy.special import expit, ndtr, ndtri
 
 import pyrobound as pb
 
@@ -23,6 +23,7 @@ QUERIES = {
     "mean": pb.ace("x", "y"),
     "helped": pb.P(second > first),
     "squared": pb.E((second - first) * (second - first)),
+    "employed": pb.ace("x", "y", given=pb.Var("s").do(x=0) & pb.Var("s").do(x=1)),
 }
 # Each problem: the query, the covariates, and whether the outcome is curved, is binary, and has an instrument.
 PROBLEMS = {
@@ -34,6 +35,8 @@ PROBLEMS = {
     "share helped, binary outcome": ("helped", 5, False, True, False),
     "mean squared effect": ("squared", 5, False, False, False),
     "instrument, binary outcome": ("mean", 5, False, True, True),
+    "Lee's bounds, linear": ("employed", 5, False, False, False),
+    "Lee's bounds, curved": ("employed", 5, True, False, False),
 }
 
 
@@ -44,18 +47,27 @@ def means(covariates, curved):
     return np.array([base, base + 0.7 + (np.sin(2 * b) if curved else b / 2)])
 
 
-def draw(rng, rows, count, curved, binary, instrumented):
+def employment(covariates):
+    """The chances that the outcome is seen, without the treatment and with it."""
+    return expit(0.3 + 0.7 * covariates[:, 2] + np.array([[0], [0.8]]))
+
+
+def draw(rng, rows, name, count, curved, binary, instrumented):
     covariates, (hidden, *noises) = rng.normal(size=(rows, count)), rng.normal(size=(3, rows))
     outcomes = means(covariates, curved) + hidden / 2 + noises
     outcomes = 1.0 * (outcomes > 0) if binary else outcomes
     frame, x = pd.DataFrame(covariates).add_prefix("c"), rng.random(rows) < expit(covariates[:, 0] / 2)
     if instrumented:
         frame["z"], x = x.astype(int), rng.random(rows) < expit(3 * x - 1.5 + hidden + covariates[:, 1])
-    return frame.assign(x=x.astype(int), y=np.where(x, outcomes[1], outcomes[0]))
+    frame = frame.assign(x=x.astype(int), y=np.where(x, outcomes[1], outcomes[0]))
+    if name != "employed":
+        return frame
+    seen = rng.random(rows) < np.choose(frame.x, employment(covariates))
+    return frame.assign(s=seen.astype(int), y=frame.y.where(seen))
 
 
 def sharp(name, count, curved, binary, instrumented):
-    """The population's bounds, by the formulas of Frechet, Makarov and Manski at each value of the covariates."""
+    """The population's bounds, by the formulas of Frechet, Makarov, Manski and Lee at each value of the covariates."""
     rng = np.random.default_rng(0)
     covariates, hidden = rng.normal(size=(10**6, count)), rng.normal(size=10**6)
     centres = means(covariates, curved)
@@ -64,6 +76,10 @@ def sharp(name, count, curved, binary, instrumented):
         idle, taken = expit(1.5 - hidden - covariates[:, 1]), expit(1.5 + hidden + covariates[:, 1])
         rates = ndtr(centres + hidden / 2)
         ends = rates[1] * taken - rates[0] * idle + [idle - 1, 1 - taken]
+    elif name == "employed":
+        always, ever = employment(covariates)
+        reach = NOISE * ever * np.exp(-(ndtri(always / ever) ** 2) / 2) / np.sqrt(2 * np.pi)
+        ends = (always * gain + np.array([-reach, reach])) / always.mean()
     elif binary:
         ends = [np.maximum(rates[1] - rates[0], 0), np.minimum(rates[1], 1 - rates[0])]
     elif name == "helped":
@@ -76,7 +92,9 @@ def sharp(name, count, curved, binary, instrumented):
 def ours(frame, query):
     covariates, start = " ".join(frame.filter(like="c")), time.process_time()
     graph = f"{{{covariates}}} -> {{x y}}; x -> y" + f"; {{{covariates}}} -> z -> x; x <-> y" * ("z" in frame)
-    return *pb.bound(graph, frame, query).confidence(), time.process_time() - start
+    graph += f"; {{{covariates} x}} -> s; s <-> y" * ("s" in frame)
+    assume = [pb.Monotone("s", "x")] * ("s" in frame)
+    return *pb.bound(graph, frame, query, assume=assume).confidence(), time.process_time() - start
 
 
 def theirs(python, frames, name, alpha):
@@ -98,7 +116,7 @@ def main():
     print(f"{'':30}{'our width':>10}{'theirs':>10}{'ratio':>8}{'we hold':>9}{'they':>6}{'their time / ours':>19}")
     for title, (name, *shape) in ((title, each) for title, each in PROBLEMS.items() if options.only in title):
         rng = np.random.default_rng(options.seed)
-        frames, truth = [draw(rng, options.rows, *shape) for _ in range(options.samples)], sharp(name, *shape)
+        frames, truth = [draw(rng, options.rows, name, *shape) for _ in range(options.samples)], sharp(name, *shape)
         alpha = 0.05 if name == "mean" and not shape[-1] else 0.1
         both = np.array([[ours(each, QUERIES[name]) for each in frames], theirs(options.python, frames, name, alpha)])
         lower, upper, seconds = np.moveaxis(both, 2, 0)
