@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Generator
@@ -16,11 +17,23 @@ from pyrobound.engines.fractions import ZERO, never, payoffs, ratio
 from pyrobound.engines.intersection import STATUSES
 from pyrobound.engines.shares import InLimits, InQuery, Share, shares_in
 from pyrobound.engines.windows import near_points
+from pyrobound.estimated import trimming
 from pyrobound.inference.joining import Added
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Combined, Expression, Mean, Query
 from pyrobound.query.means import OPERATIONS
-from pyrobound.solution import ENDS, EVERYTHING, Contradiction, Interval, Solution, Staged, Status, Work, finish
+from pyrobound.solution import (
+    ENDS,
+    EVERYTHING,
+    Contradiction,
+    Interval,
+    Solution,
+    Staged,
+    Status,
+    Unsuitable,
+    Work,
+    finish,
+)
 
 
 class Composite(Staged):
@@ -125,6 +138,9 @@ class Composite(Staged):
         query = problem.encoded
         if isinstance(query, Mean):
             if query.given is not None and self._restating(problem):
+                if not self._stopped:
+                    with contextlib.suppress(Unsuitable):
+                        return (yield from trimming.solve(problem))
                 return (yield from self._restated(restate(problem), self._parts))
             return (yield from self._parts(problem))
         if not self._restating(problem):

@@ -103,14 +103,14 @@ def expression_grids(problem: Problem, units: RowBounds, expressions: Sequence[A
     def grids(outcomes: Sequence[Var], count: int) -> dict[str, LevelGrid]:
         found, data = {}, problem.data
         for name in dict.fromkeys(each.name for each in outcomes):
-            spans, seen = [units.span(each) for each in outcomes if each.name == name], ~np.isnan(data.values[name])
+            spans, seen = [units.span(each) for each in outcomes if each.name == name], ~np.isnan(data.followed(name))
             make = functools.partial(
                 make_grid,
                 problem,
                 name,
                 spans,
                 expressions=expressions,
-                sample=(data.values[name][seen], data.weight[seen]),
+                sample=(data.followed(name)[seen], data.weight[seen]),
             )
             found[name] = make(count * BINS_PER_KNOT) if (grid := make(count)).edges else grid
         return found
