@@ -35,22 +35,27 @@ def units(rng, rows, continuous):
 
 
 def censor(frame, times, leaves):
-    seen = np.where(frame.x, times[1], times[0])
+    seen, leaves = (np.choose(frame.x, np.broadcast_to(each, times.shape)) for each in (times, leaves))
     return frame.assign(y=np.minimum(seen, leaves), died=seen <= leaves)
 
 
-def censored(rng, rows, continuous=False):
-    """Those who would live longest leave soonest. Neither hazard is proportional."""
+def lives(rng, rows, continuous):
+    """Times of death and of leaving. Those who would live longest leave soonest, and neither hazard is proportional."""
     frame, index = units(rng, rows, continuous)
     times = rng.weibull(1.3 + 0.3 * np.tanh(frame.c)) * np.exp(0.7 * index + np.array([[0], [0.5]]))
-    leaves = 2 * rng.weibull(1 + 0.4 * (frame.b > 0)) * np.exp(-0.6 * index - 0.3 * frame.x)
+    leaves = 2 * rng.weibull(1 + 0.4 * (frame.b > 0)) * np.exp(-0.6 * index - np.array([[0], [0.3]]))
+    return frame, times, leaves
+
+
+def censored(rng, rows, continuous=False):
+    frame, times, leaves = lives(rng, rows, continuous)
     return censor(frame, times, leaves), times
 
 
 def informative(rng, rows, continuous=False):
     """The treated who leave die at once, and the others who leave outlive the study."""
-    frame, times = censored(rng, rows, continuous)
-    return frame, np.where(frame.died, times, np.where(frame.x, [times[0], frame.y + 1e-9], [frame.y + 9, times[1]]))
+    frame, times, leaves = lives(rng, rows, continuous)
+    return censor(frame, times, leaves), np.where(times <= leaves, times, leaves + np.array([[9], [1e-9]]))
 
 
 def cured(rng, rows):
@@ -135,7 +140,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--samples", type=int, default=200, help="of a design whose covariates fill a table")
-    parser.add_argument("--fitted-samples", type=int, default=20)
+    parser.add_argument("--fitted-samples", type=int, default=10)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--only", default="")
     options = parser.parse_args()

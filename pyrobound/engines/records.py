@@ -22,7 +22,17 @@ from pyrobound.inference.noise import OUTWARD
 from pyrobound.manski.outer import row_units, widest
 from pyrobound.problem import Problem
 from pyrobound.relaxations import RECORDS, hide, kinds
-from pyrobound.solution import ENDS, Interval, Scores, Unsuitable, Work, missing_note, witness_from
+from pyrobound.solution import (
+    ENDS,
+    EVERYTHING,
+    Interval,
+    Scores,
+    Solution,
+    Unsuitable,
+    Work,
+    missing_note,
+    witness_from,
+)
 
 Solver = Callable[[Problem], Work]
 
@@ -49,11 +59,12 @@ def filled_outcomes(solve: Solver, problem: Problem) -> Work:
     """For a solver whose ends rise with each outcome that the query adds, so that a missing one is at an extreme."""
     if problem.contrast is None or problem.outcome not in problem.data.incomplete or not problem.plain:
         return (yield from solve(problem))
-    data, name, limits = problem.data, problem.outcome, problem.range(problem.outcome)
-    if not math.isfinite(np.ptp(limits)):
+    data, name, limits = problem.data, problem.outcome, problem.finite_range(problem.outcome)
+    if limits != problem.range(name) and name not in data.floors:
         raise Unsuitable(f"{name} has missing values, and its range is infinite")
     missing = np.isnan(data.values[name])
-    adds = (data.values[problem.treatment][:, None] == problem.doses) @ np.array(problem.effect.weights) > 0
+    weights = (data.values[problem.treatment][:, None] == problem.doses) @ np.array(problem.effect.weights)
+    adds = weights > 0
 
     def filled(side: int) -> Data:
         extremes = data.least(name, *limits), limits.upper
@@ -64,7 +75,10 @@ def filled_outcomes(solve: Solver, problem: Problem) -> Work:
     ends = []
     for side in range(2):
         rows = data.once(("filled", name, limits, adds.tobytes(), side), functools.partial(filled, side))
-        ends.append((yield from solve(problem.on(rows, problem.graph))))
+        found = yield from solve(problem.on(rows, problem.graph))
+        # A censored time with no upper limit had a stand-in, and the end that it pushes has no limit either.
+        reach = np.where(adds, problem.range(name)[side], problem.range(name)[1 - side])
+        ends.append(_unbounded(found) if np.isinf(reach[missing & (weights != 0)]).any() else found)
     lower, upper = ends
     answer, status = (
         Interval(lower.answer.lower, upper.answer.upper).hull(),
@@ -84,6 +98,13 @@ def filled_outcomes(solve: Solver, problem: Problem) -> Work:
         ranges_used=(name,),
         notes=tuple(dict.fromkeys([*lower.notes, *upper.notes, missing_note(data, name)])),
         scores=lower.scores and upper.scores and functools.partial(_sides, lower.scores, upper.scores),
+    )
+
+
+def _unbounded(found: Solution) -> Solution:
+    status = "certified" if found.status == "sharp" else found.status
+    return replace(
+        found, answer=EVERYTHING, status=status, sampling=Moved(found.sampling, found.answer, EVERYTHING), scores=None
     )
 
 
