@@ -24,7 +24,7 @@ SIDES = {
 
 
 def directions(problem: Problem, name: str) -> Floats | None:
-    """By row, 1 if the query rises with its value of `name`, -1 if it falls, and 0 if neither. None if it can do both."""
+    """By row, 1 if the query rises with its value of `name`, -1 if it falls, or 0. None if it can do both."""
     data, graph = problem.data, problem.graph
     signs = [(each, sign) for each, sign in _signs(problem, problem.encoded) if each.name == name]
     nested = sum(each.name == name for each in problem.encoded.variables(nested=True))

@@ -40,6 +40,7 @@ from pyrobound.solution import (
     Interval,
     Solution,
     Staged,
+    Status,
     Unused,
     missing_note,
     witness_from,
@@ -86,9 +87,8 @@ def _missing(problem: Problem) -> list[Completed]:
     if name in problem.restrictions.censored:
         raise Unused(f"{stated} cannot be used, because {name} is censored. Give those rows a time of 0, and no event.")
     dropout, gamma = _dropout(problem, name, frozenset(data.columns) - {name}, stated), odds[name]
-    notes = (
-        f"{name} is missing in {data.weight @ np.isnan(data.values[name]):.1%} of the data, and rows like those stand in for them.",
-    )
+    share = data.weight @ np.isnan(data.values[name])
+    notes: tuple[str, ...] = (f"{name} is missing in {share:.1%} of the data, and similar rows stand in for those.",)
     rows = data.once((dropout, gamma), lambda: reweighted(data, [replace(dropout.at_random, moved=1 / gamma)]))
     free = f"Any values of {name} are allowed in {1 - 1 / gamma:.0%} of those rows, which is more than gamma allows."
     partly = Completed(_on(rest, rows), ENDS, dropout.fitted, gamma > 1, (*notes, *[free] * (gamma > 1)))
@@ -106,7 +106,7 @@ def _missing(problem: Problem) -> list[Completed]:
     plain, found = replace(plain, graph=graph), [partly] * weaker
     for end in ENDS:
         rows = reweighted(data, [dropout.tilted(SIGNS[end] * direction, gamma)])
-        found.append(Completed(_on(plain, rows), (end,), dropout.ranked_by_fit, weaker, notes))
+        found.append(Completed(_on(plain, rows), (end,), dropout.ranked_by_fit, weaker or graph != rest.graph, notes))
     return found
 
 
@@ -121,7 +121,8 @@ def _censored(problem: Problem) -> list[Completed]:
         given = problem.involved - problem.graph.descendants(name)
         if later := sorted(problem.involved - given - {name}):
             raise Unused(
-                f"{stated} cannot be used at random, because the query needs its effect {later[0]!r}. Set at_random=False."
+                f"{stated} cannot be used at random, because the query needs its effect {later[0]!r}. "
+                "Set at_random=False."
             )
         dropout = _dropout(problem, name, given, stated)
         rest = _on(rest, data.once((dropout, horizon.time), lambda: reweighted(data, dropout.uncensored(horizon.time))))
@@ -135,10 +136,8 @@ def _censored(problem: Problem) -> list[Completed]:
                 f"{stated} leaves {share:.1%} of the times without an upper limit, so they cannot enter an equation. "
                 f"Declare a finite Range({name!r}, low, high)."
             )
-        where = (
-            "beyond the last follow-up of rows like them" if restrictions.censored[name] else "before the query ends"
-        )
-        notes.append(f"{share:.1%} of the units are unseen {where}. Their {name} may be any later time.")
+        when = "when follow-up ends" if restrictions.censored[name] else "too early for the query"
+        notes.append(f"{share:.1%} of the units are lost {when}. Their {name} may be any later time.")
     notes += filter(None, [horizon.note(name)])
     return [Completed(rest, ENDS, fitted, False, tuple(notes), tuple(relied_on))]
 
@@ -188,17 +187,17 @@ class FollowUp(Staged):
         if found.status == "sharp" and (part.relaxed or floors) and not is_point(found.answer):
             found = replace(found, status="certified")
         if part.fitted:
-            status = "estimated" if is_point(found.answer) else "searched"
+            status: Status = "estimated" if is_point(found.answer) else "searched"
             status = "unconverged" if found.status == "unconverged" else status
             found = replace(
                 found, status=status, outer=_no_fit(self.problem).hull(found.answer, found.inner), recheck=None
-            )  # type: ignore[arg-type]
+            )
         stale = [missing_note(problem.data, name) for name in censored]
         return replace(
             found,
             notes=(*part.notes, *(each for each in found.notes if each not in stale)),
             relied_on=(*part.relied_on, *found.relied_on),
-            rows={**dict.fromkeys(ENDS, problem.data), **found.rows},
+            rows={**({} if problem.samples[0].randomized else dict.fromkeys(ENDS, problem.data)), **found.rows},
             restated=problem.encoded if found.restated is None else found.restated,
             scores=None,
             mixtures=None,
@@ -227,7 +226,7 @@ def _joined(problem: Problem, lower: Solution, upper: Solution) -> Solution:
         recheck=functools.partial(_sides_prove, lower, upper),
         solver_trusted=lower.solver_trusted or upper.solver_trusted,
         refuted=lower.refuted or upper.refuted,
-        rows={end: each.rows[side] for end, (each, side) in sources.items()},
+        rows={end: each.rows[side] for end, (each, side) in sources.items() if side in each.rows},
         claimed={end: each.claimed[side] for end, (each, side) in sources.items() if side in each.claimed},
         restated=upper.restated if repr(lower.restated) == repr(upper.restated) else problem.encoded,
         unused={**lower.unused, **upper.unused},
@@ -244,7 +243,7 @@ def _sides_prove(lower: Solution, upper: Solution) -> Interval:
 
 def _tighter(problem: Problem, found: Sequence[Solution]) -> Solution:
     """Each end of whichever is tighter there. The first has all the assumptions, and speaks for them."""
-    lower, upper = (min(found, key=lambda each: SIGNS[end] * getattr(each.answer, end)) for end in ENDS)  # noqa: B023
+    lower, upper = (min(found, key=lambda each: SIGNS[end] * getattr(each.answer, end)) for end in ENDS)
     both = _joined(problem, lower, upper)
     return replace(
         both,

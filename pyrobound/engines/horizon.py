@@ -14,10 +14,11 @@ import pandas as pd
 from pyrobound.assumptions import Assumption, OfEquation, Range, restrictions_of
 from pyrobound.data import Data, Sample
 from pyrobound.data.columns import read_column
+from pyrobound.nuisance.means import fills_table
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Mean, Var, evaluate, summands, variables
 from pyrobound.query.spans import span
-from pyrobound.relaxations import RECORDS, kinds, without_slopes
+from pyrobound.relaxations import RECORDS, kinds, using, without_slopes
 from pyrobound.solution import Interval
 
 
@@ -50,22 +51,33 @@ class Horizon:
 
     def restate(self, problem: Problem, name: str, limits: Interval) -> Problem:
         """`limits` is the range of the time. It is declared, since the sample's own extremes are no guide."""
-        limits = Interval(limits.lower if self.bottom is None else self.bottom, min(limits.upper, self.top))
         # Where any record may be wrong, so may a lower limit.
-        trusted = not any(kinds(each) & RECORDS for each in problem.assumptions)
-        data = problem.data.once((self, name, limits, trusted), lambda: self._rows(problem.data, name, trusted))
+        rows, trusted = problem.data, not any(kinds(each) & RECORDS for each in problem.assumptions)
+        data, encoded = rows.once((self, name, trusted), lambda: self._rows(rows, name, trusted)), problem.encoded
+        if self._needless(problem, name, data):
+            data = rows.once(("followed", name), lambda: rows.with_column(name, rows.followed(name), "continuous"))
+        elif self.top < math.inf:
+            limits = Interval(limits.lower, self.top)
+            # An event that no row shows stays an event, so that the interval allows for one more row.
+            if np.ptp(data.values[name]) != 0:
+                encoded = encoded.with_means(functools.partial(self._linear, name))
         kept = [each for each in problem.assumptions if name not in restrictions_of([each]).ranges]
         declared = self.bottom is None and (name in problem.restrictions.ranges or name not in problem.rangeless)
-        # An event that no row shows stays an event, so that the interval allows for one more row.
-        linear = self.top < math.inf and np.ptp(data.values[name]) != 0
         return replace(
             problem,
             data=data,
             samples=(Sample(data, problem.samples[0].randomized),),
-            encoded=problem.encoded.with_means(functools.partial(self._linear, name)) if linear else problem.encoded,
+            encoded=encoded,
             assumptions=(*kept, Range(name, *limits)) if declared else tuple(kept),
             programmes={},
         )
+
+    def _needless(self, problem: Problem, name: str, merged: Data) -> bool:
+        """A fitted adjustment takes any function of complete times, and its witness would fit a heap of them poorly."""
+        causes = merged.ordered(problem.relevant - {name})
+        adjusted = using(problem) is problem and len(problem.graph.component(name)) == 1
+        capped = self.bottom is None and self.start == self.time < math.inf
+        return adjusted and capped and not merged.incomplete and not fills_table(merged, causes)
 
     def note(self, name: str) -> str:
         if self.bottom is not None:
@@ -73,7 +85,7 @@ class Horizon:
             return (
                 f"The witnesses give {name} two values, {self.top:.4g} for {event} and {self.bottom:.4g} for the rest."
             )
-        return f"The witnesses give {name} the value {self.top:.4g} beyond {self.time:.6g}." * (self.top < math.inf)
+        return f"The witnesses do not describe {name} beyond {self.time:.6g}." * (self.top < math.inf)
 
     def _rows(self, data: Data, name: str, trusted: bool) -> Data:
         times, floors = data.values[name], data.floors[name]

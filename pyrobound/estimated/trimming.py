@@ -127,7 +127,7 @@ class Trimming:
         gaps = np.zeros(len(data))
         gaps[seen] = data.values[problem.outcome][seen] - distribution.own_quantiles(
             {problem.treatment: self.levels[1]}, rank
-        )  # type: ignore[arg-type]
+        )
         trimmed = (data.values[problem.treatment] == self.levels[1]) & (sign * gaps < 0)
         top, share = self._adjusted(gaps * ~trimmed, (-1, 1)), float(data.weight @ self.always.scores)
         ratio = float(data.weight @ top.scores) / share

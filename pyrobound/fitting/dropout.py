@@ -139,7 +139,7 @@ class Dropout:
     def uncensored(self, horizon: float) -> list[Transfer]:
         """Each row that was censored before the horizon passes its weight to those like it that were followed longer.
 
-        In a table that is Efron's (1967) form of Kaplan and Meier's estimate. The last rows keep theirs, and stay censored.
+        In a table that is Efron's (1967) form of Kaplan and Meier's estimate. The last rows stay censored.
         """
         data, times = self.data, np.nan_to_num(self.data.followed(self.name), nan=-np.inf)
         early = np.isfinite(data.floors[self.name]) & (times < horizon)

@@ -1,5 +1,6 @@
 """Missing at random and censoring, against closed forms and other libraries."""
 
+import itertools
 import math
 
 import numpy as np
@@ -107,7 +108,7 @@ def test_each_assumption_narrows_a_restricted_mean_and_keeps_the_truth(tmp_path)
     steps, query = [AT_RANDOM, pb.Monotone("t", "x"), pb.Sensitivity("x", 3)], restricted(2) - restricted(2, 0)
     table = list(pb.ladder(INSTRUMENT, data, query, steps, assume=ANY_REASON).values())
     assert table[0].upper < pb.bound("x -> t; x <-> t", data, query, assume=ANY_REASON).upper - 0.2
-    for before, after in zip(table, table[1:], strict=False):
+    for before, after in itertools.pairwise(table):
         assert pb.Interval(*ends(before)).holds(pb.Interval(*ends(after)), 0.02)
     low, high = table[-1].confidence()
     assert low < np.diff(times.clip(max=2).mean(1))[0] < high
@@ -239,3 +240,14 @@ def test_what_cannot_be_used_is_an_error(graph, change, assume, message):
 def test_gamma_is_a_finite_number_from_one(gamma):
     with pytest.raises(ValueError, match="gamma of at least 1"):
         pb.MissingAtRandom("y", gamma)
+
+
+def test_a_restricted_mean_with_covariates_has_witnesses():
+    rng = np.random.default_rng(0)
+    c, x = rng.uniform(-1, 1, 2000), rng.integers(2, size=2000)
+    times, leaves = rng.exponential(np.exp(c) * (1 + x)), rng.exponential(2 * np.exp(c))
+    data = pd.DataFrame({"c": c, "x": x, "t": np.minimum(times, leaves), "died": times <= leaves})
+    found = pb.bound("{c x} -> t", data, restricted(0.8), assume=AT_RANDOM)
+    assert found.status == "estimated"
+    assert found.confidence().lower < np.mean(-2 * np.exp(c) * np.expm1(-0.4 / np.exp(c))) < found.confidence().upper
+    assert found.verify()
