@@ -2,12 +2,14 @@ from . import discovery, estimators, graphs, infer
 from .api import bound, compile, graph
 from .assumptions import (
     Additive,
+    Censored,
     Concave,
     Convex,
     Keep,
     Linear,
     Lipschitz,
     Mismeasured,
+    MissingAtRandom,
     Monotone,
     MonotoneInstrument,
     MonotoneSelection,
@@ -23,7 +25,7 @@ from .data import Study
 from .diagrams.sufficiency import interventionally_sufficient
 from .estimators import check
 from .graphs.mixed import Graph
-from .query import E, P, Var
+from .query import E, P, Var, maximum, minimum
 from .query.shorthands import ace, att, cde, dose_response, late, nde, nie, path_effect, pn, pns, ps
 from .report.bounds import Bounds, Refuted
 from .report.drawing import draw
@@ -37,6 +39,7 @@ __all__ = [
     "Additive",
     "Bounds",
     "BoundsTable",
+    "Censored",
     "Concave",
     "Convex",
     "E",
@@ -46,6 +49,7 @@ __all__ = [
     "Linear",
     "Lipschitz",
     "Mismeasured",
+    "MissingAtRandom",
     "Monotone",
     "MonotoneInstrument",
     "MonotoneSelection",
@@ -81,6 +85,8 @@ __all__ = [
     "ladder",
     "late",
     "load",
+    "maximum",
+    "minimum",
     "nde",
     "nie",
     "path_effect",

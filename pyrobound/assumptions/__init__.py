@@ -3,7 +3,7 @@
 from pyrobound.assumptions.confounding import Sensitivity
 from pyrobound.assumptions.equations import Additive, Keep, Linear, Polynomial
 from pyrobound.assumptions.partial_r2 import PartialR2
-from pyrobound.assumptions.records import Mismeasured, Selected
+from pyrobound.assumptions.records import Censored, Mismeasured, MissingAtRandom, Selected
 from pyrobound.assumptions.restrictions import (
     ANY,
     About,
@@ -33,6 +33,7 @@ __all__ = [
     "About",
     "Additive",
     "Assumption",
+    "Censored",
     "Compared",
     "Concave",
     "Convex",
@@ -42,6 +43,7 @@ __all__ = [
     "Lipschitz",
     "MeanOrder",
     "Mismeasured",
+    "MissingAtRandom",
     "Monotone",
     "MonotoneInstrument",
     "MonotoneSelection",

@@ -123,7 +123,7 @@ def _grouped(graph: Graph, groups: Sequence[Sequence[str]]) -> str:
 
 
 def _default_ranges(problem: Problem, names: Iterable[str]) -> list[str]:
-    declared = {*problem.restrictions.ranges, *problem.rangeless}
+    declared = {*problem.restrictions.ranges, *problem.restrictions.censored, *problem.rangeless}
     return [name for name in dict.fromkeys(names) if name not in declared]
 
 
