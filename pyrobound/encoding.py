@@ -110,6 +110,17 @@ def require_order(column: Column) -> None:
         )
 
 
+def as_threshold(part: Apply, data: Data) -> Apply:
+    """A comparison of one continuous variable, such as `2 * y - 1 > 0`, in the one form that the solvers know."""
+    terms = list(summands(Apply("-", part.left, part.right)))
+    read = [(weight, each) for weight, each in terms if isinstance(each, Expression)]
+    if len(read) != 1 or not isinstance(read[0][1], Var) or data.discrete([read[0][1].name]) or not read[0][0]:
+        return part
+    ((slope, variable),), constant = read, sum(weight for weight, each in terms if not isinstance(each, Expression))
+    sides = variable, -constant / slope + 0.0
+    return Apply(part.symbol, *sides[:: 1 if slope > 0 else -1])
+
+
 @dataclass(frozen=True)
 class Encoder:
     """Checks a query against the data, and turns its labels into codes."""
@@ -158,21 +169,11 @@ class Encoder:
             )
         return self._number(part)
 
-    def _as_threshold(self, part: Apply) -> Apply:
-        """A comparison of one continuous variable, such as `2 * y - 1 > 0`, in the one form that the solvers know."""
-        terms = list(summands(Apply("-", part.left, part.right)))
-        read = [(weight, each) for weight, each in terms if isinstance(each, Expression)]
-        if len(read) != 1 or not isinstance(read[0][1], Var) or self.data.discrete([read[0][1].name]) or not read[0][0]:
-            return part
-        ((slope, variable),), constant = read, sum(weight for weight, each in terms if not isinstance(each, Expression))
-        sides = variable, -constant / slope + 0.0
-        return Apply(part.symbol, *sides[:: 1 if slope > 0 else -1])
-
     def _comparison(self, part: Apply) -> Apply:
         sides = (part.left, part.right)
         columns = [self.data.columns[side.name] for side in sides if isinstance(side, Var)]
         if not columns or any(isinstance(side, Apply) for side in sides):
-            return self._as_threshold(Apply(part.symbol, *map(self._number, sides)))
+            return as_threshold(Apply(part.symbol, *map(self._number, sides)), self.data)
         equality = part.symbol in ("==", "!=")
         for column in () if equality else columns:
             require_order(column)

@@ -127,33 +127,36 @@ def _both(symbol: str, sides: Sequence[Side], get: Callable[[Solution], Interval
     return apply(symbol, *(get(side[1]) if isinstance(side, tuple) else Interval(side, side) for side in sides))
 
 
-def combine(problem: Problem, symbol: str, *sides: Side, replay: bool = True) -> Solution:
+def combine(problem: Problem, symbol: str, *sides: Side, replay: bool = True, both: Solution | None = None) -> Solution:
     """Each side is a number, or a query and its answer. The result is sharp only if one of the two is a point.
 
-    Without `replay`, the witnesses' values are only guessed.
+    Without `replay`, the witnesses' values are only guessed. The witnesses of `both` may be extreme on both sides.
     """
     parts = [side for side in sides if isinstance(side, tuple)]
-    both = functools.partial(_both, symbol, sides)
+    joined = functools.partial(_both, symbol, sides)
     free = [part for part in parts if not is_point(part[1].answer)]
-    (asked, leader), answer, solutions = (free or parts)[0], both(lambda each: each.answer), [each for _, each in parts]
+    (asked, leader), answer, solutions = (
+        (free or parts)[0],
+        joined(lambda each: each.answer),
+        [each for _, each in parts],
+    )
     split = any(each.restated is not None and each.rows for each in solutions)
 
     def attained(end: End) -> Attained:
-        value = both(lambda each: Interval(*[getattr(each.inner, end)] * 2)).lower
+        value = joined(lambda each: Interval(*[getattr(each.inner, end)] * 2)).lower
         # A witness of a relaxed problem need not give the other side the value that the whole problem does.
         faithful = len(parts) == 1 or (len(free) < 2 and leader.status in ("sharp", "estimated"))
         if not replay:
             return Attained(float(np.clip(np.nan_to_num(value), *answer)), leader, end)
         if split or (faithful and math.isfinite(value)):
             return Attained(value, leader, end)
-        return replayed(
-            problem, answer, [(leader, end), *((each, at) for _, each in [*free[::-1], *parts] for at in ENDS)]
-        )
+        others = ((each, at) for _, each in [*free[::-1], *parts] for at in ENDS)
+        return replayed(problem, answer, [*([(both, end)] if both else []), (leader, end), *others])
 
     ends = sorted(map(attained, ENDS), key=lambda each: each.value)
     sampling = Applied(symbol, [side[1] if isinstance(side, tuple) else side for side in sides])
-    proves = functools.partial(both, Solution.proves)
-    found = assemble(solutions, answer, both(lambda each: each.outer), ends, proves, sampling)
+    proves = functools.partial(joined, Solution.proves)
+    found = assemble(solutions, answer, joined(lambda each: each.outer), ends, proves, sampling)
     if symbol == "/" and solutions[-1].answer.lower < 0 < solutions[-1].answer.upper:
         found = replace(found, notes=(*found.notes, "The denominator can have either sign, so the ratio has no limit."))
     if not split:

@@ -9,6 +9,7 @@ from dataclasses import replace
 from typing import Any
 
 from pyrobound.assumptions import Compared
+from pyrobound.engines import quantiles
 from pyrobound.engines.arithmetic import combine, is_point
 from pyrobound.engines.conditions import Restated, restate
 from pyrobound.engines.events import as_outcome
@@ -20,7 +21,8 @@ from pyrobound.inference.joining import Added
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Combined, Expression, Mean, Query
 from pyrobound.query.means import OPERATIONS
-from pyrobound.solution import ENDS, EVERYTHING, Contradiction, Interval, Solution, Staged, Status, Work, finish
+from pyrobound.query.quantiles import Quantile, has_quantile, with_means_for_quantiles
+from pyrobound.solution import ENDS, EVERYTHING, Contradiction, Interval, Solution, Staged, Status, Unused, Work, finish
 
 
 class Composite(Staged):
@@ -93,6 +95,11 @@ class Composite(Staged):
 
     def _limit(self, problem: Problem, comparison: Compared) -> Generator[str, None, Mean]:
         """A single mean with the sign of the problem's query."""
+        if has_quantile(problem.encoded):
+            raise Unused(
+                f"{comparison!r} cannot be used, because a quantile can be compared only with a number. Compare it "
+                "with one, or compare probabilities such as P(y.do(x=1) <= 3)."
+            )
         query = problem.encoded if isinstance(problem.encoded, Mean) else (yield from self._folded(problem))
         top, bottom = _fraction(query, comparison)
         if isinstance(query, Combined) and bottom is not None:
@@ -127,7 +134,9 @@ class Composite(Staged):
             if query.given is not None and self._restating(problem):
                 return (yield from self._restated(restate(problem), self._parts))
             return (yield from self._parts(problem))
-        if not self._restating(problem):
+        if isinstance(query, Quantile):
+            return (yield from quantiles.solve(problem, self._event))
+        if not (has_quantile(query) or self._restating(problem)):
             problem = replace(problem, encoded=(yield from self._folded(problem)))
         return (yield from self._parts(problem))
 
@@ -146,6 +155,12 @@ class Composite(Staged):
         for side in (left, right):
             found = (yield from self._query(replace(problem, encoded=side))) if isinstance(side, Query) else None
             sides.append(side if found is None else (side, found))
+        means = with_means_for_quantiles(query)
+        if has_quantile(left) and has_quantile(right) and isinstance(means, Mean):
+            # The models that push a difference of means furthest tend to push both its quantiles too.
+            return combine(
+                problem, query.symbol, *sides, both=(yield from self._query(replace(problem, encoded=means)))
+            )
         return combine(problem, query.symbol, *sides)
 
     def _folded(self, problem: Problem) -> Generator[str, None, Query]:

@@ -15,6 +15,7 @@ from pyrobound.assumptions import restrictions_of
 from pyrobound.data import quantiles
 from pyrobound.engines.conditions import Restated
 from pyrobound.graphs.identify import hedge
+from pyrobound.nuisance.means import ConditionalMean
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Mean, evaluate, summands, variables
 from pyrobound.query.expressions import COMPARISONS, LOGIC, as_observed
@@ -48,9 +49,13 @@ def as_outcome(problem: Problem) -> Restated | None:
 
     terms = [weight * linear(part) for weight, part in parts]
     relaxation = problem.assuming(lambda each: name not in restrictions_of([each]).ranges)
-    relaxation = relaxation.on(
-        data.once((name, repr(as_observed(events[0]))), lambda: data.with_column(name, np.where(happened, yes, no))),
-        graph,
+    changed = data.once(
+        (name, repr(as_observed(events[0]))), lambda: data.with_column(name, np.where(happened, yes, no))
     )
+    # A regression is kept by its target's values, so one that does not read the outcome is the same on both tables.
+    changed.fits.update(
+        {key: at for key, at in data.fits.items() if isinstance(at, ConditionalMean) and name not in at.inputs}
+    )
+    relaxation = relaxation.on(changed, graph)
     note = f"The witnesses give {name} two values, {yes:.4g} for {as_observed(events[0])} and {no:.4g} for the rest."
     return Restated(replace(relaxation, encoded=Mean(sum(terms[1:], terms[0]), mean.given)), (note,))

@@ -13,6 +13,7 @@ from typing import Any
 from pyrobound.query.expressions import ARITHMETIC, EXTREMES, Along, Apply, Expression, Var, summands, variables
 
 OPERATIONS: dict[str, Callable[[Any, Any], Any]] = {**ARITHMETIC, "/": operator.truediv}
+Values = Callable[[Any], Any]  # of an expression
 
 
 def _comparison(symbol: str) -> Callable[[Query, Any], Any]:
@@ -39,8 +40,13 @@ class Query(ABC):
         """The same arithmetic on other means."""
 
     @abstractmethod
-    def value(self, total: Callable[[Any], Any]) -> Any:
-        """Its value, given each expression's mean over the units."""
+    def value(self, total: Values, units: Values | None = None) -> Any:
+        """Its value, given each expression's mean over the units. A quantile also needs its value in each of them."""
+
+    def excesses(self, other: Any) -> tuple[Query, Query]:
+        """The first is at most zero if this query is at most the other, and the second if it is at least the other."""
+        gap = self - other
+        return gap, -gap
 
     def variables(self, nested: bool = False) -> list[Var]:
         return [each for mean in self.means() for part in mean.parts for each in variables(part, nested)]
@@ -106,7 +112,7 @@ class Mean(Query):
     def with_means(self, change: Callable[[Mean], Query]) -> Query:
         return change(self)
 
-    def value(self, total: Callable[[Any], Any]) -> Any:
+    def value(self, total: Values, units: Values | None = None) -> Any:
         return total(self.expression) if self.given is None else total(self.numerator) / total(self.given)
 
     def _with(self, symbol: str, other: Any) -> Query:
@@ -117,9 +123,13 @@ class Mean(Query):
             return Mean(expression, self.given, (*self.events, *other.events), (*self.binary, *other.binary))
         return super()._with(symbol, other)
 
+    @property
+    def bracketed(self) -> str:
+        return f"[{' | '.join(map(_bare, self.parts))}]"
+
     def __repr__(self) -> str:
         if self.given is not None:
-            return f"E[{_bare(self.expression)} | {_bare(self.given)}]"
+            return f"E{self.bracketed}"
         text = ""
         for weight, part in summands(self.expression):
             if isinstance(part, Var) and part.settings:
@@ -147,16 +157,16 @@ class Combined(Query):
         left, right = (side.with_means(change) if isinstance(side, Query) else side for side in (self.left, self.right))
         return left._with(self.symbol, right) if isinstance(left, Query) else Combined(self.symbol, left, right)
 
-    def value(self, total: Callable[[Any], Any]) -> Any:
-        sides = (side.value(total) if isinstance(side, Query) else side for side in (self.left, self.right))
+    def value(self, total: Values, units: Values | None = None) -> Any:
+        sides = (side.value(total, units) if isinstance(side, Query) else side for side in (self.left, self.right))
         return OPERATIONS[self.symbol](*sides)
 
     def __repr__(self) -> str:
         def shown(side: Any) -> str:
             if not isinstance(side, Query):
                 return f"{side:g}"
-            single = isinstance(side, Mean) and (side.given is not None or len(list(summands(side.expression))) == 1)
-            return repr(side) if single else f"({side})"
+            summed = isinstance(side, Mean) and side.given is None and len(list(summands(side.expression))) > 1
+            return f"({side})" if summed or isinstance(side, Combined) else repr(side)
 
         return f"{shown(self.left)} {self.symbol} {shown(self.right)}"
 
@@ -176,8 +186,8 @@ class Comparison:
     @property
     def excesses(self) -> tuple[Query, ...]:
         """The claim is that none of these is above zero."""
-        gap = self.left - self.right
-        return {"<=": (gap,), ">=": (-gap,), "==": (gap, -gap)}[self.symbol]
+        above, below = self.left.excesses(self.right)
+        return {"<=": (above,), ">=": (below,), "==": (above, below)}[self.symbol]
 
     def __bool__(self) -> bool:
         raise TypeError("A comparison of queries is neither true nor false. Write assume=[a <= q, q <= b].")

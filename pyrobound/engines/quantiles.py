@@ -1,0 +1,262 @@
+"""A quantile, bounded by inverting the bounds on its distribution function (Manski, 1994).
+
+With F(t) = P(Y <= t | given) between L(t) and U(t) in every model,
+
+    lower end = the least t with U(t) >= q,        upper end = the least t with L(t) >= q.
+
+Each trial bounds F at one t, as a mean like any other, and so speaks for both ends. Its sampling error is inverted in
+the same way (Woodruff, 1952), which needs no density.
+"""
+
+from __future__ import annotations
+
+import copy
+import functools
+import itertools
+import math
+from collections.abc import Callable, Generator
+from dataclasses import dataclass, replace
+from operator import attrgetter
+
+import numpy as np
+
+from pyrobound.compiler.calibration import Calibrated
+from pyrobound.data import Floats
+from pyrobound.encoding import as_threshold
+from pyrobound.engines.arithmetic import Attained, assemble, is_point, replayed
+from pyrobound.engines.events import as_outcome
+from pyrobound.inference.noise import Draws, Noise
+from pyrobound.manski.outer import row_units
+from pyrobound.problem import Problem
+from pyrobound.query import Apply, Mean, Var, evaluate, variables
+from pyrobound.query.quantiles import REACHED, Quantile
+from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Work, finish
+
+Reading = Callable[[Solution], Interval]
+Bracket = tuple[float, float]
+
+# An end that is not sharp is sought until F is within this many of its rough standard errors of the level.
+CLOSE_ERRORS = 0.25
+# Halving a million values takes twenty trials, and secants may waste every other one.
+MOST_TRIALS = 48
+# The first few trials are all secants. After that every other one halves the bracket, in case F is far from straight.
+FREE_SECANTS = 4
+# In spreads of the values: how far below a value "just below" is, and the narrowest bracket between two values.
+JUST, NARROWEST = 1e-9, 1e-6
+# Where the range is infinite, trials go these many observed ranges beyond the data before an end is infinite too.
+REACHES = np.array([1.0, 10.0, 1000.0])
+# For sampling error, F is also found as far out as these shares of its draws reach, and as far in as the second does.
+REACHED_BY = (0.965, 0.995, 0.99999)
+# Those trials may miss by this share of the nearest one's reach.
+ROUGHLY = 0.4
+
+
+class DistributionBounds:
+    """The trials so far. F is zero just below the least value that the ranges allow, and one at the greatest."""
+
+    def __init__(self, problem: Problem, solve: Callable[[Problem], Work]) -> None:
+        assert isinstance(problem.encoded, Quantile)
+        self.problem, self.query, self._solve = problem, problem.encoded, solve
+        self.trials: dict[float, Solution] = {}
+        data, expression = problem.data, self.query.mean.expression
+        self.limits = low, high = problem.span(expression)
+        # F can jump only at what some row allows, unless a fitted equation moves the rows.
+        allowed = row_units(problem.asking(expression)).span(expression)
+        seen = evaluate(expression, lambda each: data.values[each.name])
+        values = np.array([np.broadcast_to(each, len(data)) for each in (*allowed, seen)])
+        inside, weight = (low < values) & (values < high), np.broadcast_to(data.weight, values.shape)
+        least, most = np.clip([values[inside].min(initial=high), values[inside].max(initial=low)], low, high)
+        named = [data.columns[each.name] for each in variables(expression)]
+        self.spread = float(np.std(values[inside]) if least < most else 0) or max(each.spread for each in named)
+        least, most = np.sort(np.nan_to_num([least, most], posinf=0, neginf=0))
+        reach = REACHES * max(most - least, *(each.high - each.low for each in named), self.spread)
+        rest = np.clip([low, high, *least - reach, *most + reach], low, high)
+        self.knots, place = np.unique(np.append(values[inside], rest), return_inverse=True)
+        mass = np.bincount(place, np.append(weight[inside], np.full(len(rest), data.weight.min())))
+        self.ranks = mass.cumsum() / mass.sum()
+        self.just = max(JUST * self.spread, 8 * float(np.spacing(max(abs(least), abs(most)))))
+        self.discrete = all(each.discrete for each in named)
+
+    def asking(self, cut: float) -> Problem:
+        """Arithmetic can round a value up, so the cut for anything but a plain variable is a hair higher."""
+        expression, given = self.query.mean.expression, self.query.mean.given
+        event = Apply("<=", expression, cut if isinstance(expression, Var) else cut + self.just / 2)
+        return replace(self.problem, encoded=Mean(as_threshold(event, self.problem.data), given))
+
+    def heights(self, end: End, get: Reading = attrgetter("answer")) -> dict[float, float]:
+        """The bound on F that gives this end, at each cut in rising order."""
+        found = {cut: get(self.trials[cut])[end == "lower"] for cut in sorted(self.trials)}
+        return {self.limits.lower - self.just: 0.0, **found, self.limits.upper: 1.0}
+
+    def bracket(self, end: End, level: float, get: Reading = attrgetter("answer")) -> Bracket:
+        """Neighbouring cuts between which F reaches the level. Noise can make several, and this is the outermost."""
+        pairs = itertools.pairwise(self.heights(end, get).items())
+        crossing = [(left, right) for (left, low), (right, high) in pairs if low < level - REACHED <= high]
+        return crossing[0 if end == "lower" else -1]
+
+    def closed(self, left: float, right: float) -> bool:
+        return right - left <= 1.5 * self.just
+
+    def _points(self, *cuts: float) -> bool:
+        """Whether both bounds on F are the same, so that one root serves both ends."""
+        found = [self.trials[cut] for cut in cuts if cut in self.trials]
+        return all(each.status == "estimated" and is_point(each.answer) for each in found) and bool(found)
+
+    def read(self, get: Reading) -> Interval:
+        """What the trials show, when each of them is read in this way."""
+        (left, right), (_, upper) = (self.bracket(end, self.query.level, get) for end in ENDS)
+        return Interval(right if self.closed(left, right) else max(left, self.limits.lower), upper).hull()
+
+    def answer(self) -> Interval:
+        found, bracket = self.read(attrgetter("answer")), self.bracket("lower", self.query.level)
+        return Interval(found.upper, found.upper) if self._points(*bracket) and bracket[1] == found.upper else found
+
+    def seek(self, end: End, level: float, tolerance: float, exact: bool = False) -> Generator[str, None, list[float]]:
+        """Cuts on either side of the level, or one at which F is within `tolerance` outside it.
+
+        With `exact`, sharp bounds on F are followed to the very value at which they jump.
+        """
+        for turn in range(MOST_TRIALS):
+            (left, right), heights = self.bracket(end, level), self.heights(end)
+            tried = [self.trials[cut] for cut in (left, right) if cut in self.trials]
+            room = 0.0 if exact and (self.discrete or all(each.status == "sharp" for each in tried)) else tolerance
+            sign = 1.0 if self._points(left, right) else SIGNS[end]
+            outer = right if sign > 0 else left
+            if outer in self.trials and abs(heights[outer] - level) < room:
+                return [outer]
+            halve = turn >= FREE_SECANTS and turn % 2 == 0
+            cut = self._next(left, right, room, None if halve else self._secant(heights, level + sign * room / 2))
+            if cut is None:
+                break
+            self.trials[cut] = yield from self._solve(self.asking(cut))
+        return list(self.bracket(end, level))
+
+    def _rank(self, cut: float) -> float:
+        return float(self.ranks[place - 1]) if (place := np.searchsorted(self.knots, cut, "right")) else 0.0
+
+    def _secant(self, heights: dict[float, float], level: float) -> tuple[float, float] | None:
+        """The rank and the value at which a line through the two nearest heights has this level."""
+        near, *others = sorted(heights, key=lambda cut: (abs(heights[cut] - level), cut not in self.trials))
+        if (far := next((cut for cut in others if abs(heights[cut] - heights[near]) > REACHED), None)) is None:
+            return None
+        share = (level - heights[near]) / (heights[far] - heights[near])
+        return self._rank(near) + share * (self._rank(far) - self._rank(near)), near + share * (far - near)
+
+    def _next(self, left: float, right: float, room: float, secant: tuple[float, float] | None) -> float | None:
+        """A knot within the bracket; or else the value just below its top; or else any value within it."""
+        first, last = np.searchsorted(self.knots, left, "right"), np.searchsorted(self.knots, right)
+        low, high = self._rank(left), self._rank(right)
+        if self.closed(left, right) or (high - low < room / 2 and right - left < room * self.spread):
+            return None
+        if first < last:
+            rank = secant[0] if secant and low < secant[0] < high else (low + high) / 2
+            return float(self.knots[np.clip(np.searchsorted(self.ranks, rank), first, last - 1)])
+        if math.isinf(right - left):
+            return None
+        if self.knots[last] == right:
+            return right - self.just
+        if right - left <= NARROWEST * self.spread:
+            return None
+        return secant[1] if secant and left < secant[1] < right else (left + right) / 2
+
+
+def solve(problem: Problem, solver: Callable[[Problem], Work]) -> Work:
+    """`solver` bounds one mean, with or without a condition."""
+    curve = DistributionBounds(problem, solver)
+    level, middle = curve.query.level, float(curve.knots[len(curve.knots) // 2])
+    # Where a trial would see two values of the outcome, the witnesses are the mean's, which are extreme at every cut.
+    mean = (yield from solver(replace(problem, encoded=curve.query.mean))) if as_outcome(curve.asking(middle)) else None
+    tolerance = CLOSE_ERRORS * math.sqrt(level * (1 - level) / problem.data.size)
+    for end in (*ENDS, "lower"):  # the trials for the upper end may have moved the lower one's bracket
+        yield from curve.seek(end, level, tolerance, exact=True)
+    if not curve.trials:
+        curve.trials[middle - curve.just] = yield from solver(curve.asking(middle - curve.just))
+    answer, cuts = curve.answer(), dict.fromkeys(cut for end in ENDS for cut in curve.bracket(end, level))
+    parts = [curve.trials[cut] for cut in cuts if cut in curve.trials] or list(curve.trials.values())
+    outer, proves = curve.read(attrgetter("outer")), functools.partial(curve.read, Solution.proves)
+    ends = [_attained(curve, answer, end, mean) for end in ENDS]
+    found = assemble(parts, answer, outer, ends, proves, Inverted(curve, answer))
+    fitted = found.status in ("estimated", "searched")
+    return replace(
+        found,
+        witness=Calibrated(found.witness, problem.encoded, found.inner, problem.seed) if fitted else found.witness,
+        notes=mean.notes if mean else found.notes,
+    )
+
+
+def _attained(curve: DistributionBounds, answer: Interval, end: End, mean: Solution | None) -> Attained:
+    """A model whose F has reached the level at a cut has its quantile there or below, and any other has it above."""
+    other, value = ENDS[end == "lower"], getattr(answer, end)
+    left, right = curve.bracket(end, curve.query.level)
+    inside = min(
+        curve.trials,
+        key=lambda cut: abs(cut - (right if end == "lower" else left)) if math.isfinite(value) else -SIGNS[end] * cut,
+    )
+    trial = curve.trials[inside]
+    source = (trial, other) if mean is None else (mean, end)
+    exact = trial.status == "sharp" and curve.closed(left, right)
+    fitted = trial.status in ("estimated", "searched") and trial.inner.holds(trial.answer, REACHED)
+    if math.isfinite(value) and (exact or fitted):
+        return Attained(value, *source)
+    return replayed(curve.problem, answer, [source])
+
+
+@dataclass(frozen=True, eq=False)
+class Inverted:
+    """The sampling of a quantile: in each draw, where the chords through some trials reach the level."""
+
+    curve: DistributionBounds
+    answer: Interval
+
+    def __call__(self, noise: Noise) -> Draws:
+        draws = np.array([self._root(end, noise) for end in ENDS])
+        return draws if noise.cautious else np.sort(draws, axis=0)
+
+    @functools.cached_property
+    def _cuts(self) -> dict[End, list[float]]:
+        """Trials that span the noise in F. They are chosen once, so that no result depends on what was asked before."""
+        curve, noise, found = self._copy, Noise(2**16, self.curve.problem.seed, cautious=True), {}
+        level = curve.query.level
+        for end in ENDS:
+            cuts, heights = list(self.curve.bracket(end, level)), self.curve.heights(end)
+            errors = [self._draws(cut, end, noise) - heights[cut] for cut in cuts if cut in curve.trials]
+            reach = (
+                np.quantile(
+                    np.max(errors, axis=0) if end == "lower" else -np.min(errors, axis=0), REACHED_BY, method="higher"
+                )
+                if errors
+                else np.zeros(3)
+            )
+            reach = np.clip(reach, 1 / curve.problem.data.size, 1)
+            for step in (*reach, -reach[1]):
+                room = ROUGHLY * reach[0] * (1 if step == reach[0] else 2)
+                wanted = level + SIGNS[end] * (step - room / 2)
+                cuts += finish(curve.seek(end, float(np.clip(wanted, 2 * REACHED, 1)), room))
+            found[end] = sorted({*cuts} & {*curve.trials})
+        return found
+
+    @functools.cached_property
+    def _copy(self) -> DistributionBounds:
+        """Further trials must leave those of the answer as they are."""
+        curve = copy.copy(self.curve)
+        curve.trials = dict(curve.trials)
+        return curve
+
+    def _draws(self, cut: float, end: End, noise: Noise) -> Floats:
+        return noise(self._copy.trials[cut].sampling)[int(end == "lower")]
+
+    def _root(self, end: End, noise: Noise) -> Floats:
+        curve, level = self._copy, self.curve.query.level - REACHED
+        (low, high), cuts = curve.limits, self._cuts[end]
+        heights = [np.zeros(noise.count), *(self._draws(cut, end, noise) for cut in cuts), np.ones(noise.count)]
+        steps = list(itertools.pairwise(zip([low - curve.just, *cuts, high], heights, strict=True)))
+        root = np.zeros(noise.count)
+        for (left, under), (right, over) in steps[:: int(SIGNS[end])]:
+            crossing = (under < level) & (level <= over)
+            if curve.closed(left, right):
+                root[crossing] = right
+            elif left in cuts and right in cuts:
+                root[crossing] = left + (right - left) * (level - under[crossing]) / (over - under)[crossing]
+            else:
+                root[crossing] = right if end == "upper" else max(left, low)
+        return root
