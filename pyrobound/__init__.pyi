@@ -17,7 +17,7 @@ from .data import Study
 from .diagrams.sufficiency import interventionally_sufficient
 from .estimators import check
 from .graphs.mixed import Graph
-from .query import E, P, Var, maximum, minimum
+from .query import E, P, Var, distribution_function, maximum, minimum, quantile, survival_curve
 from .query.shorthands import ace, att, cde, dose_response, late, nde, nie, path_effect, pn, pns, ps
 from .report.bounds import Bounds, Refuted
 from .report.drawing import draw
@@ -55,6 +55,7 @@ __all__ = [
     "check",
     "compile",
     "discovery",
+    "distribution_function",
     "dose_response",
     "draw",
     "estimators",
@@ -73,5 +74,7 @@ __all__ = [
     "pn",
     "pns",
     "ps",
+    "quantile",
+    "survival_curve",
     "sweep",
 ]

@@ -22,7 +22,8 @@ from pyrobound.infer import Loop, check_time_limit
 from pyrobound.isolation import isolated
 from pyrobound.parallel import Runner, entry
 from pyrobound.problem import Problem
-from pyrobound.query import Expression, Mean, Query, Var
+from pyrobound.query import Query
+from pyrobound.query.curves import place_on_curve
 from pyrobound.report.bounds import Bounds, Refuted
 from pyrobound.report.solved import Solved
 from pyrobound.report.table import BoundsTable, Sweep
@@ -105,22 +106,12 @@ def _united(family: Family, outcomes: Sequence[Any]) -> Bounds | Refuted:
 
 
 def _labels(queries: Sequence[Query]) -> tuple[pd.Index, str]:
-    """The doses, and what they are doses of, if the queries differ only in that; and otherwise the queries."""
-    shapes, doses = set(), []
-    for query in queries:
-        outcome = query.expression if isinstance(query, Mean) else None
-        if (
-            isinstance(outcome, Var)
-            and len(outcome.settings) == 1
-            and not isinstance(outcome.settings[0][1], Expression)
-        ):
-            shapes.add((outcome.name, outcome.settings[0][0], repr(query.given)))  # type: ignore[attr-defined]
-            doses.append(outcome.settings[0][1])
-    if len(shapes) == 1 and len(doses) == len(queries):
-        ((name, treatment, given),) = shapes
-        subject = f"E[{name} | do({treatment})]" + f" given {given}" * (given != "None")
-        return pd.Index(doses, name=treatment, tupleize_cols=False), subject
-    return pd.Index([str(query) for query in queries], name="query"), ""
+    """The doses, thresholds or levels, and what they are of, if the queries differ only in that; or else the queries."""
+    places = [place_on_curve(query) for query in queries]
+    if None in places or len(curves := {each[:2] for each in places if each}) != 1:
+        return pd.Index([str(query) for query in queries], name="query"), ""
+    ((subject, axis),) = curves
+    return pd.Index([each[2] for each in places if each], name=axis, tupleize_cols=False), subject
 
 
 def ladder(

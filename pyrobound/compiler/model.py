@@ -201,13 +201,15 @@ def measure(model: CausalModel, query: Query, seed: int, units: int = MEASURED_U
     """A query's value in a model."""
     latents, shares = model.draw_latents(units, seed), torch.ones(units, dtype=torch.float64, requires_grad=True)
 
-    def total(expression: Any) -> torch.Tensor:
+    def by_unit(expression: Any) -> torch.Tensor:
         with torch.no_grad():
-            values = torch.as_tensor(unit_values(model, latents, expression)).cpu()
-        return (shares * values).sum() / shares.sum()
+            return torch.as_tensor(unit_values(model, latents, expression)).cpu()
+
+    def total(expression: Any) -> torch.Tensor:
+        return (shares * by_unit(expression)).sum() / shares.sum()
 
     with torch.enable_grad():
-        found = query.value(total)
+        found = query.value(total, by_unit)
         # The slope in each unit's share is its influence on the value.
         return Measured(found.item(), torch.autograd.grad(found, shares)[0].norm().item())
 

@@ -131,7 +131,7 @@ class Counterfactuals:
             values = evaluate(expression, value_of)[:count].double()
             return values.mean() if self.weights is None else values @ self.weights
 
-        return float(self.query.value(mean))
+        return float(self.query.value(mean, lambda expression: evaluate(expression, value_of)[:count].double()))
 
     def _batches(self, draw: Mapping[str, Tensor], seed: int, turn: int) -> tuple[list[tuple[Batch, Tensor]], int]:
         """Each run's units with their rows of the frame, and how many units there are before any repeats."""

@@ -32,6 +32,7 @@ from pyrobound.neural.start import START_UNITS, Start
 from pyrobound.neural.units import PartialModel, batch_of, closure, sample_rows
 from pyrobound.problem import Problem
 from pyrobound.query import Mean, Query
+from pyrobound.query.quantiles import has_quantile
 from pyrobound.relaxations import RECORDS, kinds
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Staged
 
@@ -145,6 +146,8 @@ def refusal(problem: Problem) -> str:
     for each in problem.assumptions:
         if kinds(each) & {"gammas", "kept", *RECORDS}:
             return f"{each!r} cannot be built into them"
+    if has_quantile(problem.encoded):
+        return "they follow the gradient of a mean, which a quantile is not"
     if len(problem.samples) > 1 or problem.samples[0].randomized:
         return "they fit one observed sample, and not studies"
     if gaps := problem.data.ordered(problem.data.incomplete.intersection(problem.graph.observed)):
