@@ -15,10 +15,11 @@ from pyrobound.assumptions.restrictions import (
 
 @dataclass(frozen=True)
 class Sensitivity(About):
-    """Tan's marginal sensitivity model, for a binary treatment.
+    """Tan's marginal sensitivity model, for a treatment or an instrument.
 
     Its odds given its observed parents and the potential outcomes are within a factor `gamma` of its odds given those
-    parents alone.
+    parents alone. With more than two levels, that holds of each level against the rest. For a continuous variable it
+    holds of the density.
 
     >>> print(Sensitivity("smokes", gamma=2))
     the potential outcomes change the odds of smokes, given its observed parents, by a factor of at most 2
@@ -30,7 +31,7 @@ class Sensitivity(About):
         require_within(self, self.gamma, 1, 1e12, "a finite gamma of 1 or more")
 
     def bears_on(self, query: Scope) -> bool:
-        return self.variable in query.changed and bool(query.moved)
+        return self.variable in query.relevant and bool(query.moved)
 
     def restrict(self, restrictions: Restrictions) -> Restrictions:
         gamma = float(min(self.gamma, restrictions.gammas.get(self.variable, math.inf)))

@@ -155,13 +155,13 @@ class Composite(Staged):
         for side in (left, right):
             found = (yield from self._query(replace(problem, encoded=side))) if isinstance(side, Query) else None
             sides.append(side if found is None else (side, found))
-        means = with_means_for_quantiles(query)
-        if has_quantile(left) and has_quantile(right) and isinstance(means, Mean):
-            # The models that push a difference of means furthest tend to push both its quantiles too.
-            return combine(
-                problem, query.symbol, *sides, both=(yield from self._query(replace(problem, encoded=means)))
-            )
-        return combine(problem, query.symbol, *sides)
+        if not (has_quantile(left) and has_quantile(right)):
+            return combine(problem, query.symbol, *sides)
+        # The models that push a difference of means furthest tend to push both its quantiles too.
+        means, both = with_means_for_quantiles(query), None
+        if isinstance(means, Mean) and not all(is_point(found.answer) for _, found in sides):
+            both = yield from self._query(replace(problem, encoded=means))
+        return quantiles.within_shapes(problem, combine(problem, query.symbol, *sides, both=both))
 
     def _folded(self, problem: Problem) -> Generator[str, None, Query]:
         """The query, with each condition whose probability the data fix written as a number, if it has several."""

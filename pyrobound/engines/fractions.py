@@ -164,7 +164,10 @@ def ratio(problem: Problem, solve: Solver, top: Expression, bottom: Expression, 
     answer, outer = (
         intersect([each, limits]).hull(*[apart.inner] * (not joint)) for each in (apart.answer, apart.outer)
     )
-    recheck, sampling = functools.partial(_within, apart.proves, limits), Within(apart.sampling, limits.hull(answer))
+    recheck, sampling = (
+        functools.partial(proves_within, apart.proves, limits),
+        Within(apart.sampling, limits.hull(answer)),
+    )
     apart = replace(apart, answer=answer, outer=outer, recheck=recheck, sampling=sampling)
     if not joint:
         return apart
@@ -232,5 +235,5 @@ def _read(sought: list[Secants], apart: Solution, get: Callable[[Solution], Inte
     return intersect([Interval(*(SIGNS[each.end] * each.bound(get) + 0.0 for each in sought)), get(apart)]).hull()
 
 
-def _within(proves: Callable[[], Interval], limits: Interval) -> Interval:
+def proves_within(proves: Callable[[], Interval], limits: Interval) -> Interval:
     return intersect([proves(), limits])

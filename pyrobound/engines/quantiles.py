@@ -25,10 +25,13 @@ from pyrobound.data import Floats
 from pyrobound.encoding import as_threshold
 from pyrobound.engines.arithmetic import Attained, assemble, is_point, replayed
 from pyrobound.engines.events import as_outcome
+from pyrobound.engines.fractions import proves_within
+from pyrobound.engines.intersection import intersect
+from pyrobound.inference.joining import Within
 from pyrobound.inference.noise import Draws, Noise
 from pyrobound.manski.outer import row_units
 from pyrobound.problem import Problem
-from pyrobound.query import Apply, Mean, Var, evaluate, variables
+from pyrobound.query import Apply, Combined, Mean, Var, evaluate, variables
 from pyrobound.query.quantiles import REACHED, Quantile
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Work, finish
 
@@ -74,7 +77,7 @@ class DistributionBounds:
         self.knots, place = np.unique(np.append(values[inside], rest), return_inverse=True)
         mass = np.bincount(place, np.append(weight[inside], np.full(len(rest), data.weight.min())))
         self.ranks = mass.cumsum() / mass.sum()
-        self.just = max(JUST * self.spread, 8 * float(np.spacing(max(abs(least), abs(most)))))
+        self.just = float(max(JUST * self.spread, 8 * np.spacing(max(abs(least), abs(most)))))
         self.discrete = all(each.discrete for each in named)
 
     def asking(self, cut: float) -> Problem:
@@ -139,7 +142,7 @@ class DistributionBounds:
         near, *others = sorted(heights, key=lambda cut: (abs(heights[cut] - level), cut not in self.trials))
         if (far := next((cut for cut in others if abs(heights[cut] - heights[near]) > REACHED), None)) is None:
             return None
-        share = (level - heights[near]) / (heights[far] - heights[near])
+        share = float((level - heights[near]) / (heights[far] - heights[near]))
         return self._rank(near) + share * (self._rank(far) - self._rank(near)), near + share * (far - near)
 
     def _next(self, left: float, right: float, room: float, secant: tuple[float, float] | None) -> float | None:
@@ -164,7 +167,7 @@ def solve(problem: Problem, solver: Callable[[Problem], Work]) -> Work:
     """`solver` bounds one mean, with or without a condition."""
     curve = DistributionBounds(problem, solver)
     level, middle = curve.query.level, float(curve.knots[len(curve.knots) // 2])
-    # Where a trial would see two values of the outcome, the witnesses are the mean's, which are extreme at every cut.
+    # Where a trial would see two values of the outcome, the witnesses are the mean's.
     mean = (yield from solver(replace(problem, encoded=curve.query.mean))) if as_outcome(curve.asking(middle)) else None
     tolerance = CLOSE_ERRORS * math.sqrt(level * (1 - level) / problem.data.size)
     for end in (*ENDS, "lower"):  # the trials for the upper end may have moved the lower one's bracket
@@ -184,6 +187,21 @@ def solve(problem: Problem, solver: Callable[[Problem], Work]) -> Work:
     )
 
 
+def within_shapes(problem: Problem, found: Solution) -> Solution:
+    """Limits on every unit's effect hold for the effect on a quantile too. Bounding its two sides apart loses them."""
+    match problem.encoded:
+        case Combined("-", Quantile(Mean(Var() as first, given), level), Quantile(Mean(Var() as second, other), same)):
+            if (first.name, repr(given), level) != (second.name, repr(other), same):
+                return found
+        case _:
+            return found
+    least, most = row_units(problem.asking(first - second)).change(first, second)
+    limits = Interval(float(np.min(least)), float(np.max(most))).hull(found.inner)
+    answer, outer = (intersect([each, limits]) for each in (found.answer, found.outer))
+    recheck = functools.partial(proves_within, found.proves, limits)
+    return replace(found, answer=answer, outer=outer, recheck=recheck, sampling=Within(found.sampling, limits))
+
+
 def _attained(curve: DistributionBounds, answer: Interval, end: End, mean: Solution | None) -> Attained:
     """A model whose F has reached the level at a cut has its quantile there or below, and any other has it above."""
     other, value = ENDS[end == "lower"], getattr(answer, end)
@@ -196,9 +214,17 @@ def _attained(curve: DistributionBounds, answer: Interval, end: End, mean: Solut
     source = (trial, other) if mean is None else (mean, end)
     exact = trial.status == "sharp" and curve.closed(left, right)
     fitted = trial.status in ("estimated", "searched") and trial.inner.holds(trial.answer, REACHED)
-    if math.isfinite(value) and (exact or fitted):
+    if math.isfinite(value) and (exact or fitted) and (mean is None or _dominates(curve.problem)):
         return Attained(value, *source)
     return replayed(curve.problem, answer, [source])
+
+
+def _dominates(problem: Problem) -> bool:
+    """Whether the mean's bounds are in closed form. Each of its witnesses is then extreme at every cut."""
+    graph, (mean,), (treatment,) = problem.graph, problem.encoded.means(), problem.treatments
+    whole = mean.given is None or len(problem.data.columns[treatment].levels) == 2
+    contrast = problem.asking(mean.expression).contrast
+    return whole and contrast is not None and graph.parents(treatment) <= graph.parents(contrast.outcome)
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -28,26 +29,67 @@ from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import Around
 from pyrobound.manski.outer import conclude, within_span
 from pyrobound.problem import Problem
+from pyrobound.programme.ends import UNLIMITED
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work
 
 # Halvings that find a row's rank in its distribution, to a part in a thousand.
 RANK_STEPS = 10
+APART = (
+    "Each level was set against the rest by itself, so the witnesses obey Sensitivity for one potential outcome at a "
+    "time. The sharp bounds may be a little narrower."
+)
 
 
 @dataclass(frozen=True, eq=False)
-class QuantileBounds:
+class Tilting(ABC):
+    """The outcome's distributions, and their reweighting by factors from 1 / gamma to gamma."""
+
     problem: Problem
     gamma: float
     kernel: Kernel  # the outcome given the treatment and its parents
-    adjusted: Adjusted  # the query at a gamma of one
+
+    @abstractmethod
+    def signs(self, end: End) -> dict[float, float]:
+        """The way in which this end pushes the outcome under each dose."""
+
+    def unknown(self, dose: float) -> Floats:
+        """The rows without this dose for which the data hold none alike with it. A witness gives them an extreme."""
+        return np.zeros(len(self.problem.data), bool)
 
     def given(self, dose: float) -> Values:
         data = self.problem.data
         return self.kernel.given({**data.values, self.problem.treatment: np.full(len(data), dose)})
 
+    def added(self, sign: float, value: Floats | float, cut: Floats) -> Floats:
+        return (1 - 1 / self.gamma) * (cut - value + sign * (1 + self.gamma) * np.maximum(sign * (value - cut), 0))
+
+    def rank(self, sign: float) -> float:
+        return self.gamma / (1 + self.gamma) if sign > 0 else 1 / (1 + self.gamma)
+
+    @property
+    def ranks(self) -> Floats:
+        """The least and the most rank that each row's outcome has in its own distribution. No gamma changes those."""
+        return self.problem.data.once(("ranks", self.kernel.distribution), self._ranks)
+
+    def _ranks(self) -> Floats:
+        data, found = self.problem.data, np.zeros((2, len(self.problem.data)))
+        outcome, given = data.values[self.problem.outcome], self.kernel.given(data.values)
+        for rank, below in zip(found, (np.less, np.less_equal), strict=True):
+            for step in 0.5 ** np.arange(1, RANK_STEPS + 1):
+                rank += step * below(self.kernel.distribution.draw(given, rank + step), outcome)
+        return found + np.array([[0], [0.5**RANK_STEPS]])
+
+
+@dataclass(frozen=True, eq=False)
+class QuantileBounds(Tilting):
+    adjusted: Adjusted  # the query at a gamma of one
+
+    def signs(self, end: End) -> dict[float, float]:
+        weights = zip(self.problem.doses, self.problem.effect.weights, strict=True)
+        return {dose: 1 if SIGNS[end] * weight > 0 else -1 for dose, weight in weights}
+
     def unknown(self, dose: float) -> Floats:
-        """The rows without this dose for which the data hold none alike with it."""
-        return self.adjusted.fits[dose][0].unknown
+        return self.adjusted.fits[dose][0].unknown if dose in self.adjusted.weights else super().unknown(dose)
 
     def end(self, end: End, limits: Interval) -> float:
         """With the outcome anywhere within `limits` where it is unknown."""
@@ -76,14 +118,11 @@ class QuantileBounds:
             )
             with np.errstate(invalid="ignore"):
                 gain = (1 + arm.odds) * (new - outcome) + arm.odds * (
-                    self._added(sign, new, cut) - self._added(sign, outcome, cut)
+                    self.added(sign, new, cut) - self.added(sign, outcome, cut)
                 )
             gain = np.where(arm.had, np.where(np.isnan(gain), sign * np.inf, gain), 0)
             found[side] += weight * (self._scores(dose, sign, cut) + self._open(dose, sign, limits) + gain)
         return found
-
-    def _added(self, sign: float, value: Floats | float, cut: Floats) -> Floats:
-        return (1 - 1 / self.gamma) * (cut - value + sign * (1 + self.gamma) * np.maximum(sign * (value - cut), 0))
 
     def errors(self) -> list[InfluenceFunction]:
         found = list(self.adjusted.allowances)
@@ -100,24 +139,21 @@ class QuantileBounds:
         # A table's own quantiles follow its noise, which narrows the bound. Each half's are tried on the other.
         halves = (data.taken(np.flatnonzero(half), half[half > 0], data.size / 2) for half in data.halves)
         tables = (TableDistribution(half, problem.outcome, list(self.kernel.reads)) for half in halves)
-        cuts = (each.own_quantiles({problem.treatment: dose}, self._rank(sign), data) for each in tables)
+        cuts = (each.own_quantiles({problem.treatment: dose}, self.rank(sign), data) for each in tables)
         crossed = sum(half @ self._scores(dose, sign, each) for half, each in zip(data.halves[::-1], cuts, strict=True))
         column, odds = data.columns[problem.outcome], self.adjusted.fits[dose][0].odds
         unseen = column.discrete * (column.high - column.low) * self.gamma * (1 + odds.max()) / data.rows / 2
         shift = sign * max(sign * (crossed - data.weight @ self._scores(dose, sign, cut)), 0)
         return replace(error, shift=shift, unseen=unseen)
 
-    def _rank(self, sign: float) -> float:
-        return self.gamma / (1 + self.gamma) if sign > 0 else 1 / (1 + self.gamma)
-
     def _cut(self, dose: float, sign: float) -> Floats:
         assert isinstance(self.kernel.distribution, Learned)
-        return self.kernel.distribution.own_quantiles({self.problem.treatment: dose}, self._rank(sign))
+        return self.kernel.distribution.own_quantiles({self.problem.treatment: dose}, self.rank(sign))
 
     def _tilted(self, dose: float, sign: float, cut: Floats) -> tuple[Floats, Floats]:
         """The outcome whose mean is the bound on the side of `sign`, and its regression."""
         distribution, outcome, (arm, mean) = self.kernel.distribution, self.adjusted.outcome, self.adjusted.fits[dose]
-        added = functools.partial(self._added, sign)
+        added = functools.partial(self.added, sign)
         terms = [np.ones(len(cut)), (cut - mean) / arm.data.columns[self.problem.outcome].spread]
         terms.append((mean - mean.mean()) / arm.data.columns[self.problem.outcome].spread)
         if isinstance(distribution, Levels):
@@ -127,30 +163,15 @@ class QuantileBounds:
         slopes = np.linalg.lstsq(weighted @ np.transpose(terms), weighted @ added(outcome, cut), rcond=1e-8)[0]
         return outcome + added(outcome, cut), mean + slopes @ terms
 
-    @property
-    def ranks(self) -> Floats:
-        """The least and the most rank that each row's outcome has in its own distribution. No gamma changes those."""
-        return self.problem.data.once(("ranks", self.kernel.distribution), self._ranks)
-
-    def _ranks(self) -> Floats:
-        data, found = self.problem.data, np.zeros((2, len(self.problem.data)))
-        outcome, given = data.values[self.problem.outcome], self.kernel.given(data.values)
-        for rank, below in zip(found, (np.less, np.less_equal), strict=True):
-            for step in 0.5 ** np.arange(1, RANK_STEPS + 1):
-                rank += step * below(self.kernel.distribution.draw(given, rank + step), outcome)
-        return found + np.array([[0], [0.5**RANK_STEPS]])
-
 
 class TiltedResponse(Movable):
     """The row's own outcome at its own dose. At the other, a quantile that rises or falls with that one's rank."""
 
-    def __init__(self, fitted: QuantileBounds, end: End, site: str, shift: float = 0.0) -> None:
+    def __init__(self, fitted: Tilting, end: End, site: str, shift: float = 0.0) -> None:
         super().__init__()
         problem = fitted.problem
         self.fitted, self.reads, self.end, self.shift = fitted, (problem.treatment, site), end, shift
-        self.signs = {
-            d: 1 if SIGNS[end] * w > 0 else -1 for d, w in zip(problem.doses, problem.effect.weights, strict=True)
-        }
+        self.signs = fitted.signs(end)
 
     def moved(self, size: float) -> Part:
         return TiltedResponse(self.fitted, self.end, self.reads[1], self.shift + size)
@@ -170,17 +191,26 @@ class TiltedResponse(Movable):
             given = {name: column[rows[at]] for name, column in fitted.given(level).items()}
             drawn = fitted.kernel.distribution.draw(given, np.clip(push if sign > 0 else 1 - push, 0, 1 - 1e-12))
             extreme = problem.finite_range(problem.outcome)[int(sign > 0)]
-            unknown = fitted.unknown(level)[rows[at]] if level in fitted.adjusted.weights else False
-            value[at] = np.where(unknown, extreme, drawn)
+            value[at] = np.where(fitted.unknown(level)[rows[at]], extreme, drawn)
         return torch.as_tensor(value).reshape(row.shape)
 
 
-def build_witness(fitted: QuantileBounds, end: End) -> CausalModel:
+def build_witness(fitted: Tilting, end: End) -> CausalModel:
     problem, site = fitted.problem, unused_name("ties", fitted.problem.data.columns)
     return row_model(problem, problem.data, {problem.outcome: TiltedResponse(fitted, end, site)}, sites=[site])
 
 
+def is_direct(problem: Problem) -> bool:
+    """Whether the graph holds nothing, such as an instrument or a mediator, that could narrow the closed form."""
+    graph, causes = problem.graph, {problem.treatment, *problem.graph.parents(problem.treatment)}
+    return set(graph.observed) == {problem.outcome, *causes} and graph.parents(problem.outcome) == causes
+
+
 def solve(problem: Problem) -> Work:
+    if problem.treatments.isdisjoint(problem.restrictions.gammas):
+        raise Unsuitable(UNLIMITED)
+    if not problem.data.discrete(problem.treatments):
+        raise Unsuitable("")
     if problem.contrast is None or problem.treatment not in problem.restrictions.gammas:
         raise Unsuitable("the query is not a mean or a difference of means under that treatment")
     data, treatment, outcome = problem.data, problem.treatment, problem.outcome
@@ -202,20 +232,24 @@ def solve(problem: Problem) -> Work:
     ends, lacking = [fitted.end(end, problem.range(outcome)) for end in ENDS], [*map(fitted.unknown, weights)]
     inner = within_span(problem, (fitted.end(end, problem.finite_range(outcome)) for end in ENDS))
     witness, proven, gaps = functools.partial(build_witness, fitted), not kernel.distribution.fitted, np.any(lacking)
-    direct = set(problem.graph.observed) == {treatment, outcome, *parents}
-    direct &= problem.graph.parents(outcome) == {treatment, *parents}
-    return conclude(
+    # The units at a third level may be unable to be extreme under both doses at once. The programme sees to that.
+    direct, apart = (
+        is_direct(problem),
+        len(weights) > 1 and len(data.columns[treatment].levels) > 2 and fitted.gamma > 1,
+    )
+    found = conclude(
         problem,
         within_span(problem, ends),
         inner,
         fitted=not proven,
         point=fitted.gamma == 1 and not gaps,
-        attained=direct and not gaps,
+        attained=direct and not (gaps or apart),
         witness=witness if proven else Calibrated(witness, problem.encoded, inner, problem.seed),
         identified=fitted.gamma == 1,
         sampling=Around(ends, fitted.errors),
         relied_on=[kernel.smoothness(data)],
         lacking=data.weight @ np.any(lacking, axis=0),
-        exhaustive=direct,
+        exhaustive=direct and not (apart and proven and data.discrete([outcome])),
         scores=fitted.scores,
     )
+    return replace(found, notes=(*found.notes, *[APART] * apart))

@@ -19,7 +19,7 @@ from pyrobound.programme.entries import Entries, PopulationRows
 from pyrobound.programme.folds import Fold
 from pyrobound.programme.master import MOST_COLUMNS, Master
 from pyrobound.programme.payoffs import ExpressionPayoff, Payoff, SplitExpression
-from pyrobound.programme.reduction import Reduction, further_outcomes, in_order
+from pyrobound.programme.reduction import Reduction, arms_of, further_outcomes, in_order
 from pyrobound.programme.strata import NOISY_GROUP, Strata, stratify
 from pyrobound.programme.types import Cells, LevelGrid, Types, make_grid
 from pyrobound.query import Var, variables
@@ -94,7 +94,8 @@ def strata_for(
     for key, part in (each for at in terms for each in at.parts.items()):
         if all(each.name in controls for each in variables(part)):
             splits[key] = bins(units.span(part)[0], data.weight, MOST_SPLITS)
-    form = (reduction.instruments, reduction.treatment, reduction.responses, reduction.gamma is None, *splits)
+    arms = arms_of(data, reduction).tobytes() if reduction.limited else None
+    form = (reduction.instruments, reduction.treatment, reduction.responses, reduction.limited, arms, *splits)
     work = functools.partial(stratify, data, reduction, problem.fitting, list(splits.values()))
     return data.once(("strata", problem.fitting, *form), work)
 

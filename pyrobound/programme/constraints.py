@@ -3,7 +3,8 @@
     P(T = t, event | left) <= factor P(T = t, event | right),   for every type t.
 
 An instrument's levels have equal distributions. With no defiers, no fewer of a type take a high treatment at a higher
-level. Tan's model limits the ratio between the treated and the untreated, since by Bayes' rule that is its odds ratio.
+level. Tan's model limits the ratio between one level and the rest, since by Bayes' rule that is its odds ratio. For a
+bin of values, it limits the ratio between the bin and all the rows.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from numpy.typing import NDArray
 from pyrobound.data import Data, Floats, Ints, distinct
 from pyrobound.fitting.partition import bins
 from pyrobound.programme.folds import Fold
-from pyrobound.programme.reduction import Reduction
+from pyrobound.programme.reduction import Reduction, arms_of, is_free, is_independent, merged_arms
 from pyrobound.programme.types import Types
 
 # A treatment with more values than this is cut at quantiles, and it rises with the instrument at each cut.
@@ -45,18 +46,22 @@ class Constraint:
 
 
 def treatment_levels(data: Data, reduction: Reduction) -> Ints:
-    """All that the constraints read of each row's treatment, in rising order."""
-    if not reduction.treatment or (reduction.gamma is None and not reduction.no_defiers):
+    """All that the constraints read of each row's treatment and limited variable."""
+    return distinct([_uptake(data, reduction), arms_of(data, reduction)], len(data))[1]
+
+
+def _uptake(data: Data, reduction: Reduction) -> Ints:
+    """Each row's level of the treatment, in rising order."""
+    if not (reduction.treatment and reduction.no_defiers):
         return np.zeros(len(data), int)
     values = data.values[reduction.treatment]
     levels, place = np.unique(values, return_inverse=True)
     return place if len(levels) <= MOST_CUTS else bins(values, data.weight, MOST_CUTS)
 
 
-def constraints(
-    data: Data, reduction: Reduction, types: Types, fold: Fold, rows: Ints, had: Ints
-) -> Iterator[Constraint]:
-    """`rows` holds one of each kind, and `had` their levels of the treatment."""
+def constraints(data: Data, reduction: Reduction, types: Types, fold: Fold, rows: Ints) -> Iterator[Constraint]:
+    """`rows` holds one of each kind."""
+    had = _uptake(data, reduction)[rows]
     stratum, level, comparable = fold.stratum[rows], fold.level[rows], fold.comparable[rows]
     labels = types.labels(range(len(types.outcomes)))
     for (lower, higher), label in itertools.product(_neighbours(stratum, level, comparable), labels):
@@ -67,12 +72,26 @@ def constraints(
             for lower, higher in _neighbours(distinct([stratum, others], len(rows))[1], sign * place, comparable):
                 for chain, cut, label in itertools.product(np.unique(others[lower]), range(had.max()), labels):
                     yield Constraint(lower & (others == chain), higher & (others == chain), label, had > cut)
-    if reduction.gamma is not None:
-        under = (place for place, each in enumerate(types.outcomes) if reduction.treatment in dict(each.settings))
-        for at, label in itertools.product(np.unique(level), types.labels(under)):
-            treated, untreated = (fold.limited[rows] & (level == at) & (had == arm) for arm in (1, 0))
-            yield Constraint(treated, untreated, label, factor=reduction.gamma)
-            yield Constraint(untreated, treated, label, factor=reduction.gamma)
+    if reduction.limited and reduction.gamma:
+        yield from _limits(data, reduction, types, fold, rows)
+
+
+def _limits(data: Data, reduction: Reduction, types: Types, fold: Fold, rows: Ints) -> Iterator[Constraint]:
+    name, gamma, arm, level = reduction.limited, reduction.gamma, arms_of(data, reduction), fold.level[rows]
+    assert name
+    assert gamma
+    merged, arm = merged_arms(data, reduction, arm), arm[rows]
+    free = [place for place, each in enumerate(types.outcomes) if is_free(reduction.graph, each, name)]
+    # An instrument may be confounded with the outcome and not with the treatment.
+    exact = [place for place in free if is_independent(reduction, types.outcomes[place], name)]
+    # Of two levels, each is the other's rest.
+    for at, own in itertools.product(np.unique(level), range(merged == [False, False], len(merged))):
+        inside = fold.limited[rows] & (level == at) & (arm == own)
+        rest = (level == at) & ((arm != own) | merged[own])
+        for label in types.labels(free):
+            yield Constraint(inside, rest, label, factor=gamma)
+            yield Constraint(rest, inside, label, factor=gamma)
+        yield from (Constraint(inside, rest, label, equal=True) for label in (types.labels(exact) if exact else ()))
 
 
 def chain_order(data: Data, reduction: Reduction, level: Ints, name: str) -> Floats | None:

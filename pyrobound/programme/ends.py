@@ -33,6 +33,10 @@ UNLISTED = (
     "a shape in a parent that the query does not change is used only for the confounded treatment's instruments, or "
     "for a confounded outcome and a parent that nothing confounds, with at most three levels"
 )
+UNLIMITED = (
+    "it must name the one confounded treatment, whose parents no intervention changes, or else one confounded "
+    "instrument that acts on the outcome only through the treatment"
+)
 RELAXED = (
     "The programme lets one hidden cause act on all the variables whose equations are not identified, and lets the "
     "treatment act on each of its effects directly. The witnesses do the same. The graph claims more, so its sharp "
@@ -142,8 +146,8 @@ class Ends:
     def _why_unused(self, added: Restrictions) -> Iterator[str]:
         """For each of an assumption's restrictions that the programme does without."""
         programme, reduction = self.programme, self.programme.reduction
-        if added.gammas and (reduction.gamma is None or {*added.gammas} != {reduction.treatment}):
-            yield "it must name the one confounded treatment, whose parents no intervention changes"
+        if added.gammas and {*added.gammas} != {reduction.limited}:
+            yield UNLIMITED
         yield from self.payoff.why_unused(added)
         for (variable, parent), slopes in added.slopes.items():
             used = variable in reduction.graph.observed
@@ -198,7 +202,10 @@ class Ends:
     def _ranges_used(self) -> tuple[str, ...]:
         """A limit on hidden confounding keeps unseen outcomes among the seen ones."""
         problem, programme = self.problem, self.programme
-        limited = programme.reduction.gamma is not None and all(each.limited.all() for each in programme.strata.folds)
+        limited = programme.reduction.treatments - {*programme.reduction.instruments.moving} == {
+            programme.reduction.limited
+        }
+        limited &= all(each.limited.all() for each in programme.strata.folds)
         free = not (self.payoff.identified or (limited and not problem.data.incomplete))
         return tuple(dict.fromkeys([*programme.reduction.responses * free, *problem.outcomes * self.payoff.gaps]))
 

@@ -7,6 +7,7 @@ Where the payoff or a constraint holds a propensity, the stratum's mean stands f
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -20,7 +21,7 @@ from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import FOLDS, CrossFitting
 from pyrobound.nuisance.means import fit_mean
 from pyrobound.programme.folds import FEWEST_ROWS, MOST_COARSE_GROUPS, Fold, groups_of, halves_of, shared_out, usable
-from pyrobound.programme.reduction import Reduction
+from pyrobound.programme.reduction import Reduction, arms_of
 
 # The squared bias of coarse strata and the noise of their duals balance at about the cube root of the rows over this.
 CUBE_ROOT_PER_STRATUM = 3.0
@@ -44,11 +45,16 @@ class Signals:
         inputs: Sequence[str],
         halves: CrossFitting,
         assigned: Sequence[str] = (),
+        arm: str | None = None,
     ) -> None:
+        """`arm` is the column of a limited variable's arms, unless that is a binary treatment."""
         self.data, name = data, reduction.treatment
         self.binary = name if name and len(data.columns[name].levels) == 2 and name not in data.incomplete else None
         self.uptake = fit_mean(data, self._target(name), inputs, halves, assigned) if name else None
-        had = [self.binary] if self.binary else []
+        arms = [data.values[arm] == at for at in data.columns[arm].points] if arm else []
+        self.arms = [fit_mean(data, each, inputs, halves, assigned) for each in arms]
+        self._split = self.binary or arm  # the responses are predicted at each of its levels
+        had = [self._split] if self._split else []
         responses = (each for each in reduction.responses if each != name)
         self._means = [
             fit_mean(data, self._target(each), [*inputs, *had], halves, [*assigned, *had]) for each in responses
@@ -62,21 +68,21 @@ class Signals:
         return (values - column.centre) / column.spread / 2
 
     def under(self, fold: int, held: Values) -> Floats:
-        """By row and signal, from the half that is not `fold`, with some inputs held."""
+        """By row and signal, from the half that is not `fold`, with some inputs held. The arms' come last."""
         data, only = self.data, slice(fold, fold + 1)
         given, rows = {**data.values, **held}, len(data)
         found = [self.uptake.stack(0)(given, rows, only)] if self.uptake else []
         arms: list[tuple[Values, Floats | float]] = [({}, 1.0)]
-        if self.binary:
-            points = data.columns[self.binary].points[np.argsort(data.columns[self.binary].rank)]
-            arms = [
-                ({self.binary: np.full(rows, at)}, share)
-                for at, share in zip(points, (1 - found[0], found[0]), strict=True)
-            ]
+        chances = [each.stack(0)(given, rows, only) for each in self.arms]
+        if self._split:
+            column = data.columns[self._split]
+            points = column.points[np.argsort(column.rank)] if self.binary else column.points
+            shares = [1 - found[0], found[0]] if self.binary else chances
+            arms = [({self._split: np.full(rows, at)}, share) for at, share in zip(points, shares, strict=True)]
         for mean in self._means:
             centre = np.nanmean(mean.target)
             found += [share * (mean.stack(0)({**given, **arm}, rows, only) - centre) for arm, share in arms]
-        return np.transpose(found)
+        return np.transpose([*found, *chances])
 
 
 class FittedStrata:
@@ -92,7 +98,11 @@ class FittedStrata:
         self.halves = replace(settings, halves=True)
         ample = data.size >= AMPLE_ROWS and settings == replace(settings, folds=FOLDS, repeats=None)
         self.settings = self.halves if ample else settings
-        self.signals = Signals(self.coded, reduction, [*held, *controls], self.halves, held)
+        self.arm, limited, arm = arms_of(data, reduction), reduction.limited, None
+        if limited and (limited != reduction.treatment or len(data.columns[limited].levels) != 2):
+            arm = unused_name("arm", data.columns)
+            self.coded = self.coded.with_column(arm, self.arm.astype(float), "categorical")
+        self.signals = Signals(self.coded, reduction, [*held, *controls], self.halves, held, arm)
         self._under = functools.cache(self._signals_under)
 
     def _signals_under(self, fold: int) -> Floats:
@@ -134,13 +144,22 @@ class FittedStrata:
         shares, levels = self._propensities(self.settings), range(self.count)
         lacking = np.transpose([self._lacking(self.level == at, shares[:, at], self.count > 1) for at in levels])
         weight, unlimited = np.where(lacking[own], 1.0, 1 / shares[own]), np.zeros_like(lacking)
-        if self.reduction.gamma is not None and (uptake := self.signals.uptake):
-            had, probability = uptake.target > 0, self._held_out[:, :, 0]
-            for at in levels:
-                for arm, share in ((had, probability[:, at]), (~had, 1 - probability[:, at])):
-                    unlimited[:, at] |= self._lacking(arm & (self.level == at), share * shares[:, at], self.count == 1)
-            weight /= np.where(unlimited[own], 1.0, np.where(had, probability[own], 1 - probability[own]))
+        if self.reduction.limited:
+            arm, chances = self._arms()
+            for at, each in itertools.product(levels, range(chances.shape[2])):
+                had = (arm == each) & (self.level == at)
+                unlimited[:, at] |= self._lacking(had, chances[:, at, each] * shares[:, at], self.count == 1)
+            weight /= np.where(unlimited[own], 1.0, chances[*own, arm])
         return weight, lacking, unlimited
+
+    def _arms(self) -> tuple[Ints, Floats]:
+        """Each row's arm of the limited variable, and by row, level and arm the held-out probability."""
+        if count := len(self.signals.arms):
+            chances = self._held_out[:, :, -count:] + 1e-12
+            return self.arm, chances / chances.sum(2, keepdims=True)
+        assert self.signals.uptake
+        probability = self._held_out[:, :, :1]
+        return 1 * (self.signals.uptake.target > 0), np.concatenate([1 - probability, probability], axis=2)
 
     def fold(self, fold: int, splits: Sequence[Floats]) -> Fold:
         data, level, (weight, lacking, unlimited) = self.data, self.level, self._weighting

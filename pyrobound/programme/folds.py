@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from pyrobound.data import Data, Floats, Ints, distinct
-from pyrobound.programme.reduction import Reduction
+from pyrobound.programme.reduction import Reduction, arms_of
 
 # Past this many, groups that merge rows hardly move the bounds.
 MOST_COARSE_GROUPS = 80
@@ -21,7 +21,7 @@ class Fold:
     """All the rows in strata. The dual is found on the weights `trained`, and gives a bound on the weights `scored`.
 
     Both sum to one, and give each group the same share. A group is a level of the instruments in a stratum, and under
-    a limit on hidden confounding one level of the treatment there.
+    a limit on hidden confounding one level of the limited variable there.
     """
 
     stratum: Ints
@@ -31,26 +31,25 @@ class Fold:
     scored: Floats
     plain: Floats  # the scored rows' own weights
     comparable: NDArray[np.bool_]  # whether the row's level can be set beside the others
-    limited: NDArray[np.bool_]  # whether its two levels of the treatment can
+    limited: NDArray[np.bool_]  # whether its level of the limited variable can be set beside the rest
     block: Ints  # the strata of a block differ only in what the regressions predict
     centres: Floats | None = None  # those predictions, by stratum
     detail: Ints | None = None  # finer strata, within which a witness matches its rows to the controls
 
 
 def groups_of(data: Data, reduction: Reduction, stratum: Ints, level: Ints) -> Ints:
-    had = [] if reduction.gamma is None or not reduction.treatment else [data.values[reduction.treatment]]
-    return distinct([stratum, level, *had], len(data))[1]
+    return distinct([stratum, level, arms_of(data, reduction)], len(data))[1]
 
 
 def usable(data: Data, offered: Ints, group: Ints, weights: Floats, fewest: float) -> tuple[NDArray[np.bool_], ...]:
-    """By row: whether its level has so many rows under each of the weights, and whether all its level's groups do."""
+    """By row: whether its level has so many rows under each of the weights, and whether its group and the rest do."""
+    whole, own = (np.array([np.bincount(label, each)[label] for each in weights]) for label in (offered, group))
 
-    def filled(label: Ints) -> NDArray[np.bool_]:
-        return (np.min([np.bincount(label, each) for each in weights], axis=0) * data.rows >= fewest * (1 - 1e-9))[
-            label
-        ]
+    def filled(mass: Floats) -> NDArray[np.bool_]:
+        return np.asarray(mass.min(0) * data.rows >= fewest * (1 - 1e-9))
 
-    return filled(offered), (np.bincount(offered, ~filled(group)) == 0)[offered]
+    alone = np.bincount(offered)[offered] == np.bincount(group)[group]
+    return filled(whole), filled(own) & (alone | filled(whole - own))
 
 
 def halves_of(data: Data) -> Floats:

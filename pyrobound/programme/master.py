@@ -91,7 +91,7 @@ class Master:
             # Uneven nudges make each unit's dual unique, so that no rounding error picks among several.
             self._mass = self._mass + LEAST_MASS * (1 + _evenly_spread(len(mass)))
         self._kind_mass = np.bincount(self.unit_kind, self._mass) / len(mass)
-        found = constraints(data, reduction, types, fold, rows, had[rows])
+        found = constraints(data, reduction, types, fold, rows)
         pairs = [(each, at) for each in found if (at := each.coefficients(self.stratum, self._kind_mass)).any()]
         self._constraints, self._coefficients = [each for each, _ in pairs], [each for _, each in pairs]
         self._group, self._trained_rows = fold.group[rows][self.unit_kind], data.rows / 2

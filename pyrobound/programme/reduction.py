@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from pyrobound.data import Data
+from pyrobound.data import Data, Ints
+from pyrobound.fitting.partition import bins, renumber
 from pyrobound.graphs.instruments import Instruments, PotentialOutcomes
 from pyrobound.graphs.mixed import Graph
 from pyrobound.problem import Problem
@@ -28,6 +29,8 @@ MOST_RULE_LEVELS = 4
 MOST_SHAPED_LEVELS = 3
 # Past this gamma the solver's rows lose their digits. They are left out, which widens the bounds by next to nothing.
 MOST_GAMMA = 1e6
+# A limit on hidden confounding tells apart this many levels in a table, and this many where each needs a propensity.
+MOST_ARMS, MOST_FITTED_ARMS = 8, 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,7 +41,8 @@ class Reduction:
     outcomes: tuple[Var, ...]
     instruments: Instruments
     treatment: str | None = None  # the one that is not its own instrument, if there is just one
-    gamma: float | None = None  # its limit on hidden confounding, given the instruments and the controls
+    gamma: float | None = None  # the limit on hidden confounding of `limited`, given the instruments and the controls
+    limited: str | None = None  # the treatment, or an instrument that is not quite valid
     no_defiers: tuple[tuple[str, float], ...] = ()  # the instruments that move it one way, and the sign of that
     complete: bool = True  # no instrument was given up so that the limit could be used
 
@@ -54,8 +58,7 @@ class Reduction:
     @property
     def assigned(self) -> tuple[str, ...]:
         """The variables whose levels the constraints compare."""
-        limited = [self.treatment] if self.treatment and self.gamma is not None else []
-        return (*self.instruments.moving, *limited)
+        return (*self.instruments.moving, *filter(None, [self.limited]))
 
     @property
     def constrained(self) -> bool:
@@ -124,27 +127,80 @@ def with_stand_ins(problem: Problem, head: Iterable[str], outcomes: Sequence[Var
 
 def reduce(problem: Problem, graph: Graph, outcomes: Sequence[Var], barred: Iterable[str] = ()) -> Reduction:
     """`graph` is the part of the problem's that the programme speaks for. Those in `barred` are no instruments."""
-    data, restrictions, potential = problem.data, problem.restrictions, _potential(graph, outcomes)
+    data, potential = problem.data, _potential(graph, outcomes)
     found = potential.instruments(list(data.columns), [*barred, *data.incomplete]) if outcomes else Instruments()
     if data.incomplete.intersection(found.controls):
         found = Instruments()
     confounded = potential.treatments - set(found.moving)
     reduction = Reduction(graph, in_order(graph, data, outcomes), found)
-    if len(confounded) != 1 or confounded & data.incomplete:
-        return replace(reduction, treatment=min(confounded) if len(confounded) == 1 else None)
-    (treatment,) = confounded
-    parents, gamma = graph.parents(treatment), restrictions.gammas.get(treatment, np.inf)
-    moving = tuple(name for name in found.moving if name in parents)
+    treatment = min(confounded) if len(confounded) == 1 else None
+    named = data.ordered(problem.restrictions.gammas.keys() & set(graph.observed) - {*found.moving, *found.idle})
+    for name in sorted(named, key=lambda each: each != treatment) if confounded else ():
+        if limited := _limiting(problem, reduction, name):
+            reduction = limited
+            break
+    if treatment is None or treatment in data.incomplete:
+        return replace(reduction, treatment=treatment)
+    return replace(reduction, treatment=treatment, no_defiers=_no_defiers(problem, reduction, treatment))
+
+
+def _limiting(problem: Problem, reduction: Reduction, name: str) -> Reduction | None:
+    """With this variable's limit on hidden confounding, if that speaks of the outcomes."""
+    data, graph, found, outcomes = problem.data, reduction.graph, reduction.instruments, reduction.outcomes
+    parents, gamma, potential = graph.parents(name), problem.restrictions.gammas[name], _potential(graph, outcomes)
+    moving = tuple(each for each in found.moving if each in parents)
     moving *= bool(moving) and potential.independent(moving, parents - set(moving))
     controls = data.ordered(parents - set(moving))
-    # The limit on the odds holds given the treatment's parents, and not given anything more or less.
-    if gamma <= MOST_GAMMA and not (
-        parents & data.incomplete or graph.descendants(*potential.treatments) & {*controls}
-    ):
-        reduction = replace(
-            reduction, instruments=Instruments(moving, controls), gamma=gamma, complete=moving == found.moving
-        )
-    return replace(reduction, treatment=treatment, no_defiers=_no_defiers(problem, reduction, treatment))
+    # The limit holds given the variable's parents, and not given anything more or less.
+    unusable = data.incomplete & {name, *parents} or graph.descendants(*potential.treatments) & {*controls}
+    # No row shows the outcome under a continuous dose, so the closed form takes that.
+    dose = name in potential.treatments and not data.discrete([name])
+    if gamma > MOST_GAMMA or unusable or dose or not any(is_free(graph, each, name) for each in outcomes):
+        return None
+    return replace(
+        reduction, instruments=Instruments(moving, controls), gamma=gamma, limited=name, complete=moving == found.moving
+    )
+
+
+def is_free(graph: Graph, outcome: Var, name: str) -> bool:
+    """Whether an outcome lies downstream of a variable, in a world that cuts it off from that one's own value."""
+    worlds = ((each.name, frozenset(dict(each.settings))) for each in variables(outcome, nested=True))
+    reached = name in dict(outcome.settings) or name in graph.ancestors(outcome.name)
+    return reached and all(name in held or name not in graph.intervened(held).ancestors(at) for at, held in worlds)
+
+
+def is_independent(reduction: Reduction, outcome: Var, name: str) -> bool:
+    """Whether the graph makes a potential outcome independent of a variable, given that variable's parents."""
+    return _potential(reduction.graph, [outcome]).independent([name], reduction.graph.parents(name))
+
+
+def arms_of(data: Data, reduction: Reduction) -> Ints:
+    """Each row's level of the limited variable. Of too many, those that the outcomes set are kept, or else bins."""
+    if reduction.limited is None:
+        return np.zeros(len(data), int)
+    name, values = reduction.limited, data.values[reduction.limited]
+    room = MOST_ARMS if cell_by_cell(data, reduction.instruments.controls) else MOST_FITTED_ARMS
+    if 0 < len(data.columns[name].levels) <= room:
+        return np.unique(values, return_inverse=True)[1]
+    asked = [at for each in reduction.outcomes for key, at in each.settings if key == name and isinstance(at, float)]
+    if not asked:
+        return renumber(bins(values, data.weight, min(room, MOST_ARMS // 2)))
+    return np.unique(np.where(np.isin(values, asked), values, np.inf), return_inverse=True)[1]
+
+
+def merged_arms(data: Data, reduction: Reduction, arm: Ints) -> list[bool]:
+    """Whether each of these arms holds several values."""
+    name = reduction.limited
+    return [bool(name and np.ptp(data.values[name][arm == at])) for at in range(arm.max() + 1)]
+
+
+def uptake_outcomes(problem: Problem, reduction: Reduction) -> list[Var]:
+    """The treatment at each level of a limited instrument, if a shape ties those together."""
+    name, treatment = reduction.limited, reduction.treatment
+    if name is None or treatment is None or (treatment, name) not in problem.restrictions.slopes:
+        return []
+    points = problem.data.columns[name].points.tolist()
+    return [Var(treatment).do({name: at}) for at in points if len(points) <= MOST_SHAPED_LEVELS]
 
 
 def cell_by_cell(data: Data, controls: Sequence[str]) -> bool:
@@ -238,6 +294,9 @@ def saturated(problem: Problem, reduction: Reduction, context: Iterable[str]) ->
     left_out = problem.graph.component(treatment) - set(head.observed)
     everyone = any(left_out | responses | {treatment} <= cause for cause in problem.graph.causes.values())
     if treatment not in read or (left_out and (instruments.moving or not everyone)):
+        return False
+    doubted = {reduction.limited or treatment, treatment}
+    if len(doubted) > 1 and not any(doubted | responses <= cause for cause in head.causes.values()):
         return False
     if not instruments.moving:
         # Seeing that the treatment is not the natural one, the equations may then give any value at all.

@@ -22,6 +22,7 @@ from pyrobound.programme.reduction import (
     by_level,
     potential_outcomes,
     reduce,
+    uptake_outcomes,
     with_shaped_parents,
     with_stand_ins,
     without_controls,
@@ -47,6 +48,8 @@ def solve(problem: Problem, pooled: bool = False) -> Work:
     ]
     outcomes, units = potential_outcomes(problem.graph, expressions), row_units(problem)
     reduction = reduce(problem, with_stand_ins(problem, problem.involved, outcomes), outcomes)
+    if uptake := uptake_outcomes(problem, reduction):
+        reduction = reduce(problem, reduction.graph, outcomes := [*outcomes, *uptake])
     if pooled:
         reduction = without_controls(problem, reduction)
     if not (reduction.constrained or problem.limits):

@@ -17,7 +17,7 @@ from pyrobound.fitting.partition import bins, partition
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.programme.fitted_strata import FittedStrata, Signals
 from pyrobound.programme.folds import FEWEST_ROWS, MOST_COARSE_GROUPS, Fold, groups_of, halves_of, shared_out, usable
-from pyrobound.programme.reduction import FEW_CELLS, Reduction, cell_by_cell, room_for
+from pyrobound.programme.reduction import FEW_CELLS, Reduction, arms_of, cell_by_cell, merged_arms, room_for
 
 # With many groups of fewer rows than this, the tightest constraints are mostly the noisiest ones.
 NOISY_GROUP = 30
@@ -72,7 +72,8 @@ def stratify(data: Data, reduction: Reduction, settings: CrossFitting, splits: S
     if table:
         wholes = [_table(data, reduction, level) for level in levels]
         folds = tuple(_halves(whole, data)[fold] for fold, whole in enumerate(wholes))
-        return Strata(data, folds, None if learnt else wholes[0], merged=bool(count))
+        merged = bool(count) or any(merged_arms(data, reduction, arms_of(data, reduction)))
+        return Strata(data, folds, None if learnt else wholes[0], merged=merged)
     fits = [FittedStrata(data, reduction, level, settings) for level in levels[: 1 + learnt]]
     folds = tuple(fits[fold * learnt].fold(fold, splits) for fold in range(2))
     return Strata(data, folds, None, merged=True, fitted=True)

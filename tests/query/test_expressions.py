@@ -45,3 +45,11 @@ def test_extremes_need_an_expression_and_are_not_events():
         pb.minimum(pb.E(y), 3)
     with pytest.raises(ValueError, match="not an event"):
         pb.bound("x -> y", times(50), pb.P(pb.minimum(y, 1)))
+
+
+def test_a_restricted_mean_under_sensitivity_is_the_mean_of_the_clipped_column():
+    data, limit, graph = times(), pb.Sensitivity("x", 2), "x -> y; x <-> y"
+    found = pb.bound(graph, data, pb.E(pb.minimum(y.do(x=1), 2) - pb.minimum(y.do(x=0), 2)), assume=limit)
+    clipped = pb.bound(graph, data.assign(y=data.y.clip(upper=2)), pb.ace("x", "y"), assume=limit)
+    assert (found.lower, found.upper) == pytest.approx((clipped.lower, clipped.upper))
+    assert found.verify()
