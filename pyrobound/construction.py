@@ -283,9 +283,10 @@ def check_assumptions(problem: Problem) -> None:
                 f"{sorted(graph.parents(variable))}. The variable comes first, as in Monotone('outcome', 'treatment')."
             )
     for name in restrictions.gammas:
-        if len(problem.data.columns[name].levels) != 2:
+        if name not in problem.involved and graph.component(name) & problem.treatments:
             raise ValueError(
-                f"Sensitivity needs a binary treatment, and {name!r} is {problem.data.columns[name].describe()}."
+                f"Sensitivity({name!r}) must name a treatment or a cause of one. If it is an instrument, add its edge "
+                "into the treatment."
             )
         rest = graph.subgraph(set(graph.observed) - {name})
         if not graph.component(name) & rest.ancestors(*set(problem.outcomes) - {name}):

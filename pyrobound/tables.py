@@ -106,7 +106,7 @@ def _united(family: Family, outcomes: Sequence[Any]) -> Bounds | Refuted:
 
 
 def _labels(queries: Sequence[Query]) -> tuple[pd.Index, str]:
-    """The doses, thresholds or levels, and what they are of, if the queries differ only in that; or else the queries."""
+    """The doses, thresholds or levels, and their curve, if the queries differ only in that; or else the queries."""
     places = [place_on_curve(query) for query in queries]
     if None in places or len(curves := {each[:2] for each in places if each}) != 1:
         return pd.Index([str(query) for query in queries], name="query"), ""

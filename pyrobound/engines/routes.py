@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.intersection import Found, intersect, intersection_bounds
 from pyrobound.engines.records import contaminated, damaged, filled_outcomes
-from pyrobound.estimated import coupling, g_computation, sensitivity
+from pyrobound.estimated import coupling, dose_sensitivity, g_computation, sensitivity
 from pyrobound.estimated.adjustment import Adjustment
 from pyrobound.exact import coarse
 from pyrobound.exact.branching import QUICK
@@ -50,7 +50,7 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
     restrictions, studies = problem.restrictions, functools.cache(lambda: list(single_studies(problem)))
     discrete = problem.data.discrete(problem.relevant)
     first = [problem] if damaged(problem) else []
-    limited = restrictions.gammas and (problem.treatments.intersection(restrictions.gammas) or restrictions.excesses)
+    limited = restrictions.gammas and (problem.relevant.intersection(restrictions.gammas) or restrictions.excesses)
     if restrictions.additive and not restrictions.linear:
         # Where covariates block every back door, each row's own function of its parents is one more regression.
         yield from (Route(using(each, "additive"), _adjusted) for each in studies())
@@ -64,6 +64,7 @@ def routes(problem: Problem, exact: bool) -> Iterator[Route]:
         # Beside other constraints, the closed form adds something only where few rows leave the duals noisy.
         if alone or relaxation.data.size < AMPLE_ROWS:
             yield Route(using(relaxation, "gammas"), _by_quantiles)
+        yield Route(using(relaxation, "gammas"), _by_dose)
         yield Route(using(relaxation, "slopes", "excesses", "gammas"), _programme)
     if exact and discrete:
         yield Route(exact_relaxation(problem), functools.partial(_exact, filled=True))
@@ -152,6 +153,13 @@ def _identified(problem: Problem) -> Work:
 
 def _by_quantiles(problem: Problem) -> Work:
     return _any_records(functools.partial(filled_outcomes, sensitivity.solve), problem)
+
+
+def _by_dose(problem: Problem) -> Work:
+    if problem.data.discrete(problem.treatments):
+        raise Unsuitable("")
+    solve = dose_sensitivity.solve
+    return contaminated(solve, problem, outcomes=True) if damaged(problem) else solve(problem)
 
 
 def _programme(problem: Problem) -> Work:

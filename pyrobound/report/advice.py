@@ -31,7 +31,7 @@ def advise(problem: Problem, solution: Solution) -> Iterator[str]:
                 yield f"Argue that it moves every unit the same way: Monotone({name!r}, {treatment!r})."
         if not reached or not graph.component(treatment) & graph.ancestors(*reached) - {treatment}:
             continue
-        if len(columns[treatment].levels) == 2 and treatment not in restrictions.gammas:
+        if treatment not in restrictions.gammas:
             yield f"Limit how strongly hidden causes sway {treatment}: Sensitivity({treatment!r}, gamma)."
         if not find_instruments(graph, treatment, reached, list(columns)).moving:
             yield f"Measure what confounds {treatment}, or find an instrument for it."
