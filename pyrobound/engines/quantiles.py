@@ -49,7 +49,7 @@ JUST, NARROWEST = 1e-9, 1e-6
 # Where the range is infinite, trials go these many observed ranges beyond the data before an end is infinite too.
 REACHES = np.array([1.0, 10.0, 1000.0])
 # For sampling error, F is also found as far out as these shares of its draws reach, and as far in as the second does.
-REACHED_BY = (0.965, 0.995, 0.99999)
+REACHED_BY, PILOT_DRAWS = (0.965, 0.995, 1.0), 2**13
 # Those trials may miss by this share of the nearest one's reach.
 ROUGHLY = 0.4
 
@@ -241,7 +241,7 @@ class Inverted:
     @functools.cached_property
     def _cuts(self) -> dict[End, list[float]]:
         """Trials that span the noise in F. They are chosen once, so that no result depends on what was asked before."""
-        curve, noise, found = self._copy, Noise(2**16, self.curve.problem.seed, cautious=True), {}
+        curve, noise, found = self._copy, Noise(PILOT_DRAWS, self.curve.problem.seed, cautious=True), {}
         level = curve.query.level
         for end in ENDS:
             cuts, heights = list(self.curve.bracket(end, level)), self.curve.heights(end)
