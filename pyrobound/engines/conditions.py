@@ -140,10 +140,15 @@ def _on_treated(problem: Problem, expression: Expression, events: Sequence[Expre
         return None
     weights, share = dict(zip(contrast.doses, contrast.weights, strict=True)), data.weight @ chosen
     seen = outcome * np.where(chosen, weights[found[0][1]], -weights[other[0]]) + contrast.constant * chosen
-    if sum(contrast.weights) == 0 and (unoffered := _unoffered(problem, contrast, float(other[0]))):
+    effect = None
+    if not weights[other[0]]:
+        # These units show what they would have had at their own level.
+        effect = Var(contrast.outcome) * events[0]
+    elif sum(contrast.weights) == 0 and (unoffered := _unoffered(problem, contrast, float(other[0]))):
         effect = (Var(contrast.outcome) - Var(contrast.outcome).do(dict([unoffered]))) * (
             Var(unoffered[0]) != unoffered[1]
         )
+    if effect is not None:
         encoded = Mean(float(weights[found[0][1]] / share) * effect + contrast.constant)
         written = functools.partial(_written, data, contrast.constant * chosen / share, chosen / share)
         return Restated(replace(problem, encoded=encoded), written=written)

@@ -126,3 +126,12 @@ def test_bad_quantiles_name_the_fix():
         pb.survival_curve(y, 3)
     with pytest.raises(ValueError, match="a quantile is not"):
         pb.bound(BOW, sample(), median(1), engine="neural")
+
+
+def test_the_treated_show_their_own_quantile_and_mean_under_sensitivity():
+    data, asked = sample(), [median(1, x == 1), pb.E(y.do(x=1), given=x == 1)]
+    middle, mean = pb.bound(BOW, data, asked, assume=pb.Sensitivity("x", 2)).values()
+    seen = data.y[data.x == 1]
+    assert (*ends(middle), *ends(mean)) == pytest.approx([order_statistic(seen, 0.5)] * 2 + [seen.mean()] * 2)
+    assert mean.confidence().upper - mean.upper == pytest.approx(1.96 * seen.sem(), rel=0.15)
+    assert middle.verify()
