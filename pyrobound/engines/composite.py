@@ -135,7 +135,7 @@ class Composite(Staged):
                 return (yield from self._restated(restate(problem), self._parts))
             return (yield from self._parts(problem))
         if isinstance(query, Quantile):
-            return (yield from quantiles.solve(problem, self._event))
+            return (yield from quantiles.solve(problem, self._query, self._event))
         if not (has_quantile(query) or self._restating(problem)):
             problem = replace(problem, encoded=(yield from self._folded(problem)))
         return (yield from self._parts(problem))

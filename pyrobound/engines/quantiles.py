@@ -14,7 +14,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -36,6 +36,7 @@ from pyrobound.query.quantiles import REACHED, Quantile
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Work, finish
 
 Reading = Callable[[Solution], Interval]
+Solver = Callable[[Problem], Work]
 Bracket = tuple[float, float]
 
 # An end that is not sharp is sought until F is within this many of its rough standard errors of the level.
@@ -52,17 +53,19 @@ REACHES = np.array([1.0, 10.0, 1000.0])
 REACHED_BY, PILOT_DRAWS = (0.965, 0.995, 1.0), 2**13
 # Those trials may miss by this share of the nearest one's reach.
 ROUGHLY = 0.4
+# Noise that grows outward is followed this many times.
+FURTHER_TRIALS = 2
 
 
 class DistributionBounds:
     """The trials so far. F is zero just below the least value that the ranges allow, and one at the greatest."""
 
-    def __init__(self, problem: Problem, solve: Callable[[Problem], Work]) -> None:
+    def __init__(self, problem: Problem, solve: Solver) -> None:
         assert isinstance(problem.encoded, Quantile)
-        self.problem, self.query, self._solve = problem, problem.encoded, solve
+        self.problem, self.query, self.solve = problem, problem.encoded, solve
         self.trials: dict[float, Solution] = {}
         data, expression = problem.data, self.query.mean.expression
-        self.limits = low, high = problem.span(expression)
+        self.limits = low, high = Interval(*(end + 0.0 for end in problem.span(expression)))
         # F can jump only at what some row allows, unless a fitted equation moves the rows.
         allowed = row_units(problem.asking(expression)).span(expression)
         seen = evaluate(expression, lambda each: data.values[each.name])
@@ -74,7 +77,7 @@ class DistributionBounds:
         least, most = np.sort(np.nan_to_num([least, most], posinf=0, neginf=0))
         reach = REACHES * max(most - least, *(each.high - each.low for each in named), self.spread)
         rest = np.clip([low, high, *least - reach, *most + reach], low, high)
-        self.knots, place = np.unique(np.append(values[inside], rest), return_inverse=True)
+        self.knots, place = np.unique(np.append(values[inside], rest) + 0.0, return_inverse=True)
         mass = np.bincount(place, np.append(weight[inside], np.full(len(rest), data.weight.min())))
         self.ranks = mass.cumsum() / mass.sum()
         self.just = float(max(JUST * self.spread, 8 * np.spacing(max(abs(least), abs(most)))))
@@ -131,7 +134,7 @@ class DistributionBounds:
             cut = self._next(left, right, room, None if halve else self._secant(heights, level + sign * room / 2))
             if cut is None:
                 break
-            self.trials[cut] = yield from self._solve(self.asking(cut))
+            self.trials[cut] = yield from self.solve(self.asking(cut))
         return list(self.bracket(end, level))
 
     def _rank(self, cut: float) -> float:
@@ -163,12 +166,13 @@ class DistributionBounds:
         return secant[1] if secant and left < secant[1] < right else (left + right) / 2
 
 
-def solve(problem: Problem, solver: Callable[[Problem], Work]) -> Work:
-    """`solver` bounds one mean, with or without a condition."""
-    curve = DistributionBounds(problem, solver)
+def solve(problem: Problem, solver: Solver, of_events: Solver) -> Work:
+    """Both bound one mean, with or without a condition. `of_events` may make an event an outcome with two values."""
+    curve, mean = DistributionBounds(problem, solver), None
     level, middle = curve.query.level, float(curve.knots[len(curve.knots) // 2])
-    # Where a trial would see two values of the outcome, the witnesses are the mean's.
-    mean = (yield from solver(replace(problem, encoded=curve.query.mean))) if as_outcome(curve.asking(middle)) else None
+    if as_outcome(curve.asking(middle)) and _in_closed_form(problem):
+        # Two values show no quantile, so the witnesses are those of the mean. The trials reuse its propensity.
+        curve.solve, mean = of_events, (yield from solver(replace(problem, encoded=curve.query.mean)))
     tolerance = CLOSE_ERRORS * math.sqrt(level * (1 - level) / problem.data.size)
     for end in (*ENDS, "lower"):  # the trials for the upper end may have moved the lower one's bracket
         yield from curve.seek(end, level, tolerance, exact=True)
@@ -214,13 +218,13 @@ def _attained(curve: DistributionBounds, answer: Interval, end: End, mean: Solut
     source = (trial, other) if mean is None else (mean, end)
     exact = trial.status == "sharp" and curve.closed(left, right)
     fitted = trial.status in ("estimated", "searched") and trial.inner.holds(trial.answer, REACHED)
-    if math.isfinite(value) and (exact or fitted) and (mean is None or _dominates(curve.problem)):
+    if math.isfinite(value) and (exact or fitted):
         return Attained(value, *source)
     return replayed(curve.problem, answer, [source])
 
 
-def _dominates(problem: Problem) -> bool:
-    """Whether the mean's bounds are in closed form. Each of its witnesses is then extreme at every cut."""
+def _in_closed_form(problem: Problem) -> bool:
+    """Whether `Sensitivity` bounds the mean in closed form. Each of those witnesses is extreme at every cut."""
     graph, (mean,), (treatment,) = problem.graph, problem.encoded.means(), problem.treatments
     whole = mean.given is None or len(problem.data.columns[treatment].levels) == 2
     contrast = problem.asking(mean.expression).contrast
@@ -241,25 +245,33 @@ class Inverted:
     @functools.cached_property
     def _cuts(self) -> dict[End, list[float]]:
         """Trials that span the noise in F. They are chosen once, so that no result depends on what was asked before."""
-        curve, noise, found = self._copy, Noise(PILOT_DRAWS, self.curve.problem.seed, cautious=True), {}
-        level = curve.query.level
-        for end in ENDS:
-            cuts, heights = list(self.curve.bracket(end, level)), self.curve.heights(end)
-            errors = [self._draws(cut, end, noise) - heights[cut] for cut in cuts if cut in curve.trials]
-            reach = (
-                np.quantile(
-                    np.max(errors, axis=0) if end == "lower" else -np.min(errors, axis=0), REACHED_BY, method="higher"
-                )
-                if errors
-                else np.zeros(3)
-            )
-            reach = np.clip(reach, 1 / curve.problem.data.size, 1)
-            for step in (*reach, -reach[1]):
-                room = ROUGHLY * reach[0] * (1 if step == reach[0] else 2)
-                wanted = level + SIGNS[end] * (step - room / 2)
-                cuts += finish(curve.seek(end, float(np.clip(wanted, 2 * REACHED, 1)), room))
-            found[end] = sorted({*cuts} & {*curve.trials})
-        return found
+        noise = Noise(PILOT_DRAWS, self.curve.problem.seed, cautious=True)
+        return {end: self._spanning(end, noise) for end in ENDS}
+
+    def _spanning(self, end: End, noise: Noise) -> list[float]:
+        curve, level, sign = self._copy, self.curve.query.level, SIGNS[end]
+
+        def reaches(cuts: Iterable[float]) -> Floats:
+            """How far the draws of F at these cuts fall short of their estimates."""
+            heights, tried = curve.heights(end), (cut for cut in cuts if cut in curve.trials)
+            short = [np.zeros(noise.count), *(sign * (heights[cut] - self._draws(cut, end, noise)) for cut in tried)]
+            return np.quantile(np.max(short, axis=0), REACHED_BY, method="higher").clip(1 / curve.problem.data.size, 1)
+
+        def seek(step: float, room: float) -> list[float]:
+            wanted = float(np.clip(level + sign * (step - room / 2), 2 * REACHED, 1))
+            return finish(curve.seek(end, wanted, room))
+
+        cuts = list(self.curve.bracket(end, level))
+        near, middle, far = reaches(cuts)
+        cuts += [*seek(near, ROUGHLY * near), *seek(-middle, 2 * ROUGHLY * near)]
+        for step in (middle, far):
+            cuts += (last := seek(step, 2 * ROUGHLY * near))
+        # The trials further out may be noisier, and a draw that none of them stops goes to the end of the range.
+        for _ in range(FURTHER_TRIALS):
+            if (further := reaches(last)[-1]) <= far + ROUGHLY * near:
+                break
+            cuts += (last := seek(far := further + ROUGHLY * near, 2 * ROUGHLY * near))
+        return sorted({*cuts} & {*curve.trials})
 
     @functools.cached_property
     def _copy(self) -> DistributionBounds:
