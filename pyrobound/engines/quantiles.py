@@ -53,8 +53,8 @@ REACHES = np.array([1.0, 10.0, 1000.0])
 REACHED_BY, PILOT_DRAWS = (0.965, 0.995, 1.0), 2**13
 # Those trials may miss by this share of the nearest one's reach.
 ROUGHLY = 0.4
-# Noise that grows outward is followed this many times.
-FURTHER_TRIALS = 2
+# The outermost is sought again if its own noise reaches further, up to this many times in all.
+OUTERMOST_TRIES = 3
 
 
 class DistributionBounds:
@@ -258,19 +258,19 @@ class Inverted:
             return np.quantile(np.max(short, axis=0), REACHED_BY, method="higher").clip(1 / curve.problem.data.size, 1)
 
         def seek(step: float, room: float) -> list[float]:
-            wanted = float(np.clip(level + sign * (step - room / 2), 2 * REACHED, 1))
-            return finish(curve.seek(end, wanted, room))
+            """Cuts at which F is from `step` to `step + room` beyond the level."""
+            return finish(curve.seek(end, float(np.clip(level + sign * step, 2 * REACHED, 1)), room))
 
         cuts = list(self.curve.bracket(end, level))
         near, middle, far = reaches(cuts)
-        cuts += [*seek(near, ROUGHLY * near), *seek(-middle, 2 * ROUGHLY * near)]
-        for step in (middle, far):
-            cuts += (last := seek(step, 2 * ROUGHLY * near))
-        # The trials further out may be noisier, and a draw that none of them stops goes to the end of the range.
-        for _ in range(FURTHER_TRIALS):
-            if (further := reaches(last)[-1]) <= far + ROUGHLY * near:
+        room = ROUGHLY * near
+        cuts += [*seek(near - room / 2, room), *seek(middle - room, 2 * room), *seek(-middle - room, 2 * room)]
+        # A draw that no trial stops goes to the end of the range, and the trials further out may be noisier.
+        for _ in range(OUTERMOST_TRIES):
+            cuts += (last := seek(far, 2 * room))
+            if (further := reaches(last)[-1]) <= far + room:
                 break
-            cuts += (last := seek(far := further + ROUGHLY * near, 2 * ROUGHLY * near))
+            far = further
         return sorted({*cuts} & {*curve.trials})
 
     @functools.cached_property
