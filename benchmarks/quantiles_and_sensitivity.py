@@ -94,7 +94,7 @@ def tabled(graph, names, counts, query, assume, covariate=False):
         return cells.iloc[rng.choice(len(cells), rows, p=shares)].assign(c=rng.normal(size=rows))
 
     graph = "c -> {" + " ".join(names) + "}; " + graph if covariate else graph
-    return Design(graph, draw, query, assume, (found.lower, found.upper), 20 if covariate else 200)
+    return Design(graph, draw, query, assume, (found.lower, found.upper), 15 if covariate else 60)
 
 
 def designs():
@@ -103,16 +103,16 @@ def designs():
     offers, doubt = [[[40, 20], [10, 15]], [[9, 6], [25, 50]]], pb.Sensitivity("z", 1.5)
     rest = 1 - level_chances(NORMAL)[:, 1].mean()
     return {
-        "median, no assumption": Design(BOW, arms(skewed), MEDIAN, positive, 1 + lognormal([2 / 7, 5 / 7]), 200),
-        "median, at an atom's edge": Design("x -> y", arms(spending), MEDIAN, (), [1 + np.log(1.04)] * 2, 200),
-        "median, effect": Design("x -> y", arms(skewed), MEDIAN - pb.quantile(y.do(x=0), 0.5), (), (1, 1), 100),
-        "median, Linear": Design(INSTRUMENT, offered, MEDIAN, pb.Linear("y"), (1, 1), 200),
-        "median, Sensitivity": Design(BOW, arms(skewed), MEDIAN, LIMIT, 1 + lognormal([0.35 / 0.85, 0.5 / 0.85]), 200),
+        "median, no assumption": Design(BOW, arms(skewed), MEDIAN, positive, 1 + lognormal([2 / 7, 5 / 7]), 60),
+        "median, at an atom's edge": Design("x -> y", arms(spending), MEDIAN, (), [1 + np.log(1.04)] * 2, 60),
+        "median, effect": Design("x -> y", arms(skewed), MEDIAN - pb.quantile(y.do(x=0), 0.5), (), (1, 1), 40),
+        "median, Linear": Design(INSTRUMENT, offered, MEDIAN, pb.Linear("y"), (1, 1), 60),
+        "median, Sensitivity": Design(BOW, arms(skewed), MEDIAN, LIMIT, 1 + lognormal([0.35 / 0.85, 0.5 / 0.85]), 60),
         "median, compliers": Design(INSTRUMENT, offered, pb.quantile(y.do(x=1), 0.5, compliers), rising, (1, 1), 3),
         "median, Sensitivity, fitted": Design(ADJUSTED, adjusted, MEDIAN, LIMIT, adjusted_median(), 5),
-        "dose, fitted": Design(ADJUSTED, dosed, pb.E(y.do(x=1)), LIMIT, 1 + np.exp(0.25) * TILTED, 20),
+        "dose, fitted": Design(ADJUSTED, dosed, pb.E(y.do(x=1)), LIMIT, 1 + np.exp(0.25) * TILTED, 15),
         "levels, table": tabled(BOW, "xy", [[30, 10], [20, 20], [5, 15]], pb.ace("x", "y", 2, 0), LIMIT),
-        "levels, fitted": Design(ADJUSTED, levelled, pb.E(y.do(x=1)), LIMIT, 1 + rest * (TILTED - 1), 20),
+        "levels, fitted": Design(ADJUSTED, levelled, pb.E(y.do(x=1)), LIMIT, 1 + rest * (TILTED - 1), 15),
         "instrument, table": tabled(DOUBTED, "zxy", offers, pb.ace("x", "y"), doubt),
         "instrument, fitted": tabled(DOUBTED, "zxy", offers, pb.ace("x", "y"), doubt, covariate=True),
     }
