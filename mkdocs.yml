@@ -65,6 +65,7 @@ nav:
       - docs/data.md
       - docs/questions.md
       - docs/assumptions.md
+      - docs/marginal-sensitivity.md
       - docs/sensitivity.md
       - docs/trends.md
       - docs/survival.md

@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from pyrobound.assumptions import Compared
+from pyrobound.engines import quantiles
 from pyrobound.engines.arithmetic import combine, is_point
 from pyrobound.engines.conditions import Restated, restate
 from pyrobound.engines.events import as_outcome
@@ -22,6 +23,7 @@ from pyrobound.inference.joining import Added
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Combined, Expression, Mean, Query
 from pyrobound.query.means import OPERATIONS
+from pyrobound.query.quantiles import Quantile, has_quantile, with_means_for_quantiles
 from pyrobound.solution import (
     ENDS,
     EVERYTHING,
@@ -31,6 +33,7 @@ from pyrobound.solution import (
     Staged,
     Status,
     Unsuitable,
+    Unused,
     Work,
     finish,
 )
@@ -106,6 +109,11 @@ class Composite(Staged):
 
     def _limit(self, problem: Problem, comparison: Compared) -> Generator[str, None, Mean]:
         """A single mean with the sign of the problem's query."""
+        if has_quantile(problem.encoded):
+            raise Unused(
+                f"{comparison!r} cannot be used, because a quantile can be compared only with a number. Compare it "
+                "with one, or compare probabilities such as P(y.do(x=1) <= 3)."
+            )
         query = problem.encoded if isinstance(problem.encoded, Mean) else (yield from self._folded(problem))
         top, bottom = _fraction(query, comparison)
         if isinstance(query, Combined) and bottom is not None:
@@ -143,7 +151,9 @@ class Composite(Staged):
                         return (yield from trimming.solve(problem))
                 return (yield from self._restated(restate(problem), self._parts))
             return (yield from self._parts(problem))
-        if not self._restating(problem):
+        if isinstance(query, Quantile):
+            return (yield from quantiles.solve(problem, self._query, self._event))
+        if not (has_quantile(query) or self._restating(problem)):
             problem = replace(problem, encoded=(yield from self._folded(problem)))
         return (yield from self._parts(problem))
 
@@ -162,7 +172,13 @@ class Composite(Staged):
         for side in (left, right):
             found = (yield from self._query(replace(problem, encoded=side))) if isinstance(side, Query) else None
             sides.append(side if found is None else (side, found))
-        return combine(problem, query.symbol, *sides)
+        if not (has_quantile(left) and has_quantile(right)):
+            return combine(problem, query.symbol, *sides)
+        # The models that push a difference of means furthest tend to push both its quantiles too.
+        means, both = with_means_for_quantiles(query), None
+        if isinstance(means, Mean) and not all(is_point(found.answer) for _, found in sides):
+            both = yield from self._query(replace(problem, encoded=means))
+        return quantiles.within_shapes(problem, combine(problem, query.symbol, *sides, both=both))
 
     def _folded(self, problem: Problem) -> Generator[str, None, Query]:
         """The query, with each condition whose probability the data fix written as a number, if it has several."""

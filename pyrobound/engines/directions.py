@@ -11,6 +11,7 @@ from pyrobound.data import Floats
 from pyrobound.graphs.mixed import Graph
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Combined, Expression, Mean, Query, Var
+from pyrobound.query.quantiles import Quantile
 from pyrobound.solution import Interval
 
 Signs = Iterator[tuple[Var, int]]
@@ -57,6 +58,8 @@ def _signs(problem: Problem, part: Any) -> Signs:
     elif isinstance(part, Mean):
         yield from _signs(problem, part.expression)
         yield from ((each, sign) for each, _ in _signs(problem, part.given) for sign in EITHER)
+    elif isinstance(part, Quantile):
+        yield from _signs(problem, part.mean)
     elif isinstance(part, Apply | Combined):
         for side, ways in zip((part.left, part.right), _ways(problem, part), strict=True):
             yield from ((each, sign * way) for each, sign in _signs(problem, side) for way in ways)
