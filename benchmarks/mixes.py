@@ -19,10 +19,8 @@ X, Y, C = pb.Var("x"), pb.Var("y"), pb.Var("c")
 GAMMA, LEVEL, UNITS = 3.0, 0.999, 200_000
 CHANGES = ("jitter", "a useless covariate", "a damaged row", "another spelling")
 # Each of these may join a mix as its last assumption, or in the last case as its query. The design changes to suit it.
-FURTHER = (
-    "MonotoneSelection MonotoneInstrument Concave Convex PartialR2 Sensitivity MissingAtRandom Censored ParallelTrends "
-    "quantile"
-).split()
+FURTHER = ["MonotoneSelection", "MonotoneInstrument", "Concave", "Convex", "PartialR2", "Sensitivity"]
+FURTHER += ["MissingAtRandom", "Censored", "ParallelTrends", "quantile"]
 
 
 class Mix:

@@ -119,6 +119,9 @@ def main() -> None:
 @click.option("--treated", metavar="LEVEL", help="Needed, with --control, unless the treatment is 0/1 or yes/no.")
 @click.option("--control", metavar="LEVEL", help="The level to compare with.")
 @click.option("--event", metavar="LEVEL", help="Ask about the chance of this outcome, instead of its mean.")
+@click.option("--quantile", type=SHARE, metavar="SHARE", help="Ask about this quantile: 0.5 is the median.")
+@click.option("--survival", type=float, metavar="TIME", help="Ask about the chance that the outcome exceeds this.")
+@click.option("--restricted-mean", type=float, metavar="TIME", help="Ask about the mean outcome up to this.")
 @click.option("--query", type=click.Choice(["ace", "att", "pns", "pn", "ps"]), default="ace", show_default=True)
 @MODEL
 @ASSUMPTIONS

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import runpy
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,13 @@ from pyrobound.graphs.text import parse
 from pyrobound.model.names import unknown
 
 Options = Mapping[str, Any]
+# What may be asked of a potential outcome in place of its mean, given the option's value and a condition.
+SUMMARIES: dict[str, Callable[[Any, Any, Any], Any]] = {
+    "event": lambda outcome, level, given: pb.P(outcome == level, given),
+    "quantile": lambda outcome, share, given: pb.quantile(outcome, share, given),
+    "survival": lambda outcome, time, given: pb.P(outcome > time, given),
+    "restricted_mean": lambda outcome, time, given: pb.E(pb.minimum(outcome, time), given),
+}
 
 
 def open_table(options: Options, variables: Iterable[str]) -> FileTable:
@@ -52,7 +60,13 @@ def _named_columns(options: Options) -> list[str]:
         *(name for flag in ("labels", "codes", "decode") for name in options[flag]),
         *(name for name, _ in options["order"]),
         *(column for _, column in options.get("input", ())),
+        *_events(options),
     ]
+
+
+def _events(options: Options) -> list[str]:
+    """The columns that say where a time is censored. They need not be in the model."""
+    return [event for flag in ("censored", "censored_at_random") for _, event in options.get(flag, ())]
 
 
 def require_columns(table: FileTable, flag: str, names: Iterable[str]) -> None:
@@ -106,7 +120,8 @@ def read_inputs(options: Options) -> Inputs:
         table = FileTable(table.grid.respelled([*sites, *_named_columns(options)]), table.spelling)
         graph = pb.graph(model, table.frame(columns, tried=True), **reading)
     observed = _measured(graph, options)
-    used = [*observed, *filter(None, rows.values())]
+    require_columns(table, "censored", _events(options))
+    used = [*observed, *filter(None, rows.values()), *_events(options)]
     frame = table.frame(used)
     present = [node for node in observed if node in table.names]
     if present and rows["counts"] is None and rows["weights"] is None and not frame.duplicated(present).any():
@@ -153,16 +168,44 @@ def _load_model(where: str) -> Any:
 
 
 def assumptions(options: Options) -> list[Any]:
-    paired = {"range": pb.Range, "monotone": pb.Monotone, "lipschitz": pb.Lipschitz}
-    paired |= {"sensitivity": pb.Sensitivity, "mismeasured": pb.Mismeasured}
+    kinds: dict[str, Callable[..., Any]] = {
+        "range": pb.Range,
+        "lipschitz": pb.Lipschitz,
+        "concave": pb.Concave,
+        "convex": pb.Convex,
+    }
+    for suffix, kind in (
+        ("", pb.Monotone),
+        ("_selection", pb.MonotoneSelection),
+        ("_instrument", pb.MonotoneInstrument),
+    ):
+        kinds |= {f"monotone{suffix}": kind, f"decreasing{suffix}": functools.partial(kind, increasing=False)}
+    kinds |= {"sensitivity": pb.Sensitivity, "partial_r2": pb.PartialR2, "mismeasured": pb.Mismeasured}
+    kinds |= {"missing_at_random": pb.MissingAtRandom, "censored": pb.Censored}
+    kinds |= {"censored_at_random": functools.partial(pb.Censored, at_random=True)}
     single = {"linear": pb.Linear, "additive": pb.Additive, "keep": pb.Keep}
     return [
-        *(kind(*words) for flag, kind in paired.items() for words in options[flag]),
+        *(kind(*words) for flag, kind in kinds.items() for words in options[flag]),
         *(kind(name) for flag, kind in single.items() for name in options[flag]),
-        *(pb.Polynomial(name, parents.split(","), degree) for name, parents, degree in options["polynomial"]),
-        *(pb.Monotone(name, parent, increasing=False) for name, parent in options["decreasing"]),
+        *(pb.Polynomial(name, _listed(parents), degree) for name, parents, degree in options["polynomial"]),
         *([] if options["selected"] is None else [pb.Selected(share=options["selected"])]),
+        *_trends(options),
     ]
+
+
+def _listed(names: str) -> list[str]:
+    return [name.strip() for name in names.split(",")]
+
+
+def _trends(options: Options) -> list[Any]:
+    limits = {flag: options[flag] for flag in ("relative", "slack") if options[flag] is not None}
+    if options["parallel_trends"] is not None:
+        return [
+            pb.ParallelTrends(options["outcome"], options["treatment"], _listed(options["parallel_trends"]), **limits)
+        ]
+    for flag in limits:
+        raise click.UsageError(f"--{flag} is a limit for --parallel-trends. Name the earlier periods with that.")
+    return []
 
 
 def query(inputs: Inputs, options: Options) -> Any:
@@ -176,13 +219,20 @@ def query(inputs: Inputs, options: Options) -> Any:
     levels = [table.level(treated_column, options[k]) for k in ("treated", "control") if options[k] is not None]
     if not levels:
         table.require_codes_as_labelled(treated_column, "name the levels with --treated and --control")
+    asked = [flag for flag in SUMMARIES if options[flag] is not None]
     if options["event"] is None:
         table.require_codes_as_labelled(outcome_column, "name one level with --event")
+    if not asked:
         return getattr(pb, options["query"])(treatment, outcome, *levels)
-    if options["query"] != "ace":
-        raise click.UsageError("--event goes with --query ace alone. For another query, make the outcome yes/no.")
-    event = table.level(outcome_column, options["event"])
+    flags = [f"--{flag.replace('_', '-')}" for flag in asked]
+    if len(asked) > 1:
+        raise click.UsageError(f"{' and '.join(flags)} ask different questions. Give one.")
+    if options["query"] not in ("ace", "att"):
+        raise click.UsageError(f"{flags[0]} goes with --query ace or att. For another, make the outcome yes/no.")
     if not levels and treated_column in table.names and not table.column(treated_column).dropna().isin([0, 1]).all():
         raise ValueError(f"{treatment!r} is not 0/1 or yes/no. Give the two levels as --treated and --control.")
-    first, second = (pb.P(pb.Var(outcome).do({treatment: level}) == event) for level in levels or (1, 0))
+    number, levels = options[asked[0]], levels or [1, 0]
+    number = table.level(outcome_column, number) if asked == ["event"] else number
+    given = pb.Var(treatment) == levels[0] if options["query"] == "att" else None
+    first, second = (SUMMARIES[asked[0]](pb.Var(outcome).do({treatment: level}), number, given) for level in levels)
     return first - second

@@ -74,11 +74,28 @@ ASSUMPTIONS = together(
     repeated("--monotone", "VAR PARENT", "It never falls as the parent grows."),
     repeated("--decreasing", "VAR PARENT", "It never rises as the parent grows."),
     repeated("--lipschitz", "VAR PARENT L", "It moves by at most L per unit of the parent.", NAME, NAME, float),
+    repeated("--concave", "VAR PARENT", "Each unit has diminishing returns to the parent."),
+    repeated("--convex", "VAR PARENT", "Each unit has growing returns to the parent."),
+    repeated("--monotone-selection", "VAR TREATMENT", "Units that took more would have a mean no lower, at any dose."),
+    repeated("--decreasing-selection", "VAR TREATMENT", "They would have a mean no higher."),
+    repeated("--monotone-instrument", "VAR BY", "Units with more of BY would have a mean no lower, at any dose."),
+    repeated("--decreasing-instrument", "VAR BY", "They would have a mean no higher."),
     repeated("--linear", "VAR", "It is linear in its parents, plus a residual."),
     repeated("--polynomial", "VAR PARENTS DEGREE", "Each unit has its own. Give parents as a,b.", NAME, NAME, int),
     repeated("--additive", "VAR", "It is one function of its parents, plus a residual."),
     repeated("--sensitivity", "VAR GAMMA", "Hidden causes change its odds by at most this factor.", NAME, float),
+    repeated(
+        "--partial-r2", "VAR SHARE SHARE", "Hidden causes explain this of it, and of the outcome.", NAME, float, float
+    ),
+    click.option("--parallel-trends", type=NAME, metavar="COLUMNS", help="The outcome's earlier periods, as a,b,c."),
+    click.option(
+        "--relative", type=float, metavar="TIMES", help="The trends may part by this many largest earlier steps."
+    ),
+    click.option("--slack", type=float, metavar="AMOUNT", help="The trends may part by this much."),
     repeated("--keep", "VAR", "It follows its mechanism in the Pyro model."),
+    repeated("--missing-at-random", "VAR GAMMA", "It changes its odds of being missing by at most this.", NAME, float),
+    repeated("--censored", "VAR EVENT", "It is only a lower limit where the column EVENT is false."),
+    repeated("--censored-at-random", "VAR EVENT", "And censoring is independent of it, given its observed causes."),
     repeated("--mismeasured", "VAR RATE", "It is wrong in at most this share of the rows.", NAME, float),
     click.option("--selected", type=float, metavar="SHARE", help="Only this share of the population was recorded."),
 )

@@ -183,3 +183,54 @@ def test_a_search_that_is_cut_short_has_its_own_exit_code_and_advice_is_in_optio
 def test_the_published_procedure_is_reported_with_no_confidence_interval():
     found = answer(f"{TRIAL} --engine paper --time-limit 1e-9")
     assert (found["status"], found["confidence"]) == ("unchecked", None)
+
+
+ACE, Y = pb.ace("x", "y"), [pb.Var("y").do(x=dose) for dose in (1, 0)]
+
+
+@pytest.mark.parametrize(
+    ("options", "query", "assume"),
+    [
+        ("--linear y --partial-r2 x 0.03 0.2", ACE, [pb.Linear("y"), pb.PartialR2("x", 0.03, 0.2)]),
+        ("--monotone-selection y x", ACE, [pb.MonotoneSelection("y", "x")]),
+        ("--decreasing-selection y x", ACE, [pb.MonotoneSelection("y", "x", False)]),
+        ("--monotone-instrument y v", ACE, [pb.MonotoneInstrument("y", "v")]),
+        ("--range x 0 2 --concave y x", ACE, [pb.Range("x", 0, 2), pb.Concave("y", "x")]),
+        ("--range x 0 2 --convex y x", ACE, [pb.Range("x", 0, 2), pb.Convex("y", "x")]),
+        (
+            "--query att --parallel-trends 'a, b' --relative 2",
+            pb.att("x", "y"),
+            [pb.ParallelTrends("y", "x", ["a", "b"], 2)],
+        ),
+        ("--censored y died --survival 3", pb.P(Y[0] > 3) - pb.P(Y[1] > 3), [pb.Censored("y", "died")]),
+        (
+            "--censored-at-random y died --restricted-mean 3",
+            pb.E(pb.minimum(Y[0], 3)) - pb.E(pb.minimum(Y[1], 3)),
+            [pb.Censored("y", "died", at_random=True)],
+        ),
+        ("--missing-at-random y 2", ACE, [pb.MissingAtRandom("y", 2)]),
+        (
+            "--query att --quantile 0.25",
+            pb.quantile(Y[0], 0.25, pb.Var("x") == 1) - pb.quantile(Y[1], 0.25, pb.Var("x") == 1),
+            [],
+        ),
+    ],
+)
+def test_each_option_gives_what_the_library_does_and_is_saved(options, query, assume):
+    rng = np.random.default_rng(0)
+    (x, v, died), (a, b, noise) = rng.random((3, 300)) < [[0.5], [0.5], [0.8]], rng.exponential(size=(3, 300))
+    data = pd.DataFrame({"x": 1 * x, "v": 1 * v, "a": a, "b": b, "y": 0.5 + x + v + noise, "died": died}).round(3)
+    data["y"] = data.y.mask(("missing" in options) & ~died)
+    data.to_csv("panel.csv", index=False)
+    graph = "x -> y; u -> {x y" + " a b" * ("trends" in options) + " v" * ("instrument" in options) + "}"
+    found = ends(f"bound panel.csv --graph '{graph}' --treatment x --outcome y {options} --save result.json")
+    expected, saved = pb.bound(graph, data, query, assume=assume), pb.load("result.json")
+    assert found == pytest.approx((expected.lower, expected.upper))
+    assert (saved.lower, saved.upper, saved.assumptions) == (*found, expected.assumptions)
+    assert saved.confidence() == pytest.approx(expected.confidence())
+
+
+def test_options_that_do_not_go_together_are_refused():
+    assert "--parallel-trends" in run(f"{TRIAL} --slack 1", 2).stderr
+    assert "Give one" in run(f"{TRIAL} --quantile 0.5 --survival 1", 2).stderr
+    assert "'died'" in run(f"{TRIAL} --censored y died", 2).stderr
