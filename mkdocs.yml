@@ -60,6 +60,7 @@ nav:
       - No graph: tutorials/no_graph.py
       - Simpson's paradox: tutorials/simpsons_paradox.py
   - Asking:
+      - docs/designs.md
       - docs/guide.md
       - docs/models.md
       - docs/data.md
