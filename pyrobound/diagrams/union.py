@@ -198,6 +198,7 @@ class _Titled(Graph):
     def __init__(self, graph: Graph, title: str) -> None:
         super().__init__(graph.nodes, graph.edges, graph.bidirected, graph.hidden)
         object.__setattr__(self, "title", title)
+        object.__setattr__(self, "covariate_groups", [])  # the class's other diagrams may not share them
 
     def __str__(self) -> str:
         return self.title

@@ -93,7 +93,7 @@ def summarise(problem: Problem, solution: Solution) -> Summary:
         "Outer": [str(solution.outer)],
         "Identified": [_identification(problem, solution)],
         "Data": [f"worth {data.size:,.0f} independent rows; confidence() adds their sampling error"],
-        "Graph": [_grouped(graph, groups)],
+        "Graph": [_grouped(graph, groups) if groups else str(graph)],
         "Observed": [f"{name}: {data.columns[name].describe()}" for name in graph.observed],
         "Hidden": [", ".join(name + " (no column has its name)" * (name in unmatched) for name in graph.hidden)],
         "Parameters": [", ".join(graph.parameters)],

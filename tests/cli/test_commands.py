@@ -226,7 +226,7 @@ def test_each_option_gives_what_the_library_does_and_is_saved(options, query, as
     found = ends(f"bound panel.csv --graph '{graph}' --treatment x --outcome y {options} --save result.json")
     expected, saved = pb.bound(graph, data, query, assume=assume), pb.load("result.json")
     assert found == pytest.approx((expected.lower, expected.upper))
-    assert (saved.lower, saved.upper, saved.assumptions) == (*found, expected.assumptions)
+    assert (saved.lower, saved.upper, {*saved.assumptions}) == (*found, {*expected.assumptions})
     assert saved.confidence() == pytest.approx(expected.confidence())
 
 

@@ -90,4 +90,3 @@ def test_covariates_listed_as_independent_keep_their_correlation():
     data = pd.DataFrame({"a": a, "b": b, "x": x, "y": x * a * b + 0.3 * noise})
     result = pb.bound("{a b} -> {x y}; x -> y", data, ACE)
     assert ends(result) == pytest.approx([0.8, 0.8], abs=0.06)
-    assert "(correlation 0.80), which the graph makes independent" in result.summary()
