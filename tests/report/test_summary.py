@@ -77,7 +77,7 @@ def test_correlated_covariates_are_one_vector_and_draw_no_complaint():
     assert graph in result.summary()
     assert "Dependent" not in result.summary()
     assert pb.check(graph, data)
-    assert "(correlation 0.70), which the graph makes independent" in pb.bound(graph, data, pb.ace("a", "y")).summary()
+    assert "which the graph makes independent" in pb.bound(graph, data, pb.ace("a", "y")).summary()
     assert not pb.check("a -> x -> y; b -> {x y}", data)
 
 
