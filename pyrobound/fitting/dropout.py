@@ -38,6 +38,10 @@ USUAL_FOLLOW_UP = 0.9
 FEWEST_AT_RISK = 10
 # A stratum's own quantile follows its noise, which narrows a bound by about one over its rows. It has this many.
 ROWS_PER_QUANTILE = 200
+# Rows are at a fitted cut if they are within about this power of the rows' number of it, in local spreads.
+BLUR = -0.4
+# A predicted spread is at least this share of the mean one, so that its noise near zero is not magnified.
+SMALLEST_SIZE = 0.2
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,8 +74,11 @@ class Dropout:
     def _cell(self) -> Ints:
         """The cells of the table, or else the arms."""
         data, names = self._recorded
-        if not self.fitted:
-            return data.cells(names)[1]
+        return self._arm if self.fitted else data.cells(names)[1]
+
+    @cached_property
+    def _arm(self) -> Ints:
+        data, names = self._recorded
         first, arm = data.cells(name for name in names if name in self.treatments and data.discrete([name]))
         return arm * (len(first) <= MOST_ARMS)
 
@@ -88,7 +95,7 @@ class Dropout:
             each / (math.sqrt(data.weight @ each**2) + 1e-9 * np.abs(at).max() or 1)
             for each, at in zip(centred, predictions, strict=True)
         ]
-        terms = [each * (self._cell == arm) for each in standard for arm in range(self._cell.max() + 1)]
+        terms = [each * (self._arm == arm) for each in standard for arm in range(self._arm.max() + 1)]
         columns = [data.columns[name] for name in names]
         if ROWS_PER_TERM * sum(max(len(each.levels) * each.labelled - 1, 1) for each in columns) <= lost:
             terms += [at for each in columns for at in each.terms(data.values[each.name]).T]
@@ -119,22 +126,30 @@ class Dropout:
         return self.fitted or self._cell.max() >= max(SMALL_TABLE, self.data.size / ROWS_PER_QUANTILE)
 
     @cached_property
-    def _ranking(self) -> tuple[Floats, Ints]:
-        """Strata, and a key that rises with a value's rank among the rows like it in its stratum."""
-        data, values = self.data, self.data.values[self.name]
-        if not self.ranked_by_fit:
-            return np.nan_to_num(values), self._cell
-        count = int(np.clip(data.size / ROWS_PER_QUANTILE / 2, 1, data.size ** (1 / 3)))
-        stratum = bins(self._mean, data.weight, count)
-        sizes = self._predicted(np.abs(values - self._mean))
-        key = (values - self._mean) / np.maximum(sizes, data.weight @ sizes / 5 + 1e-9 * data.columns[self.name].spread)
-        return np.nan_to_num(values if data.discrete([self.name]) else key), stratum
+    def _residuals(self) -> tuple[Floats, Floats]:
+        """Each value's distance from its predicted mean, and the predicted size of that. The mean size is one."""
+        data = self.data
+        residuals = data.values[self.name] - self._mean
+        sizes = self._predicted(np.abs(residuals))
+        unit = abs(data.weight @ sizes) + 1e-9 * data.columns[self.name].spread
+        return np.nan_to_num(residuals) / unit, np.maximum(sizes / unit, SMALLEST_SIZE)
 
     def tilted(self, direction: Floats, gamma: float) -> Transfer:
         """The lost values are as high as `gamma` allows where `direction` is positive, and as low where negative."""
-        transfer, (key, stratum) = self.at_random, self._ranking
-        stratum = distinct([stratum, direction], len(key))[1]
-        return replace(transfer, tilt=Tilt.towards(direction * key, stratum, transfer.taken, gamma, self.data.rows))
+        data, transfer = self.data, self.at_random
+        if not self.ranked_by_fit:
+            key = direction * np.nan_to_num(data.values[self.name])
+            stratum = distinct([self._cell, direction], len(data))[1]
+            return replace(transfer, tilt=Tilt.towards(key, stratum, transfer.taken, gamma, data.rows))
+        mean, key, size = self._mean, direction * self._residuals[0], self._residuals[1]
+        count = np.clip(data.size / ROWS_PER_QUANTILE / 2, 1, data.size ** (1 / 3))
+        stratum = distinct([self._arm, bins(mean, data.weight, int(count)), direction], len(data))[1]
+        # Where a cut from the mean and spread alone leaves too many rows above it, the shape differs too.
+        rough = Tilt.towards(key / size, stratum, transfer.taken, gamma, data.rows)
+        shape = size * (self._predicted(np.where(transfer.taken > 0, rough.factor, np.nan)) - 1)
+        terms = self._terms([mean, size, shape], data.weight @ transfer.lost * data.rows) * direction[:, None]
+        blur = np.where(direction, size, 1) * data.rows**BLUR
+        return replace(transfer, tilt=Tilt.balanced(key, blur, stratum, terms, transfer.taken, gamma))
 
     def uncensored(self, horizon: float) -> list[Transfer]:
         """Each row that was censored before the horizon passes its weight to those like it that were followed longer.

@@ -15,13 +15,19 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
+from scipy import optimize, sparse, special, stats
 
 from pyrobound.data import Data, Floats, Ints, distinct
+from pyrobound.fitting.partition import indicators
 
 # Newton's steps. None changes a row's log odds by more than the second, and they end once none does by the third.
 STEPS, LONGEST_STEP, SETTLED = 50, 2.0, 1e-7
 # The penalty on θ, in rows. It keeps θ finite where the lost rows lie outside the donors' hull.
 RIDGE = 1.0
+# This penalty only settles the coefficients of a cut's collinear terms.
+JITTER = 1e-10
+# A quantile regression is smoothed over each of these shares of the blur in turn, since each solve needs a near start.
+SHARPENING = (1.0, 0.1, 0.01)
 
 
 def _means(cell: Ints, mass: Floats, values: Floats) -> Floats:
@@ -41,6 +47,7 @@ class Tilt:
     factor: Floats
     stratum: Ints
     near: Floats
+    terms: Floats
 
     @classmethod
     def towards(cls, key: Floats, stratum: Ints, mass: Floats, gamma: float, rows: float) -> Tilt:
@@ -55,11 +62,39 @@ class Tilt:
 
         cut, noise = gamma / (1 + gamma), (rows * total * (1 + gamma)) ** -0.5 / 2
         factor = 1 / gamma + (gamma - 1 / gamma) * within(cut, 1)
-        return cls(factor[tie], stratum, mass * within(cut - noise, cut + noise)[tie])
+        return cls(factor[tie], stratum, mass * within(cut - noise, cut + noise)[tie], np.zeros((len(key), 0)))
+
+    @classmethod
+    def balanced(cls, key: Floats, blur: Floats, stratum: Ints, terms: Floats, mass: Floats, gamma: float) -> Tilt:
+        """The factors that make the keys highest, among all that leave the strata and the terms in balance.
+
+        The true factors are among those, so a poor choice of terms errs outward (Dorn and Guo, 2023). The dual is a
+        quantile regression, and the donors within about `blur` of its cut show how that moves.
+        """
+        design, share = sparse.hstack([indicators(stratum), terms], "csr"), mass / (mass.sum() or 1)
+        above, slopes = 1 / (1 + gamma), np.zeros(design.shape[1])
+
+        def loss(slopes: Floats, width: Floats) -> tuple[float, Floats]:
+            gap = (key - design @ slopes) / width
+            value = share @ (width * (np.logaddexp(0, gap) - above * gap)) + JITTER * slopes @ slopes / 2
+            return value, (share * (above - special.expit(gap))) @ design + JITTER * slopes
+
+        def near(slopes: Floats, width: Floats) -> Floats:
+            return share * stats.logistic.pdf(key, design @ slopes, width)
+
+        def curvature(slopes: Floats, width: Floats) -> Floats:
+            return ((design.T * near(slopes, width)) @ design).toarray() + JITTER * np.eye(len(slopes))
+
+        for width in (blur * each for each in SHARPENING):
+            slopes = optimize.minimize(loss, slopes, (width,), "trust-exact", True, curvature, tol=SETTLED * above).x
+        factor = 1 / gamma + (gamma - 1 / gamma) * special.expit((key - design @ slopes) / width)
+        return cls(factor, stratum, near(slopes, blur), terms)
 
     def back(self, slopes: Floats) -> Floats:
-        """The cut moves so that the factors' mean stays one."""
-        at_cut = _means(self.stratum, self.near, slopes)
+        """The cut moves so that the balance is kept."""
+        centred, root = _centred(self.terms, self.stratum, self.near), np.sqrt(self.near)
+        along = np.linalg.lstsq(centred * root[:, None], slopes * root, rcond=JITTER**0.5)[0]
+        at_cut = _means(self.stratum, self.near, slopes) + centred @ along
         return at_cut + self.factor * (slopes - at_cut)
 
 
