@@ -93,17 +93,22 @@ def _missing(problem: Problem) -> list[Completed]:
     free = f"Any values of {name} are allowed in {1 - 1 / gamma:.0%} of those rows, which is more than gamma allows."
     partly = Completed(_on(rest, rows), ENDS, dropout.fitted, gamma > 1, (*notes, *[free] * (gamma > 1)))
     direction = None if gamma == 1 or problem.restrictions.censored or problem.rangeless else directions(problem, name)
-    if direction is None:
+    if direction is None or not dropout.shows_tail(gamma):
         return [partly]
 
-    def limits_a_treatment(assumption: Assumption) -> bool:
-        return problem.treatments.issuperset(restrictions_of([assumption]).gammas)
+    def moves_with_rows(assumption: Assumption) -> bool:
+        """Whether the bounds under it are sure to follow each row's value too."""
+        added = restrictions_of([assumption])
+        alone = graph == problem.graph and not problem.restrictions.gammas and len(problem.restrictions.trends) == 1
+        trends = all(alone and (at.variable, {at.treatment}) == (name, problem.treatments) for at in added.trends)
+        return trends and problem.treatments.issuperset(added.gammas)
 
-    graph, plain = without_exclusions(problem, name), using(rest, "gammas").assuming(limits_a_treatment)
+    graph = without_exclusions(problem, name)
+    plain = using(rest, "gammas", "trends").assuming(moves_with_rows)
     dropped = [each for each in rest.assumptions if each not in plain.assumptions]
     weaker = bool(dropped) or (graph != problem.graph and any(hedge(graph, at, [name]) for at in problem.treatments))
     notes += ("A witness of the limit on missing values need not obey instruments, shapes or comparisons.",) * weaker
-    plain, found = replace(plain, graph=graph), [partly] * weaker
+    plain, found = replace(plain, graph=graph), [partly] * (weaker or bool(plain.restrictions.trends))
     for end in ENDS:
         rows = reweighted(data, [dropout.tilted(SIGNS[end] * direction, gamma)])
         found.append(Completed(_on(plain, rows), (end,), dropout.ranked_by_fit, weaker or graph != rest.graph, notes))
@@ -176,7 +181,9 @@ class FollowUp(Staged):
         found = [self._read(part, at.solution(stopped)) for part, at in zip(self._parts, self._searches, strict=True)]
         if len(found) > 1:
             *others, lower, upper = found
-            found = [*others, _joined(self.problem, lower, upper)]
+            # Trends that fail at the most extreme lost values may hold at others.
+            failed = others and (lower.refuted or upper.refuted)
+            found = others if failed else [*others, _joined(self.problem, lower, upper)]
         return found[0] if len(found) == 1 else _tighter(self.problem, found)
 
     def _read(self, part: Completed, found: Solution) -> Solution:

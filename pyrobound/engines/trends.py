@@ -112,7 +112,8 @@ class InTrends:
         slopes = np.subtract(moved, ends, out=np.zeros(2), where=np.isfinite(moved) & np.isfinite(ends)) / self.nudge
         own, alone, steps = OUTWARD * noise(self.solution.sampling), replace(noise, added=Noise.added), self.steps
         # How far each limit may lie outward of its estimate, if each earlier step and sign is the largest.
-        last = OUTWARD * (alone(steps.last.sampling) - np.array(steps.limits(self.relative, _answer))[:, None])
+        limits = np.nan_to_num(steps.limits(self.relative, _answer), posinf=0, neginf=0)
+        last = OUTWARD * (alone(steps.last.sampling) - limits[:, None])
         gaps = [row for each in steps.earlier for row in OUTWARD * alone(each.sampling)] or [np.zeros(noise.count)]
         for side, slope in enumerate(slopes * OUTWARD[:, 0]):
             if slope:

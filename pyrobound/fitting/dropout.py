@@ -42,6 +42,8 @@ ROWS_PER_QUANTILE = 200
 BLUR = -0.4
 # A predicted spread is at least this share of the mean one, so that its noise near zero is not magnified.
 SMALLEST_SIZE = 0.2
+# With fewer rows than this beyond a cut, a tilt would take the sample's extremes for the population's.
+FEWEST_BEYOND = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -134,10 +136,16 @@ class Dropout:
         unit = abs(data.weight @ sizes) + 1e-9 * data.columns[self.name].spread
         return np.nan_to_num(residuals) / unit, np.maximum(sizes / unit, SMALLEST_SIZE)
 
+    def shows_tail(self, gamma: float) -> bool:
+        """Whether enough recorded values lie beyond the cut to stand for the lost ones. A table of levels is exact."""
+        data, cells = self.data, self._arm if self.ranked_by_fit else self._cell
+        recorded = data.weight @ ~np.isnan(data.values[self.name]) * data.rows / (cells.max() + 1)
+        return bool(recorded / (gamma - 1) >= FEWEST_BEYOND) or (data.discrete([self.name]) and not self.ranked_by_fit)
+
     def tilted(self, direction: Floats, gamma: float) -> Transfer:
         """The lost values are as high as `gamma` allows where `direction` is positive, and as low where negative."""
         data, transfer = self.data, self.at_random
-        if not self.ranked_by_fit:
+        if not (self.ranked_by_fit and transfer.lost.any()):
             key = direction * np.nan_to_num(data.values[self.name])
             stratum = distinct([self._cell, direction], len(data))[1]
             return replace(transfer, tilt=Tilt.towards(key, stratum, transfer.taken, gamma, data.rows))

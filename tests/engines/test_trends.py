@@ -82,3 +82,21 @@ def test_trends_that_are_parallel_on_average_say_nothing_of_a_subgroup():
     effect = pb.E(pb.Var("y").do(x=1) - pb.Var("y").do(x=0), given=(pb.Var("x") == 1) & (pb.Var("c") == 1))
     result = pb.bound(f"{GRAPH}; c -> {{x y}}", data, effect, assume=pb.ParallelTrends("y", "x", BEFORE))
     assert result.lower < 1 < result.upper
+
+
+@pytest.mark.parametrize("gamma", [2, 10])
+def test_trends_combine_with_a_limit_on_missing_outcomes(gamma):
+    # Half of the outcomes are lost. The rest have a mean of 0.7 in the treated, and 0.25 in the others, as all had.
+    cells = [
+        (x, before, y, count * (1 if before else 3))
+        for x, counts in enumerate([(750, 250, 1000), (300, 700, 1000)])
+        for y, count in zip((0, 1, None), counts, strict=True)
+        for before in (0, 1)
+    ]
+    data, assume = pd.DataFrame(cells, columns=["x", "y3", "y", "n"]), [pb.ParallelTrends("y", "x", "y3")]
+    found = pb.bound("u -> {x y3 y}; x -> y", data, ATT, assume=[*assume, pb.MissingAtRandom("y", gamma)], counts="n")
+
+    def most(seen):
+        return (seen + min(seen * gamma, 1 - (1 - seen) / gamma)) / 2
+
+    assert ends(found) == pytest.approx([1 - most(0.3) - most(0.25), most(0.7) - 1 + most(0.75)])
