@@ -122,7 +122,9 @@ class Horizon:
 def _allows(assumption: Assumption, name: str) -> bool:
     """Whether it holds of a rising function of the time too."""
     elsewhere = isinstance(assumption, OfEquation) and assumption.variable != name
-    return elsewhere or kinds(assumption) <= {"ranges", "slopes", "gammas", "excesses", "censored", *RECORDS}
+    # The shares of `PartialR2` are those of the query's own function of the time.
+    allowed = {"ranges", "slopes", "gammas", "partial_r2", "excesses", "censored", *RECORDS}
+    return elsewhere or kinds(assumption) <= allowed
 
 
 def _numbers(part: Any) -> Iterator[float]:

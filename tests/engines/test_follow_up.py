@@ -251,3 +251,31 @@ def test_a_restricted_mean_with_covariates_has_witnesses():
     assert found.status == "estimated"
     assert found.confidence().lower < np.mean(-2 * np.exp(c) * np.expm1(-0.4 / np.exp(c))) < found.confidence().upper
     assert found.verify()
+
+
+def test_a_fitted_tilt_follows_a_skew_that_differs_between_groups():
+    rng, rows, gamma = np.random.default_rng(0), 4000, 3
+    c, x = rng.normal(size=rows), rng.integers(2, size=rows)
+    noise = (rng.exponential(size=rows) - 1) * (2 * x - 1)
+    data = pd.DataFrame({"c": c, "x": x, "y": np.where(np.arange(rows) % 2, noise, np.nan)})
+    found = pb.bound("{c x} -> y", data, pb.P(Y > 0.4, given=X == 1), assume=pb.MissingAtRandom("y", gamma))
+    seen = (data.y.dropna()[data.x == 1] > 0.4).mean()
+    lost = max(seen / gamma, 1 - (1 - seen) * gamma), min(seen * gamma, 1 - (1 - seen) / gamma)
+    assert ends(found) == pytest.approx((seen + np.array(lost)) / 2, abs=0.02)
+
+
+def test_a_gamma_too_large_for_the_sample_rests_on_the_range():
+    data, effect, limits = survey(4, 200), pb.ace("x", "y"), pb.Range("y", -20, 20)
+    found = pb.bound("{c x} -> y", data, effect, assume=[limits, pb.MissingAtRandom("y", 1e6)])
+    assert ends(found) == pytest.approx(ends(pb.bound("{c x} -> y", data, effect, assume=limits)), abs=1e-3)
+
+
+def test_partial_r2_limits_a_censored_survival_effect():
+    data, shares = trial(0)[0], pb.PartialR2("x", treatment=0.1, outcome=0.1)
+    effect = survives(1) - survives(1, 0)
+    point = pb.bound("x -> t", data, effect, assume=AT_RANDOM).lower
+    arms = [(np.mean(data.x == x), pb.bound("x -> t", data, survives(1, x), assume=AT_RANDOM).lower) for x in (0, 1)]
+    scale = sum(share * alive * (1 - alive) for share, alive in arms) * sum(1 / share for share, _ in arms)
+    reach = math.sqrt(0.1 * 0.1 / 0.9 * scale)
+    found = pb.bound("x -> t; x <-> t", data, effect, assume=[AT_RANDOM, shares])
+    assert ends(found) == pytest.approx([point - reach, point + reach], abs=1e-3)
