@@ -279,3 +279,23 @@ def test_partial_r2_limits_a_censored_survival_effect():
     reach = math.sqrt(0.1 * 0.1 / 0.9 * scale)
     found = pb.bound("x -> t; x <-> t", data, effect, assume=[AT_RANDOM, shares])
     assert ends(found) == pytest.approx([point - reach, point + reach], abs=1e-3)
+
+
+def test_those_who_outlive_a_median_do_not_cost_it_its_point():
+    rng = np.random.default_rng(0)
+    c = rng.normal(size=1000)
+    x = 1 * (rng.random(1000) < 0.5 + 0.2 * np.tanh(c))
+    time = rng.exponential(size=1000) * (1 + x)
+    data = pd.DataFrame({"c": c, "x": x, "t": np.minimum(time, 3), "died": time < 3})
+    median = pb.quantile(pb.Var("t").do(x=1), 0.5)
+    result = pb.bound("c -> {x t}; x -> t", data, median, assume=pb.Censored("t", "died"))
+    assert result.upper - result.lower < 0.05
+    assert result.confidence(0.99).lower < 2 * np.log(2) < result.confidence(0.99).upper
+
+
+def test_shares_of_variance_do_not_widen_the_bounds_where_many_outcomes_are_missing():
+    rng = np.random.default_rng(0)
+    data = pd.DataFrame(1 * (rng.random((2000, 2)) < 0.5), columns=["x", "y"]).assign(c=rng.normal(size=2000))
+    data["y"] = data.y.mask(rng.random(2000) < 0.3)
+    asked = "c -> {x y}; x -> y; x <-> y", data, pb.ace("x", "y")
+    assert pb.bound(*asked).outer.holds(pb.bound(*asked, assume=pb.PartialR2("x", 0.03, 0.04)).outer, 1e-6)
