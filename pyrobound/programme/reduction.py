@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from pyrobound.assumptions import restrictions_of
 from pyrobound.data import Data, Ints
 from pyrobound.fitting.partition import bins, renumber
 from pyrobound.graphs.instruments import Instruments, PotentialOutcomes
@@ -19,7 +20,7 @@ from pyrobound.problem import Problem
 from pyrobound.query import Expression, Var, evaluate, variables
 from pyrobound.query.expressions import substitute
 from pyrobound.query.worlds import Copy, Worlds
-from pyrobound.solution import Unsuitable
+from pyrobound.solution import Unsuitable, Unused
 
 # Discrete columns are used cell by cell while there are this few cells, or this many rows to a cell, up to a limit.
 FEW_CELLS, ROWS_PER_CELL, MOST_CELLS = 8, 50, 2000
@@ -199,8 +200,14 @@ def uptake_outcomes(problem: Problem, reduction: Reduction) -> list[Var]:
     name, treatment = reduction.limited, reduction.treatment
     if name is None or treatment is None or (treatment, name) not in problem.restrictions.slopes:
         return []
-    points = problem.data.columns[name].points.tolist()
-    return [Var(treatment).do({name: at}) for at in points if len(points) <= MOST_SHAPED_LEVELS]
+    column = problem.data.columns[name]
+    if not 0 < len(column.levels) <= MOST_SHAPED_LEVELS:
+        shape = next(each for each in problem.assumptions if (treatment, name) in restrictions_of([each]).slopes)
+        raise Unused(
+            f"{shape!r} cannot be used, because {name} is confounded and has more than {MOST_SHAPED_LEVELS} levels. "
+            "Leave it out to get the bounds without it."
+        )
+    return [Var(treatment).do({name: at}) for at in column.points.tolist()]
 
 
 def cell_by_cell(data: Data, controls: Sequence[str]) -> bool:

@@ -86,3 +86,11 @@ def test_an_instrument_with_a_direct_effect_or_no_edge_is_refused():
         pb.bound(DOUBTED + "; z -> y", **options)
     with pytest.raises(ValueError, match="add its edge"):
         pb.bound("x -> y; u -> {z x y}", **options)
+
+
+@pytest.mark.parametrize("kind", ["ordinal", "continuous"])
+def test_no_defiers_is_refused_beside_a_doubted_instrument_with_many_levels(kind):
+    data = table(np.random.default_rng(0).integers(1000, 9000, (5, 2, 2)))
+    assume = [pb.Sensitivity("z", 3), pb.Monotone("x", "z")]
+    with pytest.raises(pb.Unused, match=r"Monotone.*more than 3 levels"):
+        pb.bound(DOUBTED, data, pb.ace("x", "y"), assume=assume, counts="n", kinds={"z": kind})
