@@ -329,8 +329,9 @@ def calibrate(
 ) -> Calibration:
     """How strong each observed covariate, and each of these named `groups` of them, would be as a hidden cause.
 
-    That is a cause of the query's treatment, or of `instrument`. Rows with missing values are left out. The other
-    arguments are those of `bound`, and of `assume` only `Linear` matters.
+    That is a cause of the query's treatment, or of `instrument`. Rows with missing values are left out, and
+    `Censored` and `MissingAtRandom` are refused. The other arguments are those of `bound`, and of the rest of `assume`
+    only `Linear` matters.
 
     >>> import pandas as pd, pyrobound as pb
     >>> data = pd.DataFrame({"c": [0] * 4 + [1] * 4, "x": [0, 0, 1, 1] * 2, "y": [0, 1] * 4})

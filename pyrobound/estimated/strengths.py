@@ -63,7 +63,14 @@ class Calibration:
                 )
         if not given:
             raise ValueError(f"The graph has no covariate to compare a hidden cause of {name!r} with. Add some.")
-        complete: Floats = np.isnan([data.values[each] for each in (*problem.relevant, name, *given)]).sum(0) == 0
+        read, restrictions = {*problem.relevant, name, *given}, problem.restrictions
+        for each in data.ordered(read & data.incomplete & {*restrictions.censored, *restrictions.missing_odds}):
+            raise ValueError(
+                f"{problem.query} cannot be calibrated, because the rows that show {each!r} in full are not a fair "
+                "sample, and calibration does not reweight them. Calibrate on an outcome that every row shows, or "
+                "pass just those rows to get their shares."
+            )
+        complete: Floats = np.isnan([data.values[each] for each in read]).sum(0) == 0
         if not complete.any():
             raise _refusal(problem, Unsuitable("every row is missing a value"))
         whole = problem if complete.all() else problem.on(data.where(complete), problem.graph)

@@ -224,3 +224,12 @@ def test_like_bounds_a_twin_that_is_unrelated_to_the_covariates():
         found.like("a", times=50)
     with pytest.raises(ValueError, match="not a covariate"):
         found.like("u")
+
+
+@pytest.mark.parametrize("lost", [pb.Censored("y", "seen", at_random=True), pb.MissingAtRandom("y")])
+def test_rows_lost_to_follow_up_are_not_dropped_from_a_calibration(lost):
+    c, x, y = np.random.default_rng(0).exponential(size=(3, 200))
+    data = pd.DataFrame({"c": c, "x": 1 * (x > c), "y": y, "seen": y < 2})
+    data = data if isinstance(lost, pb.Censored) else data.assign(y=data.y.where(c < 2))
+    with pytest.raises(ValueError, match="not a fair sample"):
+        pb.calibrate(STRATA, data, ACE, assume=lost)
