@@ -19,6 +19,7 @@ from dataclasses import dataclass, replace
 from operator import attrgetter
 
 import numpy as np
+from scipy import special
 
 from pyrobound.compiler.calibration import Calibrated
 from pyrobound.data import Floats
@@ -126,7 +127,7 @@ class DistributionBounds:
             (left, right), heights = self.bracket(end, level), self.heights(end)
             tried = [self.trials[cut] for cut in (left, right) if cut in self.trials]
             room = 0.0 if exact and (self.discrete or all(each.status == "sharp" for each in tried)) else tolerance
-            sign = 1.0 if self._points(left, right) else SIGNS[end]
+            sign = 1.0 if exact and self._points(left, right) else SIGNS[end]
             outer = right if sign > 0 else left
             if outer in self.trials and abs(heights[outer] - level) < room:
                 return [outer]
@@ -188,6 +189,7 @@ def solve(problem: Problem, solver: Solver, of_events: Solver) -> Work:
         found,
         witness=Calibrated(found.witness, problem.encoded, found.inner, problem.seed) if fitted else found.witness,
         notes=mean.notes if mean else found.notes,
+        refuted=next((each.refuted for each in curve.trials.values() if each.refuted), ""),
     )
 
 
@@ -281,12 +283,29 @@ class Inverted:
         return curve
 
     def _draws(self, cut: float, end: End, noise: Noise) -> Floats:
-        return noise(self._copy.trials[cut].sampling)[int(end == "lower")]
+        """Where data and assumptions conflict, the bounds on F cross. Sorting gives each end its margin still."""
+        return np.sort(noise(self._copy.trials[cut].sampling), axis=0)[int(end == "lower")].clip(0, 1)
+
+    def _one_more_row(self, heights: Floats, noise: Noise) -> Floats:
+        """Draws of the weight of a row beyond all the others, among as many rows as would give F this noise."""
+        means, variances, size = heights.mean(1), heights.var(1), self.curve.problem.data.size
+        noisy = variances > REACHED**2
+        rows = np.median((means * (1 - means))[noisy] / variances[noisy]) if noisy.any() else size
+        return 1 - special.ndtr(noise.normal()) ** (1 / np.clip(rows, 1, size))
+
+    def _beyond(self, end: End) -> float:
+        """The furthest that such a row can lie. A default range that the bounds did without does not limit it."""
+        problem, used = self.curve.problem, {name for at in self.curve.trials.values() for name in at.ranges_used}
+        free = {name for name in problem.outcomes if name not in used and not problem.data.discrete([name])}
+        return getattr(replace(problem, rangeless=problem.rangeless | free).span(self.curve.query.mean.expression), end)
 
     def _root(self, end: End, noise: Noise) -> Floats:
         curve, level = self._copy, self.curve.query.level - REACHED
         (low, high), cuts = curve.limits, self._cuts[end]
-        heights = [np.zeros(noise.count), *(self._draws(cut, end, noise) for cut in cuts), np.ones(noise.count)]
+        heights = np.array([np.zeros(noise.count), *(self._draws(at, end, noise) for at in cuts), np.ones(noise.count)])
+        if noise.cautious and not curve.discrete:
+            # This makes it the interval between order statistics. A discrete F has had its further row already.
+            heights += self._one_more_row(heights, noise) * ((end == "lower") - heights)
         steps = list(itertools.pairwise(zip([low - curve.just, *cuts, high], heights, strict=True)))
         root = np.zeros(noise.count)
         for (left, under), (right, over) in steps[:: int(SIGNS[end])]:
@@ -297,4 +316,4 @@ class Inverted:
                 root[crossing] = left + (right - left) * (level - under[crossing]) / (over - under)[crossing]
             else:
                 root[crossing] = right if end == "upper" else max(left, low)
-        return root
+        return np.where(heights[0] >= level if end == "lower" else heights[-1] < level, self._beyond(end), root)

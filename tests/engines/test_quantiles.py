@@ -5,6 +5,7 @@ import pickle
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 from truth import BOW, INSTRUMENT, ends
 
 import pyrobound as pb
@@ -135,3 +136,16 @@ def test_the_treated_show_their_own_quantile_and_mean_under_sensitivity():
     assert (*ends(middle), *ends(mean)) == pytest.approx([order_statistic(seen, 0.5)] * 2 + [seen.mean()] * 2)
     assert mean.confidence().upper - mean.upper == pytest.approx(1.96 * seen.sem(), rel=0.15)
     assert middle.verify()
+
+
+@pytest.mark.parametrize("dose", [0, 1])
+def test_a_tail_has_the_interval_between_order_statistics(dose):
+    data = sample(300).assign(y=lambda at: np.exp(at.y))
+    seen = np.sort(data.y[data.x == dose])
+    asked = [pb.quantile(y.do(x=dose), q) for q in (0.95, 0.99, 0.01)]
+    high, top, bottom = (each.confidence() for each in pb.bound("x -> y", data, asked).values())
+    ranks = stats.binom.ppf([0.025, 0.975], len(seen), 0.95)
+    assert np.searchsorted(seen, high) == pytest.approx(ranks, abs=2)
+    assert (bottom.lower, top.upper) == (-np.inf, np.inf)
+    assert top.lower > high.lower
+    assert pb.bound("x -> y", data, asked[2], assume=pb.Range("y", 0)).confidence().lower == 0
