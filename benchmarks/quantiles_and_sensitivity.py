@@ -74,6 +74,11 @@ def dosed(rng, rows):
     return pd.DataFrame({"c": c, "x": dose, "y": np.abs(dose) + np.sin(2 * c) + dose * c + noise})
 
 
+def plain_dose(rng, rows):
+    dose = rng.normal(size=rows)
+    return pd.DataFrame({"x": dose, "y": dose + rng.normal(size=rows)})
+
+
 def level_chances(c):
     return special.softmax(np.outer(c, [0, 0.6, -0.6, 0.2]), axis=1)
 
@@ -101,16 +106,18 @@ def designs():
     lognormal, positive = stats.lognorm(1).ppf, pb.Range("y", 0, np.inf)
     compliers, rising = (x.do(z=1) == 1) & (x.do(z=0) == 0), pb.Monotone("x", "z")
     offers, doubt = [[[40, 20], [10, 15]], [[9, 6], [25, 50]]], pb.Sensitivity("z", 1.5)
-    rest = 1 - level_chances(NORMAL)[:, 1].mean()
+    rest, tail = 1 - level_chances(NORMAL)[:, 1].mean(), pb.quantile(y.do(x=1), 0.995)
     return {
         "median, no assumption": Design(BOW, arms(skewed), MEDIAN, positive, 1 + lognormal([2 / 7, 5 / 7]), 60),
         "median, at an atom's edge": Design("x -> y", arms(spending), MEDIAN, (), [1 + np.log(1.04)] * 2, 60),
         "median, effect": Design("x -> y", arms(skewed), MEDIAN - pb.quantile(y.do(x=0), 0.5), (), (1, 1), 40),
+        "percentile": Design("x -> y", arms(skewed), tail, (), [1 + lognormal(0.995)] * 2, 30),
         "median, Linear": Design(INSTRUMENT, offered, MEDIAN, pb.Linear("y"), (1, 1), 60),
         "median, Sensitivity": Design(BOW, arms(skewed), MEDIAN, LIMIT, 1 + lognormal([0.35 / 0.85, 0.5 / 0.85]), 60),
         "median, compliers": Design(INSTRUMENT, offered, pb.quantile(y.do(x=1), 0.5, compliers), rising, (1, 1), 3),
         "median, Sensitivity, fitted": Design(ADJUSTED, adjusted, MEDIAN, LIMIT, adjusted_median(), 5),
         "dose, fitted": Design(ADJUSTED, dosed, pb.E(y.do(x=1)), LIMIT, 1 + np.exp(0.25) * TILTED, 15),
+        "dose, event": Design(BOW, plain_dose, pb.P(y.do(x=1) <= 1 + stats.norm.ppf(0.3)), LIMIT, (0.15, 0.6), 15),
         "levels, table": tabled(BOW, "xy", [[30, 10], [20, 20], [5, 15]], pb.ace("x", "y", 2, 0), LIMIT),
         "levels, fitted": Design(ADJUSTED, levelled, pb.E(y.do(x=1)), LIMIT, 1 + rest * (TILTED - 1), 15),
         "instrument, table": tabled(DOUBTED, "zxy", offers, pb.ace("x", "y"), doubt),
@@ -123,12 +130,13 @@ def main():
     parser.add_argument("only", nargs="*", help="parts of the designs' names")
     parser.add_argument("--rows", type=int, default=1000)
     parser.add_argument("--samples", type=int, help="in place of each design's own number")
+    parser.add_argument("--seed", type=int, default=0, help="that of the first sample")
     options = parser.parse_args()
     for name, design in designs().items():
         if options.only and not any(part in name for part in options.only):
             continue
         found, start = [], time.process_time()
-        for seed in range(options.samples or design.samples):
+        for seed in range(options.seed, options.seed + (options.samples or design.samples)):
             data = design.draw(np.random.default_rng([seed, options.rows]), options.rows)
             result = pb.bound(design.graph, data, design.query, assume=design.assume, seed=seed)
             found.append([result.lower, result.upper, *result.confidence()])

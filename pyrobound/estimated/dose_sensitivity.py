@@ -7,6 +7,7 @@ Bayes' rule so is the density of Y(a) given C, against that of Y given X = a and
 
 with equality where k is Y's quantile at gamma / (1 + gamma). That is the dose response of Y+ with no hidden cause,
 which g-computation estimates. A monotone function of Y, such as an event, takes that function of the same cut.
+Where that cut has few values, k(a, C) serves for every X, so that Y+ is as smooth in the dose as Y is.
 """
 
 from __future__ import annotations
@@ -20,7 +21,7 @@ import numpy as np
 
 from pyrobound.assumptions import Range
 from pyrobound.compiler.calibration import Calibrated
-from pyrobound.data import Floats
+from pyrobound.data import Floats, quantiles
 from pyrobound.estimated.g_computation import GComputation
 from pyrobound.estimated.sensitivity import Tilting, build_witness, is_direct
 from pyrobound.fitting.distributions import Learned
@@ -28,13 +29,16 @@ from pyrobound.fitting.kernels import Kernel, fit_kernel
 from pyrobound.fitting.overlap import LEAST_RATIO
 from pyrobound.fitting.regressions import MeanAndResidual
 from pyrobound.graphs.mixed import Graph, unused_name
-from pyrobound.inference.joining import Sides
+from pyrobound.inference.errors import InfluenceFunction
+from pyrobound.inference.joining import Added, Sides
 from pyrobound.manski.outer import conclude
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Mean, Var, evaluate, summands, variables
 from pyrobound.query.expressions import as_observed
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work
 
+# Trees fit an event's curve by steps, and a step's height rests on a share of the rows that falls at this rate.
+STEP_RATE = 1 / 3
 FORM = (
     "with a continuous dose it takes sums, over fixed doses, of one monotone function of one outcome at each, for "
     "everyone or given the dose's parents"
@@ -90,26 +94,35 @@ class DoseBounds(Tilting):
     def signs(self, end: End) -> dict[float, float]:
         return {each.dose: 1 if SIGNS[end] * each.weight * each.rises > 0 else -1 for each in self.terms}
 
+    def _jumps(self, term: DoseTerm) -> bool:
+        """Whether a cut that followed each row's dose would jump. Learners would fit the noise at such an edge."""
+        data, name = self.problem.data, self.problem.outcome
+        return data.discrete([name]) or len(np.unique(_of(term.function, data.values[name]))) <= 2
+
     def _tilted(self, term: DoseTerm, sign: float) -> Floats:
         """By row: Y+ of the term's function, or with a negative sign its mirror image."""
         assert isinstance(self.kernel.distribution, Learned)
-        cut = _of(term.function, self.kernel.distribution.own_quantiles({}, self.rank(sign * term.rises)))
-        seen = _of(term.function, self.problem.data.values[self.problem.outcome])
+        problem = self.problem
+        held = {problem.treatment: term.dose} if self._jumps(term) else {}
+        cut = _of(term.function, self.kernel.distribution.own_quantiles(held, self.rank(sign * term.rises)))
+        seen = _of(term.function, problem.data.values[problem.outcome])
         return seen + self.added(sign, seen, cut)
 
     def end(self, end: End) -> Solution:
         """G-computation, on a graph in which only the dose and its parents cause the tilted outcomes."""
         problem, inputs, overlap = self.problem, list(self.kernel.reads), self.kernel.overlap
         assert overlap is not None
-        data, expression, ranges = problem.data, self.rest, dict[str, Range]()
+        data, expression, ranges, names = problem.data, self.rest, dict[str, Range](), []
         for term in self.terms:
             sign = 1.0 if SIGNS[end] * term.weight > 0 else -1.0
-            name = unused_name(f"{as_observed(term.function)} tilted {sign:+g}", problem.data.columns)
+            place = f" at {term.dose!r}" * self._jumps(term)
+            name = unused_name(f"{as_observed(term.function)} tilted {sign:+g}{place}", problem.data.columns)
             if name not in ranges:
                 data = data.with_column(name, self._tilted(term, sign), "continuous")
                 low, high = problem.span(term.function)
                 ranges[name] = Range(name, low, max(high, np.nextafter(low, np.inf)))
             expression = expression + term.weight * Var(name, term.outcome.settings)
+            names.append(name)
         kernels = {}
         for name in ranges:
             # Overlap is a matter of the inputs alone, so every tilted outcome shares the outcome's.
@@ -123,7 +136,21 @@ class DoseBounds(Tilting):
         edges = [*((parent, name) for parent in inputs for name in ranges), *((cause, name) for name in seen)]
         graph = Graph([*seen, *ranges, cause], edges, hidden=[cause]).project()
         restated = replace(problem.on(data, graph), encoded=Mean(expression), assumptions=tuple(ranges.values()))
-        return GComputation(restated).solution(kernels)
+        found, pairs = GComputation(restated).solution(kernels), zip(self.terms, names, strict=True)
+        local = sum(self._local_variance(term, kernels[name]) for term, name in pairs if self._jumps(term))
+        errors = functools.partial(list, [InfluenceFunction(variance=local)] * 2)
+        return replace(found, sampling=Added(found.sampling, errors))
+
+    def _local_variance(self, term: DoseTerm, kernel: Kernel) -> float:
+        """That of the mean residual nearest the dose. G-computation's error is a smooth curve's, and leaves it out."""
+        assert isinstance(kernel.distribution, Learned)
+        assert kernel.overlap is not None
+        data = self.problem.data
+        apart = np.abs(data.values[self.problem.treatment] - term.dose)
+        near = apart <= quantiles(apart, data.weight, np.array(data.size**-STEP_RATE))
+        weight = data.weight * near / np.maximum(kernel.overlap.own_ratio, LEAST_RATIO)
+        scores = term.weight * weight / weight.sum() * kernel.distribution.residuals()
+        return InfluenceFunction.of(data, scores).spread ** 2
 
 
 def _scores(gamma: float, lower: Solution, upper: Solution, value: float | None) -> Floats:

@@ -36,3 +36,11 @@ def test_a_shift_of_the_dose_is_refused():
     data = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["x", "y"])
     with pytest.raises(pb.Unused, match="fixed doses"):
         pb.bound(BOW, data, pb.E(y.do(x=x + 0.1)), assume=LIMIT)
+
+
+def test_an_event_is_covered_where_its_cut_changes_beside_the_dose():
+    rng = np.random.default_rng(6)
+    dose = 1.1 * rng.normal(size=2000)
+    data = pd.DataFrame({"x": dose, "y": dose + rng.exponential(size=2000)})
+    quartile = pb.bound(BOW, data, pb.P(y.do(x=1) <= 1 - np.log(0.75)), assume=LIMIT)
+    assert quartile.confidence().holds(pb.Interval(0.25 / 2, 0.25 * 2))
