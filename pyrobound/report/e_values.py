@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Iterable
 from numbers import Real
 from typing import Any
@@ -17,6 +18,8 @@ def e_value(ratio: Any, threshold: float = 1.0) -> float:
     >>> round(e_value(10.73), 2), round(e_value((8.02, 14.36)), 2), e_value((0.9, 1.4))
     (20.95, 15.52, 1.0)
     """
+    if isinstance(query := getattr(ratio, "query", None), str) and not re.search(r"\]\)* / \(*E\[", query):
+        raise ValueError(f"{query} is not a risk ratio. Give the result for P(y.do(x=1) == 1) / P(y.do(x=0) == 1).")
     pair = (ratio.lower, ratio.upper) if hasattr(ratio, "upper") else ratio
     ends: list[Any] = list(pair) if isinstance(pair, Iterable) else [pair, pair]
     if len(ends) != 2 or not all(isinstance(end, Real) for end in ends) or not 0 <= ends[0] <= ends[1]:

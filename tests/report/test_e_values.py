@@ -22,3 +22,9 @@ def test_of_a_result_or_an_interval_the_nearer_end_counts():
 def test_it_needs_a_risk_ratio(ratio):
     with pytest.raises(ValueError, match="not a risk ratio"):
         pb.e_value(ratio)
+
+
+def test_the_result_for_a_difference_is_refused():
+    found = pb.bound("x -> y", table([[80, 20], [30, 70]], "xy"), pb.ace("x", "y"), counts="n")
+    with pytest.raises(ValueError, match="is not a risk ratio"):
+        pb.e_value(found)
