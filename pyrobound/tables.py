@@ -37,8 +37,9 @@ from pyrobound.solution import Contradiction
 
 Entries = dict[Any, Bounds | Refuted]
 
-# Halvings of the step in which a sweep tips. They place it to a thousandth of that step.
-HALVINGS = 10
+# Halvings of the step in which a sweep tips. The fewest place it to a thousandth of that step. A wide step gets more,
+# until the point is known to this share of itself, which is about the last digit that a verdict prints.
+HALVINGS, MOST_HALVINGS, PLACED = 10, 20, 0.005
 # The partial R² that a search for a robustness value tries in turn. Most such values are small.
 SHARES = (0.0, 0.01, 0.05, 0.1, 0.15, 0.2, 0.3, 0.5, 0.75, 0.9, 0.9999)
 
@@ -236,7 +237,9 @@ def _tips(
         return math.nan, f"{subject} {words[int(sides[min(sides)])]} at every {name} tried that the data allow."
     sure, unsure = changes[0] if sides[changes[0][0]] else changes[0][::-1]
     sign = sides[sure]
-    for _ in range(HALVINGS):
+    for turn in range(MOST_HALVINGS):
+        if turn >= HALVINGS and abs(unsure - sure) <= PLACED * abs(sure):
+            break
         middle = (sure + unsure) / 2
         sure, unsure = (middle, unsure) if side(middle) == sign else (sure, middle)
     return sure, f"{subject} {words[int(sign)]} unless {name} {'exceeds' if unsure > sure else 'is under'} {sure:.3g}."

@@ -107,3 +107,10 @@ def test_a_contour_draws_the_line_where_the_bounds_reach_zero_and_is_saved(tmp_p
     outcome, treatment = ax.collections[1].get_paths()[0].vertices.T
     assert np.sqrt(0.8 * outcome * treatment / (1 - treatment)) == pytest.approx(0.4, abs=0.01)
     assert (ax.get_xlabel(), ax.texts[-1].xy) == ("outcome", (0.5, 0.25))
+
+
+def test_a_wide_step_still_places_the_tipping_point():
+    data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [300, 200, 100, 400]})
+    options = {"counts": "n", "confidence": None}
+    found = pb.sweep("x -> y; x <-> y", data, pb.ace("x", "y"), lambda at: pb.Sensitivity("x", at), [1, 900], **options)
+    assert found.tipping_point == pytest.approx(3, rel=0.005)
