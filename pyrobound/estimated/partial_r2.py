@@ -181,9 +181,10 @@ def _adjusted(problem: Problem, given: Sequence[str], factor: float) -> Work:
     answer, gaps = Interval(*np.clip(ends, *widest(problem).hull(found.answer)).tolist()), np.ptp(found.answer) > 0
     direct = all(graph.parents(name) >= {treatment, *given} for name in problem.moved)
     relied_on = [f"the shares of {treatment} hold among the rows that have overlap"] * bool(gaps)
-    relied_on += [f"the bias from hidden causes is no rougher in {treatment} than the fitted curve"] * (
-        not data.discrete([treatment])
-    )
+    relied_on += [
+        f"the share of {treatment} is that of the Riesz representer, which can far exceed the R² of {treatment} itself",
+        f"the bias from hidden causes is no rougher in {treatment} than the fitted curve",
+    ] * (not data.discrete([treatment]))
     note = "The witnesses have no hidden confounding, so they show the adjusted estimate and not the ends."
     note += " Their outcome reads every covariate, which the graph does not allow." * (not direct)
     return conclude(

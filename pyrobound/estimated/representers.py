@@ -11,9 +11,10 @@ finite variance, so there it is that of the fitted curve, which averages over th
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -91,6 +92,7 @@ class Term:
     weight: Floats
     function: Expression
     level: Any
+    group: Floats  # the factors of the weight that read only covariates
 
 
 def _at_rows(data: Data, expression: Any) -> Floats:
@@ -110,7 +112,9 @@ def _terms(problem: Problem) -> Iterator[Term]:
         if mixed or read & problem.treatments or any(at.name in problem.moved for at in variables(level)):
             raise Unsuitable(NOT_A_MEAN)
         factor = _at_rows(problem.data, as_observed(product(outside)))
-        yield Term(weight * factor, as_observed(product(inside)), level)
+        fixed = [each for each in outside if problem.treatments.isdisjoint(at.name for at in variables(each))]
+        group = _at_rows(problem.data, as_observed(product(fixed)))
+        yield Term(weight * factor, as_observed(product(inside)), level, group)
 
 
 def representers(problem: Problem, covariates: Sequence[str]) -> list[Representer]:
@@ -142,6 +146,19 @@ def _by_propensity(adjustment: Adjustment, terms: Sequence[Term]) -> tuple[Float
     return own + seen, asked + seen * (2 * own + seen)
 
 
+def _groups(problem: Problem, terms: Sequence[Term]) -> Floats:
+    """A constant, and the functions of covariates by which the query, and so its representer, picks rows or doses."""
+    data, (treatment,) = problem.data, problem.treatments
+    column, found = data.columns[treatment], [each.group for each in terms]
+    doses = column.points if column.discrete else [column.centre]
+    for each, dose in itertools.product((each for each in terms if isinstance(each.level, Expression)), doses):
+        rule = _at_rows(replace(data, values={**data.values, treatment: np.full(len(data), dose)}), each.level)
+        parts = rule == np.unique(rule)[1:, None] if column.discrete else [rule - rule.min()]
+        found += [each.group * part for part in parts]
+    varying = ((each - each.min()) / np.ptp(each) for each in found if np.ptp(each))
+    return np.unique([np.ones(len(data)), *varying], axis=0).T
+
+
 def _by_series(problem: Problem, inputs: tuple[str, ...], terms: Sequence[Term]) -> tuple[Floats, Floats]:
     data, (treatment,) = problem.data, problem.treatments
     overlap = Overlap(data, inputs, (treatment,), True, problem.fitting)
@@ -151,5 +168,7 @@ def _by_series(problem: Problem, inputs: tuple[str, ...], terms: Sequence[Term])
         given = None if each.level is None else {**data.values, treatment: _at_rows(data, each.level)}
         there = own if given is None else representer_terms(data, overlap, inputs, given, None, len(data))
         asked += each.weight[:, None] * there
+    groups = _groups(problem, terms)
+    own, asked = ((each[:, :, None] * groups[:, None, :]).reshape(len(data), -1) for each in (own, asked))
     weights = linalg.pinvh((own.T * data.weight) @ own, rtol=1e-9) @ (data.weight @ asked)
     return own @ weights, asked @ weights

@@ -233,3 +233,13 @@ def test_rows_lost_to_follow_up_are_not_dropped_from_a_calibration(lost):
     data = data if isinstance(lost, pb.Censored) else data.assign(y=data.y.where(c < 2))
     with pytest.raises(ValueError, match="not a fair sample"):
         pb.calibrate(STRATA, data, ACE, assume=lost)
+
+
+def test_a_rule_and_a_subgroup_of_a_dose_have_their_own_representers():
+    c, x, noise = np.random.default_rng(0).normal(size=(3, 2000))
+    data, covariate = pd.DataFrame({"c": c, "x": x, "y": x + noise}), pb.Var("c")
+    whole, part = pb.bound(STRATA, data, [ACE, pb.ace("x", "y", 1, 0, given=covariate > 1)], assume=LIMIT).values()
+    assert np.ptp(ends(part)) == pytest.approx(np.ptp(ends(whole)) / np.sqrt(np.mean(c > 1)), rel=0.2)
+    middling = pb.E(Y.do(x=(covariate > -0.7) & (covariate < 0.7)))
+    rule = pb.bound(STRATA, data.assign(x=1 * (x > 0), y=noise), middling, assume=LIMIT)
+    assert rule.upper - rule.lower == pytest.approx(2 * FACTOR * np.sqrt(2), rel=0.05)
