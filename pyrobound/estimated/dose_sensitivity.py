@@ -138,8 +138,8 @@ class DoseBounds(Tilting):
         restated = replace(problem.on(data, graph), encoded=Mean(expression), assumptions=tuple(ranges.values()))
         found, pairs = GComputation(restated).solution(kernels), zip(self.terms, names, strict=True)
         local = sum(self._local_variance(term, kernels[name]) for term, name in pairs if self._jumps(term))
-        errors = functools.partial(list, [InfluenceFunction(variance=local)] * 2)
-        return replace(found, sampling=Added(found.sampling, errors))
+        errors = [InfluenceFunction(variance=local)] * 2
+        return replace(found, sampling=Added(found.sampling, functools.partial(list, errors)))
 
     def _local_variance(self, term: DoseTerm, kernel: Kernel) -> float:
         """That of the mean residual nearest the dose. G-computation's error is a smooth curve's, and leaves it out."""
