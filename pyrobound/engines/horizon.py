@@ -119,6 +119,18 @@ class Horizon:
         return Mean(sum(terms[1:], terms[0]), mean.given)
 
 
+def outlived(problem: Problem) -> Problem:
+    """If every censored row was followed past all that the query tells apart, its time of leaving does as its time."""
+    data = problem.data
+    for name in data.ordered(data.incomplete.intersection(data.floors)):
+        least = data.floors[name][np.isnan(data.values[name])].min()
+        if using(problem, "gammas", "partial_r2") is problem and Horizon.of(problem, name).time < least:
+            filled = functools.partial(data.with_column, name, data.followed(name), "continuous")
+            rows = data.once(("followed", name), filled)
+            return replace(problem, data=rows, samples=(Sample(rows, problem.samples[0].randomized),), programmes={})
+    return problem
+
+
 def _allows(assumption: Assumption, name: str) -> bool:
     """Whether it holds of a rising function of the time too."""
     elsewhere = isinstance(assumption, OfEquation) and assumption.variable != name

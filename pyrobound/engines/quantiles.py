@@ -27,6 +27,7 @@ from pyrobound.encoding import as_threshold
 from pyrobound.engines.arithmetic import Attained, assemble, is_point, replayed
 from pyrobound.engines.events import as_outcome
 from pyrobound.engines.fractions import proves_within
+from pyrobound.engines.horizon import outlived
 from pyrobound.engines.intersection import intersect
 from pyrobound.inference.joining import Within
 from pyrobound.inference.noise import Draws, Noise
@@ -88,7 +89,7 @@ class DistributionBounds:
         """Arithmetic can round a value up, so the cut for anything but a plain variable is a hair higher."""
         expression, given = self.query.mean.expression, self.query.mean.given
         event = Apply("<=", expression, cut if isinstance(expression, Var) else cut + self.just / 2)
-        return replace(self.problem, encoded=Mean(as_threshold(event, self.problem.data), given))
+        return outlived(replace(self.problem, encoded=Mean(as_threshold(event, self.problem.data), given)))
 
     def heights(self, end: End, get: Reading = attrgetter("answer")) -> dict[float, float]:
         """The bound on F that gives this end, at each cut in rising order."""

@@ -174,8 +174,10 @@ def _by_quantiles(problem: Problem) -> Work:
 
 def _by_partial_r2(problem: Problem) -> Work:
     if not damaged(problem):
-        return partial_r2.solve(problem)
-    return contaminated(functools.partial(partial_r2.solve, damaged=problem), problem, outcomes=True)
+        return (yield from partial_r2.solve(problem))
+    found = yield from contaminated(functools.partial(partial_r2.solve, damaged=problem), problem, outcomes=True)
+    # With many damaged rows, the bounds without the shares can be the narrower.
+    return replace(found, exhaustive=False)
 
 
 def _by_dose(problem: Problem) -> Work:
