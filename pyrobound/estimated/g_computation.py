@@ -30,7 +30,7 @@ from pyrobound.manski.outer import conclude, within_span
 from pyrobound.nuisance.means import fills_table
 from pyrobound.problem import Problem
 from pyrobound.query import Var, evaluate, variables
-from pyrobound.query.expressions import as_observed, bent, factors, monomials, product
+from pyrobound.query.expressions import COMPARISONS, LOGIC, Apply, as_observed, bent, factors, monomials, product
 from pyrobound.query.worlds import Copy, Worlds
 from pyrobound.solution import SIGNS, End, Interval, Solution, Unsuitable, Work
 
@@ -221,6 +221,10 @@ class GComputation:
                 return np.nan_to_num(self._payoffs(term, trusted, branches), posinf=0, neginf=0)
 
             of_distributions = replace(run, weight=run.weight.repeat(2, axis=1)).thinned().errors(payoffs)
+            if term.moved and term.function is None and all(map(_is_event, factors(term.part))):
+                # An event of a continuous outcome may by chance be in no row of its cell, as a rare level may.
+                unseen = abs(term.weight) * of_distributions[0].leverage / self.problem.data.rows
+                of_distributions = [each + InfluenceFunction(unseen=unseen) for each in of_distributions]
             leverage = self._reach(term, of_distributions[0].leverage)
             of_distributions = [replace(each, leverage=leverage) for each in of_distributions]
             for side, paid in enumerate(payoffs(branches).T):
@@ -331,6 +335,10 @@ def solve(problem: Problem) -> Work:
         if not chain.tabular:
             return (yield from Adjustment(problem).solve(functools.partial(chain.witness, {})))
     return chain.solution((yield from chain.fit()))
+
+
+def _is_event(part: Any) -> bool:
+    return isinstance(part, Apply) and part.symbol in (*COMPARISONS, *LOGIC)
 
 
 def _key(copy: Copy) -> str:

@@ -142,7 +142,9 @@ class QuantileBounds(Tilting):
         cuts = (each.own_quantiles({problem.treatment: dose}, self.rank(sign), data) for each in tables)
         crossed = sum(half @ self._scores(dose, sign, each) for half, each in zip(data.halves[::-1], cuts, strict=True))
         column, odds = data.columns[problem.outcome], self.adjusted.fits[dose][0].odds
-        unseen = column.discrete * (column.high - column.low) * self.gamma * (1 + odds.max()) / data.rows / 2
+        # A column that shows one value may take any other in its range.
+        low, high = problem.finite_range(problem.outcome) if column.low == column.high else (column.low, column.high)
+        unseen = column.discrete * (high - low) * self.gamma * (1 + odds.max()) / data.rows / 2
         shift = sign * max(sign * (crossed - data.weight @ self._scores(dose, sign, cut)), 0)
         return replace(error, shift=shift, unseen=unseen)
 

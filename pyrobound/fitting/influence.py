@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from scipy import linalg, sparse, special
 
-from pyrobound.data import Data, Floats, Ints, Values, stream
+from pyrobound.data import Data, Floats, Ints, Values, quantiles, stream
 from pyrobound.fitting.bases import smooth_terms
 from pyrobound.fitting.distributions import Learned, TableDistribution
 from pyrobound.fitting.kernels import MOST_ROWS, Branches, Kernel, unfold
@@ -36,6 +36,9 @@ MOST_TERMS, ROWS_PER_TERM = 240, 12
 KNOTS = 1.6
 # A row that decides more than this share of its own fit keeps its whole residual.
 MOST_LEVERAGE = 0.5
+# A fit's steps are measured at so many doses, on so many branches, among this share of the rows. That is about as wide
+# as the representer's own window.
+STEP_DOSES, STEP_BRANCHES, STEP_SHARE = 16, 64, 0.3
 
 Payoff = Callable[[Branches], Floats]
 
@@ -124,13 +127,35 @@ class ForwardStep:
         slope = payoff(replace(self.after, values={**self.after.values, name: self.drawn + spread})) - payoff(
             self.after
         )
-        return self._errors(
-            distribution,
-            0 * self.after.start,
-            slope / spread,
-            distribution.residuals()[:, None],
-            self._reach(distribution),
-        )
+        residuals = distribution.residuals()[:, None]
+        found = self._errors(distribution, 0 * self.after.start, slope / spread, residuals, self._reach(distribution))
+        steps = self._steps(distribution, self.weight * slope / spread)
+        return [each + InfluenceFunction(variance=variance) for each, variance in zip(found, steps, strict=True)]
+
+    def _steps(self, distribution: Learned, amounts: Floats) -> Floats:
+        """Trees fit a curve by steps, whose noise at one dose no smooth representer corrects.
+
+        Its variance is read off the fit, as that about a parabola through the nearby doses.
+        """
+        assert self.after.parent is not None
+        data, given, found = distribution.data, self.given, np.zeros(amounts.shape[1])
+        if isinstance(distribution, TableDistribution) or self.kernel.overlap is None:
+            return found
+        every = -(-len(amounts) // STEP_BRANCHES)
+        parents = self.after.parent[::every]
+        amounts = np.add.reduceat(amounts, np.arange(0, len(amounts), every))
+        for name in (each for each in self.kernel.overlap.moved if not data.discrete([each])):
+            if np.ptp(given[name]) == 0:
+                apart = data.values[name] - given[name][0]
+                near = np.abs(apart) <= quantiles(np.abs(apart), data.weight, np.array(STEP_SHARE))
+                gaps = np.append(0, quantiles(apart[near], data.weight[near], np.linspace(0, 1, STEP_DOSES)))
+                moved = {key: np.tile(values[parents], len(gaps)) for key, values in given.items()}
+                moved[name] = moved[name] + gaps.repeat(len(parents))
+                curve = distribution.mean(moved, len(moved[name])).reshape(len(gaps), -1) @ amounts
+                terms = np.vander(gaps / (np.abs(gaps).max() or 1), 3)
+                squares = (curve - terms @ linalg.lstsq(terms, np.nan_to_num(curve))[0]) ** 2
+                found += np.maximum(squares[0], squares.sum(0) / (STEP_DOSES - 3))
+        return found
 
     def whole(self, value: Floats) -> list[InfluenceFunction]:
         distribution, seen = self.kernel.distribution, ~np.isnan(self.drawn)

@@ -143,7 +143,9 @@ class Maximum:
         # Two halves score each other's noise, which can double the variance of what their duals do not share.
         unshared = (1 + 4 / len(each)) * np.mean([(one + error * -1).spread ** 2 for one in each])
         error += InfluenceFunction(
-            shift=max(_mean_bound(duals) - self.bound, 0), variance=float(unshared), unseen=_unseen(duals[0], programme)
+            shift=max(_mean_bound(duals) - self.bound, 0),
+            variance=float(unshared),
+            unseen=_unseen(duals[0], self.objective),
         )
         if not programme.strata.fitted or randomised:
             return error
@@ -158,10 +160,11 @@ def _mean_bound(duals: Sequence[Scored]) -> float:
     return float(np.mean([each.bound for each in duals]))
 
 
-def _unseen(dual: Scored, programme: Programme) -> float:
+def _unseen(dual: Scored, objective: Objective) -> float:
     """One more row of a table can be worth the whole spread of the payoff, over the rows of its group."""
-    fold = dual.master.fold
-    if not (programme.types.exact and programme.types.outcomes):
+    fold, programme = dual.master.fold, objective.programme
+    of_events = len(np.unique(objective.typed)) <= 3  # one event pays two values, and a difference of two pays three
+    if not ((programme.types.exact or of_events) and programme.types.outcomes):
         return 0.0
     share = np.bincount(fold.group, fold.scored)[fold.group] / np.bincount(fold.stratum, fold.scored)[fold.stratum]
     constrained = share[fold.comparable & (fold.scored > 1e-9 / len(share))]

@@ -182,3 +182,21 @@ def test_the_compliers_effect_has_a_margin_though_there_may_be_none():
     data = table([[[120, 180], [210, 490]], [[280, 420], [90, 210]]])
     result = pb.bound("z -> x -> y", data, pb.late("x", "y", instrument="z"), counts="n")
     assert margins(result) == pytest.approx(margins(pb.bound("z -> x -> y", data, ACE, counts="n")), rel=0.15)
+
+
+@pytest.mark.parametrize("threshold", [1, 9])
+@pytest.mark.parametrize("assume", [[], [pb.Sensitivity("x", 2)]])
+def test_an_event_of_a_continuous_outcome_that_no_row_shows_obeys_the_rule_of_three(threshold, assume):
+    x = np.arange(200) % 2
+    data = pd.DataFrame({"x": x, "y": np.random.default_rng(0).normal(size=200) - 5 * x})
+    graph, event = "x -> y" + "; x <-> y" * bool(assume), pb.P(pb.Var("y").do(x=1) > threshold)
+    assert pb.bound(graph, data, event, assume=[pb.Range("y", -20, 20), *assume]).confidence().upper >= 3 / 100
+
+
+def test_an_event_at_a_continuous_dose_is_covered_though_trees_fit_its_curve_by_steps():
+    event, held = pb.P(pb.Var("y").do(x=1) <= 1 + np.log(4 / 3)), 0
+    for rng in map(np.random.default_rng, range(16)):
+        x = 1.1 * rng.normal(size=2000)
+        found = pb.bound("x -> y", pd.DataFrame({"x": x, "y": x + rng.exponential(size=2000)}), event).confidence()
+        held += found.lower <= 0.25 <= found.upper
+    assert held >= 14
