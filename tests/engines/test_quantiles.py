@@ -145,7 +145,8 @@ def test_a_tail_has_the_interval_between_order_statistics(dose):
     asked = [pb.quantile(y.do(x=dose), q) for q in (0.95, 0.99, 0.01)]
     high, top, bottom = (each.confidence() for each in pb.bound("x -> y", data, asked).values())
     ranks = stats.binom.ppf([0.025, 0.975], len(seen), 0.95)
-    assert np.searchsorted(seen, high) == pytest.approx(ranks, abs=2)
+    further = (np.searchsorted(seen, high) - ranks) * [-1, 1]
+    assert ((further >= 0) & (further <= 3)).all()  # F and its inverse each allow for one more row
     assert (bottom.lower, top.upper) == (-np.inf, np.inf)
     assert top.lower > high.lower
     assert pb.bound("x -> y", data, asked[2], assume=pb.Range("y", 0)).confidence().lower == 0
