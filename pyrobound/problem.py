@@ -90,17 +90,25 @@ class Problem:
         found = rest.restrictions
         return replace(rest, rangeless=self.rangeless & {*found.linear, *found.additive, *found.kept}, programmes={})
 
+    def with_data(self, data: Data) -> Problem:
+        """The same study, randomised as it was, with its rows reweighted or rewritten."""
+        return replace(self, data=data, samples=(Sample(data, self.samples[0].randomized),), programmes={})
+
     def on(self, data: Data, graph: Graph) -> Problem:
         """The problem on one table that was only observed."""
         return replace(self, data=data, samples=(Sample(data),), graph=graph)
 
     @property
+    def one_sample(self) -> bool:
+        """Whether the data are one observed sample of the population, with no selection or errors in its records."""
+        restrictions, several = self.restrictions, len(self.samples) > 1
+        return not (several or self.samples[0].randomized or restrictions.selected or restrictions.error_rates)
+
+    @property
     def plain(self) -> bool:
         """Whether the data are one observed sample of the population, in which only an outcome can be missing."""
-        first, restrictions = self.samples[0], self.restrictions
-        imperfect = len(self.samples) > 1 or first.randomized or restrictions.selected or restrictions.error_rates
-        gaps = first.data.incomplete.intersection(self.graph.observed)
-        return not imperfect and (not gaps or (self.contrast is not None and gaps == {self.outcome}))
+        gaps = self.samples[0].data.incomplete.intersection(self.graph.observed)
+        return self.one_sample and (not gaps or (self.contrast is not None and gaps == {self.outcome}))
 
     @cached_property
     def contrast(self) -> Contrast | None:

@@ -195,6 +195,11 @@ class Staged(ABC):
         yield from self._run()
         self.done = True
 
+    def completed(self) -> Work:
+        """Every stage, and then the answer."""
+        yield from self.stages()
+        return self.solution("converged")
+
     def step(self) -> Progress:
         stage = next(self._stages, None)
         if stage is None and not self.done:

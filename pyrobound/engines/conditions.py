@@ -44,11 +44,14 @@ def restate(problem: Problem) -> Restated:
     restrictions, mean = problem.restrictions, problem.encoded
     assert isinstance(mean, Mean)
     assert mean.given is not None
-    records = len(problem.samples) > 1 or problem.samples[0].randomized or restrictions.selected
-    # Equations are alike for every unit, so the other rows tell of these too. Comparisons speak of all the rows.
-    if records or restrictions.error_rates or restrictions.excesses or restrictions.linear or restrictions.kept:
-        return Restated(problem)
-    if restrictions.orders:  # these, too, speak of all the rows
+    # Equations are alike for every unit, so the other rows tell of these too. Comparisons and orders speak of all rows.
+    if (
+        not problem.one_sample
+        or restrictions.excesses
+        or restrictions.orders
+        or restrictions.linear
+        or restrictions.kept
+    ):
         return Restated(problem)
     if weighted := _as_factor(problem):
         return weighted

@@ -18,7 +18,6 @@ from typing import Any
 import numpy as np
 
 from pyrobound.assumptions import Assumption, restrictions_of
-from pyrobound.data import Data, Sample
 from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.directions import directions, without_exclusions
 from pyrobound.engines.fractions import payoffs
@@ -63,10 +62,6 @@ def _without(problem: Problem, kind: str, name: str) -> Problem:
     return problem.assuming(lambda each: name not in getattr(restrictions_of([each]), kind))
 
 
-def _on(problem: Problem, data: Data) -> Problem:
-    return replace(problem, data=data, samples=(Sample(data, problem.samples[0].randomized),), programmes={})
-
-
 def _dropout(problem: Problem, name: str, given: frozenset[str], stated: str) -> Dropout:
     for each in (each for each in problem.assumptions if kinds(each) & RECORDS):
         raise Unused(f"{stated} cannot be used, because it reweights the rows whose shares {each!r} limits. Drop one.")
@@ -91,7 +86,7 @@ def _missing(problem: Problem) -> list[Completed]:
     notes: tuple[str, ...] = (f"{name} is missing in {share:.1%} of the data, and similar rows stand in for those.",)
     rows = data.once((dropout, gamma), lambda: reweighted(data, [replace(dropout.at_random, moved=1 / gamma)]))
     free = f"Any values of {name} are allowed in {1 - 1 / gamma:.0%} of those rows, which is more than gamma allows."
-    partly = Completed(_on(rest, rows), ENDS, dropout.fitted, gamma > 1, (*notes, *[free] * (gamma > 1)))
+    partly = Completed(rest.with_data(rows), ENDS, dropout.fitted, gamma > 1, (*notes, *[free] * (gamma > 1)))
     direction = None if gamma == 1 or problem.restrictions.censored or problem.rangeless else directions(problem, name)
     if direction is None or not dropout.shows_tail(gamma):
         return [partly]
@@ -111,7 +106,9 @@ def _missing(problem: Problem) -> list[Completed]:
     plain, found = replace(plain, graph=graph), [partly] * (weaker or bool(plain.restrictions.trends))
     for end in ENDS:
         rows = reweighted(data, [dropout.tilted(SIGNS[end] * direction, gamma)])
-        found.append(Completed(_on(plain, rows), (end,), dropout.ranked_by_fit, weaker or graph != rest.graph, notes))
+        found.append(
+            Completed(plain.with_data(rows), (end,), dropout.ranked_by_fit, weaker or graph != rest.graph, notes)
+        )
     return found
 
 
@@ -130,7 +127,9 @@ def _censored(problem: Problem) -> list[Completed]:
                 "Set at_random=False."
             )
         dropout = _dropout(problem, name, given, stated)
-        rest = _on(rest, data.once((dropout, horizon.time), lambda: reweighted(data, dropout.uncensored(horizon.time))))
+        rest = rest.with_data(
+            data.once((dropout, horizon.time), lambda: reweighted(data, dropout.uncensored(horizon.time)))
+        )
         fitted = dropout.fitted and rest.data is not data
         if data.incomplete & given or np.isnan(data.followed(name)).any():
             relied_on.append(f"{name} is censored at random among the rows that miss the same values")

@@ -12,7 +12,7 @@ import numpy as np
 import pandas as pd
 
 from pyrobound.assumptions import Assumption, OfEquation, Range, restrictions_of
-from pyrobound.data import Data, Sample
+from pyrobound.data import Data
 from pyrobound.data.columns import read_column
 from pyrobound.nuisance.means import fills_table
 from pyrobound.problem import Problem
@@ -64,12 +64,9 @@ class Horizon:
         kept = [each for each in problem.assumptions if name not in restrictions_of([each]).ranges]
         declared = self.bottom is None and (name in problem.restrictions.ranges or name not in problem.rangeless)
         return replace(
-            problem,
-            data=data,
-            samples=(Sample(data, problem.samples[0].randomized),),
+            problem.with_data(data),
             encoded=encoded,
             assumptions=(*kept, Range(name, *limits)) if declared else tuple(kept),
-            programmes={},
         )
 
     def _needless(self, problem: Problem, name: str, merged: Data) -> bool:
@@ -127,7 +124,7 @@ def outlived(problem: Problem) -> Problem:
         if using(problem, "gammas", "partial_r2") is problem and Horizon.of(problem, name).time < least:
             filled = functools.partial(data.with_column, name, data.followed(name), "continuous")
             rows = data.once(("followed", name), filled)
-            return replace(problem, data=rows, samples=(Sample(rows, problem.samples[0].randomized),), programmes={})
+            return problem.with_data(rows)
     return problem
 
 

@@ -76,9 +76,8 @@ class Comparisons:
     def solve(self, nudged: Expression | None = None) -> Work:
         rest = self.problem.assuming(lambda each: "orders" not in kinds(each))
         stated = [Compared(each <= 0, (each,)) for each in self._limits(nudged)]
-        search = self.engine(replace(rest, assumptions=(*rest.assumptions, *stated)))
-        yield from search.stages()
-        return self._under_own_names(search.solution("converged"), {*map(repr, stated)})
+        found = yield from self.engine(replace(rest, assumptions=(*rest.assumptions, *stated))).completed()
+        return self._under_own_names(found, {*map(repr, stated)})
 
     def _under_own_names(self, found: Solution, stated: set[str]) -> Solution:
         assumptions = self.problem.assumptions

@@ -33,8 +33,7 @@ class WithPolynomials(Staged):
         return self._rest.so_far
 
     def _run(self) -> Generator[str]:
-        yield from self._rest.stages()
-        found = self._rest.solution("converged")
+        found = yield from self._rest.completed()
         for each in polynomials(self.problem):
             # Nothing narrows a point, and a linear equation is already a polynomial.
             if found.refuted or is_point(found.answer) or each.variable in self.problem.restrictions.linear:
@@ -47,8 +46,7 @@ class WithPolynomials(Staged):
 
     def _solve(self, problem: Problem) -> Work:
         search = self._engine(problem)
-        yield from search.stages()
-        return search.solution("converged")
+        return (yield from search.completed())
 
     def solution(self, stopped: str) -> Solution:
         return self._found or self._rest.solution(stopped).cut_short(stopped)

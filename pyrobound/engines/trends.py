@@ -35,12 +35,6 @@ REFUTING_LEVEL = 0.999
 Engine = Callable[[Problem], Staged]
 
 
-def _solve(engine: Engine, problem: Problem) -> Work:
-    search = engine(problem)
-    yield from search.stages()
-    return search.solution("converged")
-
-
 def covariates(problem: Problem, trends: ParallelTrends) -> tuple[str, ...]:
     """The variable's parents that neither the treatment nor an earlier period causes."""
     graph = problem.graph
@@ -59,12 +53,7 @@ class Steps:
     @classmethod
     def of(cls, problem: Problem, trends: ParallelTrends, engine: Engine) -> Generator[str, None, Steps]:
         data, name, restrictions = problem.data, trends.treatment, problem.restrictions
-        if (
-            len(problem.samples) > 1
-            or problem.samples[0].randomized
-            or restrictions.selected
-            or restrictions.error_rates
-        ):
+        if not problem.one_sample:
             raise Unsuitable("it needs one observed sample, with no selection or errors in its records")
         untreated, treated = data.columns[name].points.tolist()
         periods, given, found, centre = [*trends.before, trends.variable], covariates(problem, trends), [], 0.0
@@ -86,7 +75,7 @@ class Steps:
                 ranges = (Range(step.name, low, high),) if np.isnan(values).any() and low < high else ()
                 rows = replace(rows, assumptions=ranges, programmes={})
                 asked = (like if later == trends.variable else step.do({name: treated}) - like) * (Var(name) == treated)
-                data.fits[key] = yield from _solve(engine, rows.asking(asked))
+                data.fits[key] = yield from engine(rows.asking(asked)).completed()
             found.append(data.fits[key])
         change = Var(trends.variable).do({name: untreated}) - Var(periods[-2]) - centre
         return cls(Var(name) == treated, change, found[-1], found[:-1])
@@ -142,11 +131,10 @@ class WithTrends(Staged):
 
     def _run(self) -> Generator[str]:
         try:
-            self._found = (
-                yield from self._bound() if self.trends.bears_on(self.problem) else _solve(self._engine, self._rest)
-            )
+            bears = self.trends.bears_on(self.problem)
+            self._found = yield from self._bound() if bears else self._engine(self._rest).completed()
         except Unsuitable as reason:
-            found = yield from _solve(self._engine, self._rest)
+            found = yield from self._engine(self._rest).completed()
             self._found = replace(found, unused={**found.unused, repr(self.trends): str(reason)})
 
     def _bound(self) -> Work:
@@ -195,4 +183,4 @@ class Within:
             if np.isfinite(limit)
         )
         compared = Compared(cast(Any, self.trends), excesses)
-        return _solve(self.engine, replace(self.problem, assumptions=(*self.problem.assumptions, compared)))
+        return self.engine(replace(self.problem, assumptions=(*self.problem.assumptions, compared))).completed()

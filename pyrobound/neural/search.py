@@ -190,8 +190,7 @@ class NeuralSearch(Staged):
         return (self._loop.report if self._loop else Training)(found.stage, found.interval, found.done, found.attained)
 
     def _run(self) -> Generator[str]:
-        yield from self._outer.stages()
-        found = self._found = self._outer.solution("converged")
+        found = self._found = yield from self._outer.completed()
         if found.refuted or found.unused:
             self._solution = found
             return

@@ -101,8 +101,7 @@ def solve_downstream(problem: Problem) -> Work:
 
 
 def _require_one_sample(problem: Problem) -> None:
-    restrictions = problem.restrictions
-    if len(problem.samples) > 1 or problem.samples[0].randomized or restrictions.selected or restrictions.error_rates:
+    if not problem.one_sample:
         raise Unsuitable("")
 
 
