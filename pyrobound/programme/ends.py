@@ -39,6 +39,8 @@ from pyrobound.solution import (
 
 # In spreads of the payoff, a gap or a share of the mass below this is the solver's rounding.
 ROUNDED = 1e-6
+# Noise can take a fitted table's solution this many rough standard errors past the held-out bound.
+TABLE_NOISE = 2.0
 UNLISTED = (
     "a shape in a parent that the query does not change is used only for the confounded treatment's instruments, or "
     "for a confounded outcome and a parent that nothing confounds, with at most three levels"
@@ -127,6 +129,17 @@ class Ends:
             return False
         return whole and not programme.strata.merged and (types.exact or means_only)
 
+    def _bounds(self) -> Interval:
+        """The duals' bounds, kept from falling far inside what their own tables attain.
+
+        A held-out dual's noise grows with the payoff's range and the largest weights, and a table's hardly does.
+        """
+        problem = self.problem
+        noise = TABLE_NOISE * problem.spread / math.sqrt(problem.data.size) / self.scale
+        floor = -math.inf if self.programme.strata.whole else -noise
+        bounds = self._interval([max(each.bound, each.attained + floor) for each in self.maxima.values()])
+        return Interval(*np.clip(bounds, *problem.span(problem.expression)))
+
     def _inner(self, faithful: bool) -> Interval:
         """The value in each witness, through `poutine.do`, unless it is the programme's by construction."""
         problem, values = self.problem, list(self._interval([each.attained for each in self.maxima.values()]))
@@ -198,11 +211,10 @@ class Ends:
             # The duals give the bounds whatever a replay shows, and a root search keeps few of its trials' witnesses.
             faithful = problem.trials.unreplayed = True
         inner = self._inner(faithful and payoff.faithful)
-        bounds = self._interval([each.bound for each in self.maxima.values()])
-        bounds, reaching = Interval(*np.clip(bounds, *problem.span(problem.expression))), Mixtures(self._witness, inner)
+        bounds, reaching = self._bounds(), Mixtures(self._witness, inner)
         mixable = not payoff.gaps and inner.lower < inner.upper
         if mixable and not strata.whole:
-            # Noise in a table can take its solution past the held-out bound.
+            # A witness that noise has taken past a bound is mixed with the other.
             inner = Interval(*np.clip(bounds.hull(), *inner).tolist())
         answer = self._unbounded(bounds.hull(inner))
         attained = inner.holds(answer, ROUNDED * self.scale) and (point or (self._exact and allowed))
