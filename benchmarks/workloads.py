@@ -212,7 +212,7 @@ WORKLOADS = {
     "Censored": ("rows", ROWS, sized(confounded, CENSORED, RESTRICTED, with_censoring)),
     "ParallelTrends": ("rows", ROWS, sized(confounded, TRENDS, pb.att("x", "y"), with_earlier_periods)),
     "effect on the median": ("rows", ROWS, sized(confounded, WEAK, MEDIAN)),
-    "calibrate": ("rows", ROWS, of_confounding(pb.calibrate)),
+    "calibrate": ("rows", ROWS, of_confounding(lambda *asked: pb.calibrate(*asked).to_frame())),
     "robustness": ("rows", ROWS, of_confounding(pb.robustness)),
     "Concave, 9 doses": ("rows", ROWS, sized(dosed, pb.Concave("y", "x"))),
     "Linear, 9 doses": ("rows", ROWS, sized(dosed, pb.Linear("y"))),
