@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
+import importlib
 import json
 import math
 import os
@@ -17,7 +19,7 @@ from typing import Any
 import click
 
 import pyrobound as pb
-from pyrobound.cli.options import ASSUMPTIONS, FILE, MODEL, NAME, SHARE, output, repeated
+from pyrobound.cli.options import ASSUMPTIONS, FILE, MODEL, NAME, SHARE, check_usage, output, repeated
 
 # Python itself exits with 1 on a crash, and click with 2 on bad usage.
 BAD_INPUT, CONTRADICTED, UNCONVERGED = 2, 3, 4
@@ -66,11 +68,24 @@ def _in_options(text: str) -> str:
     return text
 
 
+@functools.cache
+def _preload(module: str) -> None:
+    """Import a large module. The garbage collector would scan its objects many times, and again at exit, in vain."""
+    gc.disable()
+    try:
+        importlib.import_module(module)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _reported(work: Callable[[dict[str, Any]], Report]) -> Callable[..., None]:
     @functools.wraps(work)
     def command(**options: Any) -> None:
+        check_usage(options)
         try:
             _check_outputs(options)
+            _preload("pyrobound.cli.inputs")
             # Whatever the user's model prints must not get into the result.
             with contextlib.redirect_stdout(sys.stderr):
                 report = work(options)
@@ -145,14 +160,16 @@ def bound(options: dict[str, Any]) -> Report:
         --treatment took --outcome survived --plot effect.pdf
     """
     from pyrobound.cli import inputs
-    from pyrobound.report.summary import LEVEL
 
     read, level = inputs.read_inputs(options), options["confidence"]
     query, settings = inputs.query(read, options), {name: options[name] for name in ("engine", "time_limit", "seed")}
+    assume = inputs.assumptions(options)
+    # Only now wait for torch, so that a mistake in the file or the options is reported sooner.
+    _preload("pyrobound.api")
+    from pyrobound.report.summary import LEVEL
+
     try:
-        result = pb.bound(
-            read.model, read.frame, query, assume=inputs.assumptions(options), **read.keywords, **settings
-        )
+        result = pb.bound(read.model, read.frame, query, assume=assume, **read.keywords, **settings)
     except pb.Refuted as refuted:
         said = {"query": str(query), "status": "refuted", "constraint": refuted.constraint, "reading": read.notes}
         return Report(f"The data contradict {refuted.constraint}.", said, CONTRADICTED)
@@ -198,9 +215,7 @@ def check(options: dict[str, Any]) -> Report:
     from pyrobound.cli import inputs
 
     read = inputs.read_inputs(options)
-    from pyrobound import estimators
-
-    found = estimators.check(read.model, read.frame, alpha=options["alpha"], **read.keywords)
+    found = pb.check(read.model, read.frame, alpha=options["alpha"], **read.keywords)
     rows = found.to_frame().reset_index().to_dict("records")
     fields = {"graph": str(found.graph), "alpha": found.alpha, "violated": len(found.violated), "constraints": rows}
     return Report(repr(found), fields | {"reading": read.notes}, 0 if found else CONTRADICTED)

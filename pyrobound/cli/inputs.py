@@ -71,7 +71,7 @@ def _events(options: Options) -> list[str]:
 
 def require_columns(table: FileTable, flag: str, names: Iterable[str]) -> None:
     for name in (name for name in names if name not in table.names):
-        raise ValueError(str(unknown(f"--{flag}", name, "a column", table.names)).replace("= names", " names", 1))
+        raise unknown(f"--{flag}", name, "a column", table.names)
 
 
 def notes_on(table: FileTable, used: Iterable[str], *others: str) -> list[str]:
@@ -97,10 +97,6 @@ class Inputs:
 
 
 def read_inputs(options: Options) -> Inputs:
-    if (options["graph"] is None) == (options["model"] is None):
-        raise click.UsageError("Give either --graph or --model.")
-    if options["confounded"] and options["unconfounded"]:
-        raise click.UsageError("--confounded and --unconfounded contradict one another. Drop one.")
     if (text := options["graph"]) is not None:
         model = graph = parse(tidy(Path(text).read_text("utf-8-sig")) if os.path.isfile(text) else text)
     table = open_table(options, () if text is None else _measured(graph, options))
@@ -198,14 +194,10 @@ def _listed(names: str) -> list[str]:
 
 
 def _trends(options: Options) -> list[Any]:
+    if options["parallel_trends"] is None:
+        return []
     limits = {flag: options[flag] for flag in ("relative", "slack") if options[flag] is not None}
-    if options["parallel_trends"] is not None:
-        return [
-            pb.ParallelTrends(options["outcome"], options["treatment"], _listed(options["parallel_trends"]), **limits)
-        ]
-    for flag in limits:
-        raise click.UsageError(f"--{flag} is a limit for --parallel-trends. Name the earlier periods with that.")
-    return []
+    return [pb.ParallelTrends(options["outcome"], options["treatment"], _listed(options["parallel_trends"]), **limits)]
 
 
 def query(inputs: Inputs, options: Options) -> Any:
@@ -214,8 +206,6 @@ def query(inputs: Inputs, options: Options) -> Any:
     treated_column, outcome_column = (str(dict(options["input"]).get(name, name)) for name in (treatment, outcome))
     require_columns(table, "treatment", [treated_column] * (options["model"] is None or options["treated"] is not None))
     require_columns(table, "outcome", [outcome_column] * (options["model"] is None or options["event"] is not None))
-    if (options["treated"] is None) != (options["control"] is None):
-        raise click.UsageError("Give both --treated and --control, or neither for a 0/1 or yes/no treatment.")
     levels = [table.level(treated_column, options[k]) for k in ("treated", "control") if options[k] is not None]
     if not levels:
         table.require_codes_as_labelled(treated_column, "name the levels with --treated and --control")
@@ -224,11 +214,6 @@ def query(inputs: Inputs, options: Options) -> Any:
         table.require_codes_as_labelled(outcome_column, "name one level with --event")
     if not asked:
         return getattr(pb, options["query"])(treatment, outcome, *levels)
-    flags = [f"--{flag.replace('_', '-')}" for flag in asked]
-    if len(asked) > 1:
-        raise click.UsageError(f"{' and '.join(flags)} ask different questions. Give one.")
-    if options["query"] not in ("ace", "att"):
-        raise click.UsageError(f"{flags[0]} goes with --query ace or att. For another, make the outcome yes/no.")
     if not levels and treated_column in table.names and not table.column(treated_column).dropna().isin([0, 1]).all():
         raise ValueError(f"{treatment!r} is not 0/1 or yes/no. Give the two levels as --treated and --control.")
     number, levels = options[asked[0]], levels or [1, 0]

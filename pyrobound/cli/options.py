@@ -1,9 +1,9 @@
-"""The options that several commands share."""
+"""The options that several commands share, and those that cannot go together."""
 
 from __future__ import annotations
 
 import unicodedata
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -38,6 +38,26 @@ def repeated(flag: str, metavar: str, help: str, *types: Any) -> Decorator:
 
 def output(flag: str, help: str) -> Decorator:
     return click.option(flag, type=click.Path(dir_okay=False, writable=True, path_type=Path), help=help)
+
+
+def check_usage(options: Mapping[str, Any]) -> None:
+    """Refuse what the options alone show to be wrong, before any slow import."""
+
+    def given(*names: str) -> list[str]:
+        return [f"--{name.replace('_', '-')}" for name in names if options.get(name) is not None]
+
+    if "graph" in options and len(given("graph", "model")) != 1:
+        raise click.UsageError("Give either --graph or --model.")
+    if options.get("confounded") and options["unconfounded"]:
+        raise click.UsageError("--confounded and --unconfounded contradict one another. Drop one.")
+    if len(given("treated", "control")) == 1:
+        raise click.UsageError("Give both --treated and --control, or neither for a 0/1 or yes/no treatment.")
+    if len(asked := given("event", "quantile", "survival", "restricted_mean")) > 1:
+        raise click.UsageError(f"{' and '.join(asked)} ask different questions. Give one.")
+    if asked and options["query"] not in ("ace", "att"):
+        raise click.UsageError(f"{asked[0]} goes with --query ace or att. For another, make the outcome yes/no.")
+    if (limits := given("relative", "slack")) and not given("parallel_trends"):
+        raise click.UsageError(f"{limits[0]} is a limit for --parallel-trends. Name the earlier periods with that.")
 
 
 FILE = together(

@@ -21,11 +21,12 @@ def listed(names: Iterable[str]) -> str:
 
 
 def unknown(argument: str, name: object, kind: str, known: Collection[str]) -> ValueError:
-    """The error for a name in `argument` that is not among the `known` ones."""
+    """The error for a name that is not among the `known` ones. `argument` is a keyword, or an option as in --hidden."""
     close = [other for other in known if nearly_equal(str(name), other)] or difflib.get_close_matches(str(name), known)
     hint = f"Did you mean {close[0]!r}? " if close else ""
     choices = f"The choices are {listed(known)}." if known else "There are none."
-    return ValueError(f"{argument}= names {name!r}, which is not {kind}. {hint}{choices}")
+    where = argument if argument.startswith("--") else f"{argument}="
+    return ValueError(f"{where} names {name!r}, which is not {kind}. {hint}{choices}")
 
 
 def refuse_near_misses(nodes: Iterable[str], columns: Collection[str]) -> None:

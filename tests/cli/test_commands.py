@@ -55,11 +55,20 @@ def ends(line):
     return found["lower"], found["upper"]
 
 
-def test_help_imports_nothing_heavy():
-    command = [sys.executable, "-X", "importtime", "-m", "pyrobound.cli", "bound", "--help"]
-    done = subprocess.run(command, capture_output=True, text=True, check=True, cwd=Path(pb.__file__).parents[1])
-    assert "--treatment" in done.stdout
-    assert not {"torch", "pandas", "numpy"} & {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
+@pytest.mark.parametrize(
+    ("words", "says", "spared"),
+    [
+        (["--help"], "--treatment", "numpy"),
+        (["--treatment", "x"], "either --graph or --model", "numpy"),
+        (["--treatment", "xx", "--graph", "x -> y"], "--treatment names 'xx'", "torch"),
+    ],
+)
+def test_help_and_mistakes_do_not_wait_for_slow_imports(words, says, spared, tmp_path):
+    (path := tmp_path / "tiny.csv").write_text("x,y\n0,1\n1,0\n")
+    command = [sys.executable, "-X", "importtime", "-m", "pyrobound.cli", "bound", path, "--outcome", "y", *words]
+    done = subprocess.run(command, capture_output=True, text=True, cwd=Path(pb.__file__).parents[1])
+    assert says in done.stdout + done.stderr
+    assert spared not in {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
 
 
 class TestAnswers:
