@@ -3,7 +3,7 @@
 from pyrobound.assumptions.confounding import Sensitivity
 from pyrobound.assumptions.equations import Additive, Keep, Linear, Polynomial
 from pyrobound.assumptions.partial_r2 import PartialR2
-from pyrobound.assumptions.records import Censored, Mismeasured, MissingAtRandom, Selected
+from pyrobound.assumptions.records import Censored, Mismeasured, MissingAtRandom
 from pyrobound.assumptions.restrictions import (
     ANY,
     About,
@@ -12,8 +12,10 @@ from pyrobound.assumptions.restrictions import (
     Ends,
     MeanOrder,
     OfEquation,
+    ParallelTrends,
     Range,
     Restrictions,
+    Selected,
     VectorNamed,
     restrictions_of,
 )
@@ -26,7 +28,6 @@ from pyrobound.assumptions.shapes import (
     MonotoneSelection,
     Sloped,
 )
-from pyrobound.assumptions.trends import ParallelTrends
 
 __all__ = [
     "ANY",

@@ -1,19 +1,18 @@
-"""What an assumption is, and the one record that all of them add to."""
+"""What an assumption is, and the one record that all of them add to.
+
+The record holds `Selected` and `ParallelTrends` themselves, so they are defined beside it.
+"""
 
 from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 from pyrobound.query import Comparison, Query
-
-if TYPE_CHECKING:
-    from pyrobound.assumptions.records import Selected
-    from pyrobound.assumptions.trends import ParallelTrends
 
 Ends = tuple[float, float]
 ANY: Ends = (-math.inf, math.inf)
@@ -132,6 +131,90 @@ class Range(About):
 
     def __str__(self) -> str:
         return f"{self.variable} lies in [{self.low:.6g}, {self.high:.6g}] under any intervention"
+
+
+@dataclass(frozen=True)
+class Selected(Assumption):
+    """Only this share of the population was recorded. `share` is a number, or the least and the most.
+
+    If the model has a node that is 1 for the recorded rows, name it, and its edges say what selection depends on.
+    Otherwise it may depend on anything.
+
+    >>> print(Selected("answered", share=(0.6, 0.8)))
+    only the rows with answered = 1 were recorded, which are 60% to 80% of the population
+    """
+
+    variable: str | None = None
+    share: float | Ends = field(kw_only=True)
+
+    def __post_init__(self) -> None:
+        wanted = "a share above 0 and at most 1, or a pair of them with the least first"
+        require_within(self, len(self.shares), 2, 2, wanted)
+        require_within(self, self.shares[0], 1e-9, 1, wanted)
+        require_within(self, self.shares[1], self.shares[0], 1, wanted)
+
+    @property
+    def shares(self) -> tuple[float, ...]:
+        return tuple(self.share) if isinstance(self.share, tuple | list) else (self.share, self.share)
+
+    def restrict(self, restrictions: Restrictions) -> Restrictions:
+        if restrictions.selected not in (None, self):
+            raise ValueError(f"{restrictions.selected!r} and {self!r} contradict one another. Drop one.")
+        return replace(restrictions, selected=self)
+
+    def __str__(self) -> str:
+        shares = " to ".join(f"{100 * share:.4g}%" for share in dict.fromkeys(self.shares))
+        rows = f"the rows with {self.variable} = 1" if self.variable else "some rows"
+        return f"only {rows} were recorded, which are {shares} of the population"
+
+
+@dataclass(frozen=True)
+class ParallelTrends(About):
+    """Untreated, the gap between the groups would have stayed as it was in the last of the periods `before`.
+
+    It may move by `relative` times its largest step between those periods, or by `slack` in the variable's units
+    (Rambachan and Roth, 2023). Gaps are adjusted for the variable's other observed parents.
+
+    >>> print(ParallelTrends("sales", "treated", before=["spring", "summer"], relative=2))
+    untreated, the gap in sales by treated would have moved from summer by at most 2 times its largest earlier step
+    """
+
+    treatment: str
+    before: str | Sequence[str]
+    relative: float = 0.0
+    slack: float = field(default=0.0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        listed = isinstance(self.before, Iterable) and not isinstance(self.before, str)
+        object.__setattr__(self, "before", tuple(self.before) if listed else (self.before,))
+        names = (self.variable, self.treatment, *self.before)
+        if not self.before or not all(isinstance(each, str) for each in names) or len(set(names)) < len(names):
+            raise ValueError(f"{self!r} needs before= to name a column of its own for each earlier period, in order.")
+        require_within(self, self.relative, 0, 1e12, "a finite relative= of zero or more")
+        require_within(self, self.slack, 0, math.nextafter(math.inf, 0), "a finite slack= of zero or more")
+        if self.relative and self.slack:
+            raise ValueError(f"{self!r} has two limits. Give relative= or slack=.")
+        if self.relative and len(self.before) < 2:
+            raise ValueError(f"{self!r} has no earlier step to be relative to. Give two periods in before=, or slack=.")
+
+    def bears_on(self, query: Scope) -> bool:
+        return self.variable in query.moved
+
+    def renamed(self, column_of: Callable[[str], str]) -> Self:
+        before = tuple(map(column_of, self.before))
+        return replace(super().renamed(column_of), treatment=column_of(self.treatment), before=before)
+
+    def restrict(self, restrictions: Restrictions) -> Restrictions:
+        return replace(restrictions, trends=(*restrictions.trends, self))
+
+    def __str__(self) -> str:
+        gap, last = f"untreated, the gap in {self.variable} by {self.treatment} would have", self.before[-1]
+        limit = f"{self.relative:.6g} times its largest earlier step" if self.relative else f"{self.slack:.6g}"
+        return (
+            f"{gap} moved from {last} by at most {limit}"
+            if self.relative or self.slack
+            else f"{gap} stayed as in {last}"
+        )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
