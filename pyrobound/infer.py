@@ -93,10 +93,7 @@ class Loop:
             check_deadline()
         with isolated():
             solution = _labelled(self.problem, self._search.solution(stopped))
-        again = functools.partial(_solve, self._engine)
-        if solution.refuted:
-            raise Refuted(solution.refuted, functools.partial(Solved.of, self.problem, solution, again=again))
-        return Solved.of(self.problem, solution, self._history, again)
+        return Solved.unless_refuted(self.problem, solution, self._history, functools.partial(_solve, self._engine))
 
 
 class AdversarialBound(Loop):

@@ -74,16 +74,28 @@ class Solved(Bounds):
             again,
         )
 
+    @classmethod
+    def unless_refuted(
+        cls,
+        problem: Problem,
+        solution: Solution,
+        history: Sequence[Progress] = (),
+        again: Callable[[Problem], Solution] | None = None,
+    ) -> Solved:
+        """The result, or a `Refuted` error that holds it as the nearest."""
+        if contradicted := problem.refuted or solution.refuted:
+            raise Refuted(contradicted, partial(cls.of, problem, solution, again=again))
+        return cls.of(problem, solution, history, again)
+
     def _solve(self, problem: Problem) -> Solution:
         assert self._again
         return self._again(problem)
 
     def _report(self, problem: Problem, solution: Solution) -> Solved:
         """The result of another problem, or the error that `bound` would raise."""
-        if contradicted := problem.refuted or solution.refuted:
-            raise Refuted(contradicted, partial(Solved.of, problem, solution, again=self._again))
+        result = Solved.unless_refuted(problem, solution, again=self._again)
         solution.require_used()
-        return Solved.of(problem, solution, again=self._again)
+        return result
 
     def by(self, *covariates: str, bins: Bins = None) -> SubgroupBounds:
         if self.status == "unchecked":
