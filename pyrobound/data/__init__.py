@@ -2,7 +2,7 @@
 
 from pyrobound.data.columns import Column, Floats, Ints, Kind, quantiles
 from pyrobound.data.streams import stream
-from pyrobound.data.studies import Sample, Study, read_studies
+from pyrobound.data.studies import Sample, Study
 from pyrobound.data.table import Data, Values, digest, distinct
 from pyrobound.data.units import Units
 
@@ -19,6 +19,5 @@ __all__ = [
     "digest",
     "distinct",
     "quantiles",
-    "read_studies",
     "stream",
 ]

@@ -145,13 +145,3 @@ class Records:
                 )
             )
         return data, tuple(sorted(samples, key=lambda at: (len(at.randomized), -len(at.present), -at.data.size)))
-
-
-def read_studies(
-    studies: Sequence[Study],
-    names: Sequence[str],
-    kinds: Mapping[str, Kind],
-    supports: Mapping[str, Sequence[float]],
-    seed: int,
-) -> tuple[Data, tuple[Sample, ...]]:
-    return Records.of(studies, names, kinds, supports).read(seed)

@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special
+from truth import read_data
 
-from pyrobound.data import Study, read_studies
 from pyrobound.estimated.localized import localized
 from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.nuisance.folds import CrossFitting
@@ -16,7 +16,7 @@ def table(seed=0, rows=2000):
     c, noise, draw = np.random.default_rng(seed).normal(size=(3, rows))
     x = 1 * (draw < c / 2)
     frame = pd.DataFrame({"c": c, "x": x, "y": x + c + noise})
-    return read_studies([Study(frame)], list(frame), {}, {}, 0)[0]
+    return read_data(frame, list(frame))
 
 
 def adjusted(data, event):
