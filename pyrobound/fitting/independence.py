@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import special
 
 from pyrobound.data import Data, Floats
-from pyrobound.fitting.bases import smooth_terms, span
+from pyrobound.fitting.covariance_measure import Conditioning
 from pyrobound.fitting.critic import FALSE_ALARMS, MOST_ROWS
 from pyrobound.fitting.partition import bins, renumber
+from pyrobound.fitting.records import Inapplicable, Records
 from pyrobound.graphs.factors import causal_order, factorise
 from pyrobound.graphs.mixed import Graph
 
-# What is given enters additively, so interactions can leave a small partial correlation. Only one that is both large
-# and many standard errors from zero is reported.
+# A regression's own error can leave a small partial correlation, so one below this is not reported.
 LEAST_CORRELATION = 0.1
-LEAST_ERRORS = 5.0
+# Discrete conditions with fewer rows than this to a stratum enter through a regression instead.
+ROWS_PER_STRATUM = 5
 # A continuous column enters a table in this many bins.
 BINS = 6
 
@@ -63,25 +67,28 @@ def dependent(data: Data, first: str, second: str) -> bool:
     return bool(pearson(rows.size * shares[..., None, None]).item() < FALSE_ALARMS)
 
 
-def broken_independences(graph: Graph, data: Data) -> list[Broken]:
-    """Each variable's large correlations with the predecessors that its factor leaves out. The worst come first.
+def broken_independences(graph: Graph, data: Data, groups: Sequence[Collection[str]] = ()) -> list[Broken]:
+    """Each variable's clear dependences on the predecessors that its factor leaves out. The worst come first.
 
-    Every summary runs this on all pairs, so it only screens. The tests, in `covariance_measure`, cost far more.
+    Pairs within one of the `groups` are not tested. The test is the generalised covariance measure, on at most
+    `MOST_ROWS` rows, with Bonferroni's correction. `pyrobound.check` adds a slower second opinion from a forest.
     """
-    complete = [name for name in graph.observed if not np.isnan(data.values[name]).any()]
-    data = data.where(np.random.default_rng(0).permutation(len(data)) < MOST_ROWS)
-    order, found = causal_order(graph, list(data.columns)), []
-    terms = {name: np.sqrt(data.weight)[:, None] * data.columns[name].terms(data.values[name]) for name in complete}
+    complete, order = set(graph.observed) - data.incomplete, causal_order(graph, list(data.columns))
+    pairs = list[tuple[str, str, tuple[str, ...]]]()
     for place, factor in enumerate(factorise(graph, order, order)):
-        omitted = [name for name in order[:place] if name not in factor.given and name in complete]
-        if not omitted or not factor.given | {factor.variable} <= set(complete):
+        if factor.given | {factor.variable} <= complete:
+            tested = complete.difference(factor.given, *(group for group in groups if factor.variable in group))
+            pairs += [(name, factor.variable, data.ordered(factor.given)) for name in order[:place] if name in tested]
+    records, found = Records.of(data), []
+    records = records.taken(np.flatnonzero(np.random.default_rng(0).permutation(len(records.count)) < MOST_ROWS))
+    for given, sharing in itertools.groupby(pairs, lambda pair: pair[2]):
+        try:
+            conditioning = Conditioning.on(records, given, ROWS_PER_STRATUM)
+        except Inapplicable:
             continue
-        basis = span([smooth_terms(data, name) for name in factor.given], data.weight)
-        residuals = {name: terms[name] - basis @ (basis.T @ terms[name]) for name in (factor.variable, *omitted)}
-        units = {name: part / np.maximum(np.linalg.norm(part, axis=0), 1e-6) for name, part in residuals.items()}
-        least = max(LEAST_CORRELATION, LEAST_ERRORS / np.sqrt(max(data.size - basis.shape[1], 1)))
-        for name in omitted:
-            correlation = float(np.abs(units[name].T @ units[factor.variable]).max(initial=0))
-            if correlation > least:
-                found.append(Broken(name, factor.variable, tuple(sorted(factor.given)), correlation))
+        for first, second, _ in sharing:
+            size = conditioning.correlation(first, second)
+            with contextlib.suppress(Inapplicable):
+                if size > LEAST_CORRELATION and conditioning.test(first, second).p_value < FALSE_ALARMS / len(pairs):
+                    found.append(Broken(first, second, tuple(sorted(given)), size))
     return sorted(found, key=lambda broken: -broken.correlation)

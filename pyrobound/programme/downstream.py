@@ -245,7 +245,8 @@ class Downstream(Payoff):
         drawn = (draw_units(witness(end), FIT_UNITS, problem.seed) for end in ENDS)
         misfit = max(distance(problem.data, each, problem.seed) for each in drawn)
         # No model of the graph can fit data that break its independences, so that misfit is not the fit's fault.
-        if misfit <= MOST_MISFIT or broken_independences(problem.graph, problem.data):
+        # Covariates are drawn together, as rows, so their dependence excuses nothing.
+        if misfit <= MOST_MISFIT or broken_independences(problem.graph, problem.data, problem.graph.covariate_groups):
             return solution
         return solution.widened(misfit, problem.spread)
 

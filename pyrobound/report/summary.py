@@ -164,10 +164,9 @@ def _dependent(problem: Problem, groups: Sequence[Sequence[str]]) -> list[str]:
     if problem.restrictions.selected:
         return []
     sample = problem.samples[0]
-    broken = broken_independences(problem.graph.intervened(sample.randomized), sample.data)
-    broken = [each for each in broken if not any({each.first, each.second} <= {*group} for group in groups)]
+    broken = broken_independences(problem.graph.intervened(sample.randomized), sample.data, groups)
     found = [
-        f"The data show dependence between {pair}, which the graph makes independent."
+        f"The data suggest a dependence between {pair}, which the graph makes independent."
         for pair in broken[:MOST_BROKEN_SHOWN]
     ]
     more = len(broken) - len(found)

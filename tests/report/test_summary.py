@@ -132,6 +132,14 @@ def test_correlated_covariates_are_one_vector_and_draw_no_complaint():
     assert not pb.check("a -> x -> y; b -> {x y}", data)
 
 
+def test_a_product_of_causes_raises_no_alarm_and_a_u_shaped_dependence_does():
+    a, b, for_m, for_x, for_y = np.random.default_rng(1).normal(size=(5, 1500))
+    data = pd.DataFrame({"a": a, "b": b, "m": a * b + for_m, "x": for_x > 0, "y": a * b + for_y})
+    graph = "{a b} -> {m y}; x -> y; x <-> y"
+    assert "makes independent" not in said(pb.bound(graph, data, ACE))
+    assert "makes independent" in said(pb.bound(graph, data.assign(y=data.y + for_m**2), ACE))
+
+
 def test_a_node_that_is_hidden_only_by_its_name_is_pointed_out():
     data, graph = pd.DataFrame({"x": [0, 1], "y": [0, 1], "wt71": ["a", "b"]}), "weight71 -> {x y}; x -> y"
     caution = pb.bound(graph, data, pb.ace("x", "y")).summary().splitlines()[2]
