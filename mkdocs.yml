@@ -61,7 +61,7 @@ nav:
       - Fairness: tutorials/fairness.py
       - No graph: tutorials/no_graph.py
       - Simpson's paradox: tutorials/simpsons_paradox.py
-  - Asking:
+  - Stating the problem:
       - docs/designs.md
       - docs/guide.md
       - docs/models.md
@@ -75,7 +75,7 @@ nav:
       - docs/survival.md
       - docs/cli.md
       - docs/coming-from.md
-  - Answers:
+  - Using the result:
       - docs/results.md
       - docs/diagnostics.md
       - docs/fitting.md

@@ -51,7 +51,7 @@ def format_bounds(
 ) -> str:
     """A table of any frame with `lower` and `upper`, and perhaps `confidence_lower` and `confidence_upper`.
 
-    The index names the rows, and `confidence` and `simultaneous` only name the interval. Ends are rounded outward, to
+    The index names the rows, and `confidence` and `simultaneous` only name the interval. Bounds are rounded outward, to
     `digits` decimals. A row whose `status` is "refuted" says so. Other columns are left out.
 
     >>> ends = {"lower": 0.1234, "upper": 2.0, "confidence_lower": -0.501, "confidence_upper": math.inf}
@@ -101,7 +101,7 @@ def _span(lower: float, upper: float, decimals: int) -> str:
 def format_cells(cells: pd.DataFrame, markup: Markup, caption: str = "", label: str | None = None) -> str:
     """A table of numbers that are already text. The index gives its first columns, and `label` is for LaTeX's \\ref."""
     if markup not in WRITERS:
-        raise ValueError(f"{markup!r} is not a markup. Choose 'latex' or 'markdown'.")
+        raise ValueError(f"{markup!r} is not a known format. Choose 'latex' or 'markdown'.")
     if label is not None and not (caption and re.fullmatch(r"[\w:./-]+", label, re.ASCII)):
         raise ValueError(f"label={label!r} needs a caption, and may hold letters, digits and _:./- as in 'tab:effect'.")
     index = cells.index

@@ -370,7 +370,7 @@ def calibrate(
     >>> data["n"] = [240, 60, 120, 80, 120, 80, 120, 180]
     >>> found = calibrate("c -> {x y}; x -> y; x <-> y", data, pb.ace("x", "y"), counts="n")
     >>> print(found.like("c"))
-    hidden causes explain at most 4.167% of what is left unexplained in x, and 4.831% in the outcome
+    unmeasured confounders explain at most 4.167% of the residual variance of x, and 4.831% of the outcome's
     """
     session = Session.open(model, data, **options)
     return Calibration.of(_one_diagram(session, query, claims_in(assume)), instrument, groups or {})

@@ -63,7 +63,7 @@ SLOW = {("1,000 labels", "Sensitivity"), ("1,000 labels", "adjusted")}
 def test_the_confidence_interval_holds_the_truth(case, way):
     graph, assume = WAYS[way]
     if (case, way) in UNIDENTIFIED:
-        with pytest.raises(pb.Unused, match="instruments do not move"):
+        with pytest.raises(pb.Unused, match="instruments do not predict"):
             pb.bound(graph, CASES[case](), ACE, assume=assume)
         return
     result = pb.bound(graph, CASES[case](), ACE, assume=assume)

@@ -81,7 +81,7 @@ plt.show()
 # %% [markdown]
 # ## In ArviZ
 #
-# Each bound has a posterior too, though where the effect lies between them does not. `to_arviz()` puts
+# Each bound has a posterior too, but the effect's position between them has none. `to_arviz()` puts
 # the model's `effect` beside `lower` and `upper`, in the form that your version of ArviZ takes.
 
 # %%

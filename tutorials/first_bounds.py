@@ -47,7 +47,7 @@ print(result.summary())
 
 # %% [markdown]
 # The bounds are those of Balke and Pearl (1997). They leave out sampling error; `confidence()` adds it, and is the
-# interval to publish. The villages were what was randomised, and this table does not name them. With a row for each
+# interval to publish. Randomisation was by village, which this table does not record. With a row for each
 # child, `cluster="village"` would allow for that.
 #
 # The usual estimators each give one value, by assuming more. The three that ignore the unmeasured confounder exceed

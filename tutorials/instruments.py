@@ -53,8 +53,8 @@ print("No instrument:", pb.bound("college -> well_paid; college <-> well_paid", 
 print("With it:      ", pb.bound(graph, men, query))
 
 # %% [markdown]
-# A nearby college changes few men's minds, so it says little about the average man. The rest of the work in two-stage
-# least squares was done by linearity. Weaker assumptions do some of that work:
+# A nearby college changes few men's schooling, so it says little about the average man. The rest of the work in
+# two-stage least squares was done by linearity. Weaker assumptions do some of that work:
 #
 # 1. no defiers: a nearby college puts nobody off going;
 # 2. monotone treatment response: college lowers nobody's pay;

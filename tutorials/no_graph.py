@@ -16,8 +16,8 @@ import pyrobound as pb
 ROWS, rng = 20_000, np.random.default_rng(0)
 
 
-def coin(chance):
-    return rng.random(ROWS) < chance
+def coin(probability):
+    return rng.random(ROWS) < probability
 
 
 gym_nearby, has_dog, stress, noisy_street = coin(0.5), coin(0.4), coin(0.5), coin(0.3)
@@ -30,7 +30,7 @@ data = pd.DataFrame(seen | {"exercise": exercise, "fit": fit, "sleeps_well": sle
 # %% [markdown]
 # ## Learn what can be learned
 #
-# The result is a partial ancestral graph, or PAG. An arrowhead says "is no cause of the other end", a tail says "is a
+# The result is a partial ancestral graph, or PAG. An arrowhead says "does not cause the other end", a tail says "is a
 # cause", and a circle says that the data cannot tell. FCI finds the hidden stress, as an edge with two arrowheads.
 
 # %%

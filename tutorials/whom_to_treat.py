@@ -33,7 +33,7 @@ print(result, result.confidence())
 # %% [markdown]
 # ## The effect by income
 #
-# `by` gives the same bounds as a function of covariates. The dashed band holds at all these incomes at once.
+# `by` gives the same bounds as a function of covariates. The dashed band is a simultaneous confidence band.
 
 # %%
 by_income = result.by("income")
@@ -62,8 +62,8 @@ print(policy)
 print(households.join(policy.predict(households)))
 
 # %% [markdown]
-# Half of the households chose the rule, and the other half measured its gain, so the search cannot flatter it. The
-# gain is per household in the whole population. Report the lower end of its confidence interval.
+# Half of the households chose the rule, and the other half measured its gain, so the gain is not overfitted. The
+# gain is per household in the whole population. Report the lower limit of its confidence interval.
 #
-# The rule is no safer than the limit on confounding, which the data cannot check.
+# The rule depends on the limit on confounding, which the data cannot check.
 # [Smoking and weight](smoking_and_weight.py) shows how to compare such a limit with the measured covariates.

@@ -17,39 +17,42 @@ from pyrobound.assumptions.restrictions import (
 
 @dataclass(frozen=True)
 class Linear(OfEquation):
-    """The variable is linear in its observed parents, alike for every unit, plus a residual.
+    """The variable is linear in its observed parents, with the same slopes for every unit, plus an error term.
 
-    With one instrument, both ends are then the two-stage least squares value.
+    With one instrument, both bounds are then the two-stage least squares estimate.
 
     >>> print(Linear("wage"))
-    wage is linear in its observed parents, alike for every unit, plus a residual
+    wage is linear in its observed parents, with the same slopes for every unit, plus an error term
     """
 
     def restrict(self, restrictions: Restrictions) -> Restrictions:
         return replace(restrictions, linear=restrictions.linear | {self.variable})
 
     def __str__(self) -> str:
-        return f"{self.variable} is linear in its observed parents, alike for every unit, plus a residual"
+        return (
+            f"{self.variable} is linear in its observed parents, with the same slopes for every unit, plus an error "
+            "term"
+        )
 
 
 @dataclass(frozen=True)
 class Additive(OfEquation):
-    """The variable is one function of its observed parents, alike for every unit, plus a residual.
+    """The variable is a function of its observed parents, the same for every unit, plus an error term.
 
     >>> print(Additive("wage"))
-    wage is one function of its observed parents, alike for every unit, plus a residual
+    wage is a function of its observed parents, the same for every unit, plus an error term
     """
 
     def restrict(self, restrictions: Restrictions) -> Restrictions:
         return replace(restrictions, additive=restrictions.additive | {self.variable})
 
     def __str__(self) -> str:
-        return f"{self.variable} is one function of its observed parents, alike for every unit, plus a residual"
+        return f"{self.variable} is a function of its observed parents, the same for every unit, plus an error term"
 
 
 @dataclass(frozen=True)
 class Polynomial(OfEquation):
-    """Each unit's variable is a polynomial in these parents, with coefficients of its own, while the others stay.
+    """Each unit's variable is a polynomial in these parents, with its own coefficients, at fixed other parents.
 
     `parents` is a name, a list of names, or a vector of the Pyro model. `degree` is the total degree.
 
@@ -66,7 +69,7 @@ class Polynomial(OfEquation):
         if not self.inputs or not all(isinstance(name, str) for name in self.inputs):
             raise TypeError(f"A Polynomial needs its parents' names, as in Polynomial({self.variable!r}, 'dose').")
         if not (isinstance(self.degree, Integral) and self.degree >= 1):
-            raise ValueError(f"{self!r} needs a whole degree of 1 or more.")
+            raise ValueError(f"{self!r} needs an integer degree of 1 or more.")
 
     @property
     def inputs(self) -> tuple[str, ...]:

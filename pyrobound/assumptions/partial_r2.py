@@ -10,14 +10,14 @@ from pyrobound.assumptions.restrictions import About, Restrictions, Scope, requi
 
 @dataclass(frozen=True)
 class PartialR2(About):
-    """Hidden causes explain at most these shares of what the covariates leave unexplained in a treatment and outcome.
+    """Unmeasured confounders explain at most these shares of the residual variance of a treatment and the outcome.
 
     The variable is the query's treatment, or an instrument for it. Under `Linear` the shares are those of least squares
     (Cinelli and Hazlett, 2020). Otherwise `treatment` is the share of the query's Riesz representer (Chernozhukov,
     Cinelli, Newey, Sharma and Syrgkanis, 2022). `pyrobound.calibrate` gives the shares of observed covariates.
 
     >>> print(PartialR2("smokes", treatment=0.03, outcome=0.04))
-    hidden causes explain at most 3% of what is left unexplained in smokes, and 4% in the outcome
+    unmeasured confounders explain at most 3% of the residual variance of smokes, and 4% of the outcome's
     """
 
     treatment: float
@@ -38,6 +38,6 @@ class PartialR2(About):
 
     def __str__(self) -> str:
         return (
-            f"hidden causes explain at most {100 * self.treatment:.4g}% of what is left unexplained in "
-            f"{self.variable}, and {100 * self.outcome:.4g}% in the outcome"
+            f"unmeasured confounders explain at most {100 * self.treatment:.4g}% of the residual variance of "
+            f"{self.variable}, and {100 * self.outcome:.4g}% of the outcome's"
         )

@@ -107,7 +107,7 @@ def require_within(assumption: Assumption, value: Any, low: float, high: float, 
 
 @dataclass(frozen=True)
 class Range(About):
-    """The variable lies in this range under any intervention. Ends may be infinite.
+    """The variable lies in this range under any intervention. Either limit may be infinite.
 
     >>> print(Range("score", 0, 100))
     score lies in [0, 100] under any intervention
@@ -118,9 +118,9 @@ class Range(About):
 
     def __post_init__(self) -> None:
         if not (isinstance(self.low, Real) and isinstance(self.high, Real)):
-            raise TypeError(f"The ends of a Range are numbers, as in Range({self.variable!r}, 0, math.inf).")
+            raise TypeError(f"The limits of a Range are numbers, as in Range({self.variable!r}, 0, math.inf).")
         if not self.low < self.high:
-            raise ValueError(f"{self!r} is empty or a single point. Give the low end first, then a higher one.")
+            raise ValueError(f"{self!r} is empty or a single point. Give the lower limit first, then a higher one.")
 
     def restrict(self, restrictions: Restrictions) -> Restrictions:
         low, high = restrictions.ranges.get(self.variable, ANY)
@@ -170,13 +170,13 @@ class Selected(Assumption):
 
 @dataclass(frozen=True)
 class ParallelTrends(About):
-    """Untreated, the gap between the groups would have stayed as it was in the last of the periods `before`.
+    """Difference in differences: without treatment, the groups' gap would stay as in the last period of `before`.
 
     It may move by `relative` times its largest step between those periods, or by `slack` in the variable's units
     (Rambachan and Roth, 2023). Gaps are adjusted for the variable's other observed parents.
 
     >>> print(ParallelTrends("sales", "treated", before=["spring", "summer"], relative=2))
-    untreated, the gap in sales by treated would have moved from summer by at most 2 times its largest earlier step
+    without treatment, the gap in sales by treated would move from summer by at most 2 times its largest earlier step
     """
 
     treatment: str
@@ -208,18 +208,16 @@ class ParallelTrends(About):
         return replace(restrictions, trends=(*restrictions.trends, self))
 
     def __str__(self) -> str:
-        gap, last = f"untreated, the gap in {self.variable} by {self.treatment} would have", self.before[-1]
+        gap, last = f"without treatment, the gap in {self.variable} by {self.treatment} would", self.before[-1]
         limit = f"{self.relative:.6g} times its largest earlier step" if self.relative else f"{self.slack:.6g}"
         return (
-            f"{gap} moved from {last} by at most {limit}"
-            if self.relative or self.slack
-            else f"{gap} stayed as in {last}"
+            f"{gap} move from {last} by at most {limit}" if self.relative or self.slack else f"{gap} stay as in {last}"
         )
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Compared(Assumption):
-    """A comparison of queries. `excesses` are its own, in numbers and codes."""
+    """A comparison of queries. It says that none of `excesses`, which are encoded queries, is above zero."""
 
     comparison: Comparison
     excesses: tuple[Query, ...]

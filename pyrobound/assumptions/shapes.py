@@ -21,7 +21,7 @@ from pyrobound.assumptions.restrictions import (
 
 @dataclass(frozen=True)
 class OfEdge(About):
-    """A claim about how any unit's variable moves with one of its parents, while the others stay."""
+    """A claim about how any unit's variable responds to one of its parents, with the others held fixed."""
 
     parent: str
 
@@ -124,7 +124,7 @@ class Concave(Curved):
 
 @dataclass(frozen=True)
 class Convex(Curved):
-    """Each unit's variable has growing returns to this parent, over the parent's range.
+    """Each unit's variable has increasing returns to this parent, over the parent's range.
 
     >>> print(Convex("cost", "output"))
     each unit's cost is convex over the range of output
@@ -143,7 +143,9 @@ class Ordered(About):
     def __post_init__(self) -> None:
         _require_direction(self, self.increasing)
         if self.variable == self.by:
-            raise ValueError(f"{self!r} names one variable twice. Give the outcome, then what its means rise with.")
+            raise ValueError(
+                f"{self!r} names one variable twice. Give the outcome, then the variable that orders its means."
+            )
 
     @property
     @abstractmethod
@@ -161,17 +163,20 @@ class Ordered(About):
 
     def __str__(self) -> str:
         change = "fall" if self.increasing else "rise"
-        return f"at every dose, the mean potential {self.variable} does not {change} with the observed {self.by}"
+        return (
+            f"at every treatment level, the mean potential {self.variable} does not {change} with the observed "
+            f"{self.by}"
+        )
 
 
 @dataclass(frozen=True)
 class MonotoneSelection(Ordered):
-    """At every dose, units that took more of the treatment `by` would have a mean outcome that is no lower.
+    """Units that took more of the treatment `by` have mean potential outcomes at least as high, at every level.
 
-    This is Manski and Pepper's (2000) monotone treatment selection. With `increasing=False`, it is no higher.
+    This is Manski and Pepper's (2000) monotone treatment selection. `increasing=False` reverses the order.
 
     >>> print(MonotoneSelection("wage", "schooling"))
-    at every dose, the mean potential wage does not fall with the observed schooling
+    at every treatment level, the mean potential wage does not fall with the observed schooling
     """
 
     @property
@@ -181,12 +186,12 @@ class MonotoneSelection(Ordered):
 
 @dataclass(frozen=True)
 class MonotoneInstrument(Ordered):
-    """At every dose of the query's treatment, units with more of `by` would have a mean outcome that is no lower.
+    """Units with a higher `by` have mean potential outcomes at least as high, at every level of the treatment.
 
     This is Manski and Pepper's (2000) monotone instrumental variable. It may be confounded, and act on the outcome.
 
     >>> print(MonotoneInstrument("wage", "test_score"))
-    at every dose, the mean potential wage does not fall with the observed test_score
+    at every treatment level, the mean potential wage does not fall with the observed test_score
     """
 
     @property

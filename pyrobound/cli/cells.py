@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import pandas as pd
 
-from pyrobound.cli.files import Grid
+from pyrobound.cli.files import CellGrid
 from pyrobound.cli.header import folded, tidy
 from pyrobound.cli.numerals import NUMBER, among, holds, number, readings, widened, written
 from pyrobound.cli.stored import ValueLabels
@@ -72,7 +72,7 @@ def _meant_as_numbers(text: pd.Series, values: list[str]) -> bool:
 class Converter:
     """Reads one column. It adds to `notes`, and to `met` each of the user's marks of a gap that it finds."""
 
-    grid: Grid
+    grid: CellGrid
     name: str
     spelling: Spelling
     notes: list[str]
@@ -93,7 +93,9 @@ class Converter:
             for code in set(SENTINELS) & {*column.dropna().nsmallest(1), *column.nlargest(1).dropna()}:
                 rest = column[column != code].dropna()
                 if ((rest >= 0) & (rest < (code / 2 if code > 0 else np.inf))).all():
-                    self.notes.append(f"{name!r} holds {code}, read as a number. If it marks a gap, pass --missing.")
+                    self.notes.append(
+                        f"{name!r} holds {code}, read as a number. If it marks a missing value, pass --missing."
+                    )
         if (gaps := column.isna()).any():
             self.notes.append(f"{name!r} is missing in {gaps.sum()} rows, the first at {self._place(gaps)}.")
         return column
@@ -150,7 +152,7 @@ class Converter:
         if gaps := likely_gaps(labels, values):
             marks = " ".join(f"--missing {shlex.quote(label or str(code))}" for code, label in gaps.items())
             raise ValueError(
-                f"Column {self.name!r} has codes that look like gaps, the first at "
+                f"Column {self.name!r} has codes that look like missing values, the first at "
                 f"{self._place(column.isin(gaps))}: {shown(gaps)}. Pass {marks} if they are, --labels {self.name!r} if "
                 f"each code is a category, or --codes {self.name!r} if all are numbers."
             )
@@ -227,13 +229,16 @@ class Converter:
 
     def _no_number(self, text: pd.Series, values: list[str], marks: list[str]) -> ValueError:
         odd = min(([value for value in values if not NUMBER[mark].fullmatch(value)] for mark in marks), key=len)[0]
-        fixes = "--missing if it marks a gap, --decimal if the mark is wrong, or --labels if the column holds labels"
+        fixes = (
+            "--missing if it marks a missing value, --decimal if the mark is wrong, or --labels if the column holds "
+            "labels"
+        )
         return self._fault(text, odd, f"which is not a plain number. Correct it, or pass {fixes}.")
 
     def _refuse_odd_labels(self, text: pd.Series, values: list[str]) -> None:
         fix = "or pass --labels to take the column as it is."
         for value in filter(PLACEHOLDER.fullmatch, values):
-            raise self._fault(text, value, f"which looks like a gap. Name it with --missing, {fix}")
+            raise self._fault(text, value, f"which looks like a missing value. Name it with --missing, {fix}")
         seen: dict[str, str] = {}
         for value in values:
             twin = seen.setdefault(" ".join(unicodedata.normalize("NFKC", value).casefold().rstrip(".").split()), value)
@@ -242,4 +247,4 @@ class Converter:
         answers = np.array([TRUTHS.get(value.casefold(), np.nan) for value in values if len(value) > 1], float)
         if {0, 1} <= set(answers):
             others = [value for value in values if value.casefold() not in TRUTHS]
-            self.notes.append(f"{self.name!r} is read as labels, since beside yes and no it holds {others[0]!r}.")
+            self.notes.append(f"{self.name!r} is read as labels, since besides yes and no it holds {others[0]!r}.")

@@ -116,7 +116,7 @@ def _check_outputs(options: dict[str, Any]) -> None:
         from matplotlib.backend_bases import FigureCanvasBase
 
         if options["plot"].suffix[1:].lower() not in FigureCanvasBase.get_supported_filetypes():
-            raise ValueError(f"--plot {options['plot']} must end in a picture's format, such as .pdf, .png or .svg.")
+            raise ValueError(f"--plot {options['plot']} must end in an image format, such as .pdf, .png or .svg.")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110})
@@ -126,29 +126,45 @@ def main() -> None:
 
     \b
     Exit codes: 0 done; 2 bad input; 3 the data contradict the model;
-    4 the search did not converge, so the bounds are wider than need be.
+    4 the search did not converge, so the bounds are wider than necessary.
     """
 
 
 @main.command()
-@click.option("--treatment", type=NAME, metavar="COLUMN", required=True, help="The cause.")
-@click.option("--outcome", type=NAME, metavar="COLUMN", required=True, help="The effect.")
-@click.option("--treated", metavar="LEVEL", help="Needed, with --control, unless the treatment is 0/1 or yes/no.")
-@click.option("--control", metavar="LEVEL", help="The level to compare with.")
-@click.option("--event", metavar="LEVEL", help="Ask about the probability of this outcome, instead of its mean.")
-@click.option("--quantile", type=SHARE, metavar="SHARE", help="Ask about this quantile: 0.5 is the median.")
-@click.option("--survival", type=float, metavar="TIME", help="Ask about the probability of surviving past this.")
-@click.option("--restricted-mean", type=float, metavar="TIME", help="Ask about the mean outcome up to this.")
-@click.option("--query", type=click.Choice(["ace", "att", "pns", "pn", "ps"]), default="ace", show_default=True)
+@click.option("--treatment", type=NAME, metavar="COLUMN", required=True, help="The treatment, or exposure.")
+@click.option("--outcome", type=NAME, metavar="COLUMN", required=True, help="The outcome.")
+@click.option("--treated", metavar="LEVEL", help="The treated level. Needed unless the treatment is 0/1 or yes/no.")
+@click.option("--control", metavar="LEVEL", help="The control level. It goes with --treated.")
+@click.option("--event", metavar="LEVEL", help="Compare the probability of this outcome, instead of the mean.")
+@click.option("--quantile", type=SHARE, metavar="SHARE", help="Compare this quantile: 0.5 is the median.")
+@click.option("--survival", type=float, metavar="TIME", help="Compare the probability of surviving past this time.")
+@click.option("--restricted-mean", type=float, metavar="TIME", help="Compare the restricted mean up to this time.")
+@click.option(
+    "--query",
+    type=click.Choice(["ace", "att", "pns", "pn", "ps"]),
+    default="ace",
+    show_default=True,
+    help="The average effect, the effect on the treated, or a probability of necessity or sufficiency.",
+)
 @MODEL
 @ASSUMPTIONS
-@click.option("--confidence", type=SHARE, metavar="LEVEL", default=0.95, help="Of the interval to publish: 0.95.")
+@click.option("--confidence", type=SHARE, metavar="LEVEL", default=0.95, help="The confidence level. Default: 0.95.")
 @output("--plot", "Draw the bounds and the usual estimates, as .pdf, .png or .svg.")
 @output("--table", "Write the bounds and their confidence interval, as .tex or .md.")
 @click.option("--narrowing", is_flag=True, help="Add the bounds under each usual further assumption.")
 @output("--save", "Save the result, for pyrobound.load.")
-@click.option("--engine", type=click.Choice(["auto", "exact", "adversarial", "neural", "paper"]), default="auto")
-@click.option("--time-limit", type=click.FloatRange(0, min_open=True), metavar="SECONDS", help="For the search.")
+@click.option(
+    "--engine",
+    type=click.Choice(["auto", "exact", "adversarial", "neural", "paper"]),
+    default="auto",
+    help="The solver. The default, auto, suits most problems.",
+)
+@click.option(
+    "--time-limit",
+    type=click.FloatRange(0, min_open=True),
+    metavar="SECONDS",
+    help="Stop after this long, with the best valid bounds so far.",
+)
 @click.option("--seed", type=click.IntRange(0), default=0, metavar="N", help="The same seed gives the same result.")
 @FILE
 @_reported
@@ -207,7 +223,7 @@ def bound(options: dict[str, Any]) -> Report:
 
 @main.command()
 @MODEL
-@click.option("--alpha", type=SHARE, default=0.05, metavar="LEVEL", help="The family-wise error rate: 0.05.")
+@click.option("--alpha", type=SHARE, default=0.05, metavar="LEVEL", help="The family-wise error rate. Default: 0.05.")
 @FILE
 @_reported
 def check(options: dict[str, Any]) -> Report:
@@ -222,20 +238,27 @@ def check(options: dict[str, Any]) -> Report:
 
 
 @main.command()
-@repeated("--column", "COLUMN", "Use only these. By default every column is a variable.")
-@repeated("--ignore", "COLUMN", "Leave this one out.")
+@repeated("--column", "COLUMN", "Use only these columns. By default every column is a variable.")
+@repeated("--ignore", "COLUMN", "Leave out this column.")
 @click.option("--method", type=click.Choice(["fci", "fci-plus", "modified-pc"]), default="fci", show_default=True)
-@click.option("--test", type=click.Choice(["auto", "gaussian", "discrete", "mixed"]), default="auto")
-@click.option("--alpha", type=SHARE, default=0.01, metavar="LEVEL", help="An edge goes if a p-value exceeds it: 0.01.")
-@click.option("--depth", type=click.IntRange(0), metavar="N", help="The most variables that a test is given.")
-@repeated("--tier", "COLUMN N", "It causes nothing in a tier with a lower number.", NAME, int)
+@click.option(
+    "--test",
+    type=click.Choice(["auto", "gaussian", "discrete", "mixed"]),
+    default="auto",
+    help="The independence test. By default it is chosen to suit the data.",
+)
+@click.option(
+    "--alpha", type=SHARE, default=0.01, metavar="LEVEL", help="Each test's significance level. Default: 0.01."
+)
+@click.option("--depth", type=click.IntRange(0), metavar="N", help="The largest size of a conditioning set.")
+@repeated("--tier", "COLUMN N", "COLUMN causes nothing in a tier with a lower number.", NAME, int)
 @repeated("--require", "A B", "A is a direct cause of B.")
-@repeated("--forbid", "A B", "A is no cause of B.")
-@click.option("--selection/--no-selection", default=True, help="Whether the rows may have been selected. They may.")
+@repeated("--forbid", "A B", "A does not cause B, even indirectly.")
+@click.option("--selection/--no-selection", default=True, help="Allow for selection bias. This is the default.")
 @FILE
 @_reported
 def discover(options: dict[str, Any]) -> Report:
-    """Learn a graph that allows for hidden causes. It is printed as text that --graph takes."""
+    """Learn a partial ancestral graph (PAG), and print it as text that --graph takes."""
     from pyrobound import discovery
     from pyrobound.cli import inputs
 

@@ -32,7 +32,7 @@ UNREAD = {
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """What the user says of the file."""
 
     encoding: str = "utf-8"
@@ -43,7 +43,7 @@ class Layout:
 
 
 @dataclass(frozen=True, eq=False)
-class Grid:
+class CellGrid:
     """The cells, indexed by where the user would look for them."""
 
     cells: pd.DataFrame
@@ -53,7 +53,7 @@ class Grid:
     notes: list[str] = field(default_factory=list)
     value_labels: Mapping[str, ValueLabels] = field(default_factory=dict)
 
-    def respelled(self, wanted: Collection[str]) -> Grid:
+    def respelled(self, wanted: Collection[str]) -> CellGrid:
         """The grid, with its columns in the letter case of the names that the user gave."""
         names = respellings(list(self.cells.columns), wanted)
         notes = [f"The column {own!r} is read as {name!r}." for own, name in names.items()]
@@ -61,7 +61,7 @@ class Grid:
         return replace(self, cells=self.cells.rename(columns=names), notes=[*self.notes, *notes], value_labels=labels)
 
 
-def read_grid(path: Path, layout: Layout) -> Grid:
+def read_grid(path: Path, layout: FileLayout) -> CellGrid:
     suffix = path.suffix.lower()
     for kind in (kind for kind, suffixes in UNREAD.items() if suffix in suffixes):
         raise ValueError(f"{path.name} is {kind}, which is not read. Save it as plain CSV, Excel, Stata or Parquet.")
@@ -75,10 +75,10 @@ def read_grid(path: Path, layout: Layout) -> Grid:
         raise ValueError(f"--skip-rows is for text files and workbooks, and {path.name} is neither. Leave it out.")
     cells, labels = read_stata(path) if suffix == ".dta" else (read_parquet(path), {})
     cells = cells.rename(columns=lambda name: tidy(str(name)))
-    return Grid(cells.set_axis(pd.RangeIndex(1, len(cells) + 1)), value_labels=labels)
+    return CellGrid(cells.set_axis(pd.RangeIndex(1, len(cells) + 1)), value_labels=labels)
 
 
-def _sheet_grid(path: Path, layout: Layout) -> Grid:
+def _sheet_grid(path: Path, layout: FileLayout) -> CellGrid:
     """Cells that are stored as numbers stay numbers, and the rest become text."""
     sheet = layout.sheet
     try:
@@ -94,10 +94,10 @@ def _sheet_grid(path: Path, layout: Layout) -> Grid:
     grid = _headed({row: list(map(str, line)) for row, *line in cells.itertuples()}, layout, "row")
     stored = cells.loc[grid.cells.index].iloc[:, : grid.cells.shape[1]].to_numpy(object)
     kept = [[cell if type(cell) in (int, float) else str(cell) for cell in line] for line in stored]
-    return Grid(pd.DataFrame(kept, grid.cells.index, grid.cells.columns, object), "row", True, grid.notes)
+    return CellGrid(pd.DataFrame(kept, grid.cells.index, grid.cells.columns, object), "row", True, grid.notes)
 
 
-def _text_grid(path: Path, layout: Layout) -> Grid:
+def _text_grid(path: Path, layout: FileLayout) -> CellGrid:
     try:
         text = path.read_bytes().decode(layout.encoding).removeprefix("\ufeff")
     except LookupError:
@@ -133,7 +133,7 @@ def _text_grid(path: Path, layout: Layout) -> Grid:
     except csv.Error as error:
         raise ValueError(f"Line {start} cannot be read: {error}. Look for a quote that is not closed.") from None
     grid = _headed(rows, layout, "line")
-    return Grid(grid.cells, grid.unit, separator != ",", [*notes, *grid.notes])
+    return CellGrid(grid.cells, grid.unit, separator != ",", [*notes, *grid.notes])
 
 
 def _without_stray_quotes(lines: list[str], separator: str) -> list[str]:
@@ -161,7 +161,7 @@ def _separator(lines: list[str]) -> str:
     return max(SEPARATORS, key=merit)
 
 
-def _headed(rows: dict[int, list[str]], layout: Layout, unit: str) -> Grid:
+def _headed(rows: dict[int, list[str]], layout: FileLayout, unit: str) -> CellGrid:
     filled = {place: row for place, row in rows.items() if place > layout.skip_rows and "".join(row).strip()}
     first, last = (find_header(filled, layout.expected, unit), max(filled)) if filled else (0, 0)
     if first == last:
@@ -182,7 +182,7 @@ def _headed(rows: dict[int, list[str]], layout: Layout, unit: str) -> Grid:
         likely = next(place for place, cells in opening.items() if 2 * cells > max(opening.values()))
         fix = f"If it is a title and {unit} {likely} is the header, pass --skip-rows {likely - 1}."
         raise ValueError(
-            f"{unit.capitalize()} {first} is no header of a table: {' '.join(header).strip()[:60]!r}. "
+            f"{unit.capitalize()} {first} is not a table's header: {' '.join(header).strip()[:60]!r}. "
             + (fix if likely > first else "A table needs two columns or more. If it has them, pass --separator.")
         )
     del filled[first]
@@ -203,4 +203,4 @@ def _headed(rows: dict[int, list[str]], layout: Layout, unit: str) -> Grid:
     # A row of separators may be a unit with nothing recorded, so even at the end it gets a note.
     empty = [place for place, row in rows.items() if place > first and place not in filled and (place < last or row)]
     notes += [f"Empty {unit}s are skipped: {len(empty)}, the first at {unit} {empty[0]}."] if empty else []
-    return Grid(cells, unit, notes=notes)
+    return CellGrid(cells, unit, notes=notes)

@@ -16,7 +16,7 @@ import pandas as pd
 
 import pyrobound as pb
 from pyrobound.cli.cells import Spelling
-from pyrobound.cli.files import Layout, read_grid
+from pyrobound.cli.files import FileLayout, read_grid
 from pyrobound.cli.header import tidy
 from pyrobound.cli.table import FileTable
 from pyrobound.graphs.text import parse
@@ -36,7 +36,7 @@ def open_table(options: Options, variables: Iterable[str]) -> FileTable:
     """The file, in which these variables and the columns that the options name are looked for."""
     wanted = [*variables, *_named_columns(options)]
     expected = [*wanted, *filter(None, map(options.get, ("treatment", "outcome")))]
-    layout = Layout(options["encoding"], options["separator"], options["skip_rows"], options["sheet"], expected)
+    layout = FileLayout(options["encoding"], options["separator"], options["skip_rows"], options["sheet"], expected)
     orders = {name: [tidy(label) for label in labels.split("<")] for name, labels in options["order"]}
     labels = [*options["labels"], *(name for name, kind in options.get("kind", ()) if kind == "categorical")]
     # Cluster labels need only differ, so they stay as they are written.

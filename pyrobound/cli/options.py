@@ -61,17 +61,21 @@ def check_usage(options: Mapping[str, Any]) -> None:
 
 
 FILE = together(
-    click.option("--counts", type=NAME, metavar="COLUMN", help="Whole-number frequencies."),
-    click.option("--weights", type=NAME, metavar="COLUMN", help="Survey weights."),
-    click.option("--encoding", default="utf-8", show_default=True, help="Of a text file, such as cp1252 or utf-16."),
-    click.option("--separator", metavar="CHAR", help="By default a comma, semicolon, tab or bar, whichever fits."),
-    click.option("--decimal", type=click.Choice([".", ","]), help="Needed where a number such as 1,234 is ambiguous."),
-    click.option("--skip-rows", type=click.IntRange(0), default=0, metavar="N", help="Lines above the header."),
-    click.option("--sheet", metavar="NAME", help="Of a workbook that has several."),
-    repeated("--missing", "TEXT", "Marks a missing value, as do NA, N/A, NaN, NULL and a dot."),
-    repeated("--not-missing", "TEXT", "Is a value, as NA may be among regions."),
-    repeated("--labels", "COLUMN", "Holds unordered labels, whatever they look like."),
-    repeated("--order", "COLUMN 'A<B<C'", "Holds labels in this order."),
+    click.option(
+        "--counts", type=NAME, metavar="COLUMN", help="The column of frequencies, if a row stands for many units."
+    ),
+    click.option("--weights", type=NAME, metavar="COLUMN", help="The column of survey weights."),
+    click.option("--encoding", default="utf-8", show_default=True, help="A text file's encoding, such as cp1252."),
+    click.option("--separator", metavar="CHAR", help="The field separator. By default it is detected."),
+    click.option("--decimal", type=click.Choice([".", ","]), help="The decimal mark, where 1,234 is ambiguous."),
+    click.option(
+        "--skip-rows", type=click.IntRange(0), default=0, metavar="N", help="Skip this many lines above the header."
+    ),
+    click.option("--sheet", metavar="NAME", help="The sheet to read, if a workbook has several."),
+    repeated("--missing", "TEXT", "A code for missing values, besides NA, N/A, NaN, NULL and a dot."),
+    repeated("--not-missing", "TEXT", "Read this code as a value, such as NA for North America."),
+    repeated("--labels", "COLUMN", "Read this column as unordered labels, whatever they look like."),
+    repeated("--order", "COLUMN 'A<B<C'", "Read this column as labels in this order."),
     repeated("--decode", "COLUMN", "Read this Stata column by its value labels."),
     repeated("--codes", "COLUMN", "Read this Stata column's codes as numbers, whatever their labels say."),
     click.option("--json", "as_json", is_flag=True, help="Print one JSON object."),
@@ -79,43 +83,87 @@ FILE = together(
 )
 
 MODEL = together(
-    click.option("--graph", type=NAME, metavar="TEXT|FILE", help="In dagitty's syntax: 'z -> x -> y; x <-> y'."),
+    click.option(
+        "--graph", type=NAME, metavar="TEXT|FILE", help="The causal graph, in dagitty's syntax: 'z -> x -> y; x <-> y'."
+    ),
     click.option("--model", metavar="FILE.py:NAME", help="A Pyro model, in place of --graph. The file is run."),
-    repeated("--input", "ARGUMENT COLUMN", "Feeds the model's argument. Repeat an argument for a matrix."),
-    repeated("--confounded", "A B", "These two share an unmeasured confounder."),
-    click.option("--unconfounded", is_flag=True, help="The Pyro model is right to have no hidden common cause."),
-    repeated("--hidden", "NODE", "Was not measured, though a column has that name or nearly."),
-    repeated("--kind", "COLUMN KIND", "Read it as binary, categorical, ordinal, count or continuous."),
-    click.option("--cluster", type=NAME, metavar="COLUMN", help="Cluster labels."),
+    repeated(
+        "--input", "ARGUMENT COLUMN", "Pass COLUMN as the Pyro model's ARGUMENT. Repeat an argument for a matrix."
+    ),
+    repeated("--confounded", "A B", "A and B share an unmeasured confounder."),
+    click.option("--unconfounded", is_flag=True, help="Confirm that the Pyro model has no unmeasured confounder."),
+    repeated("--hidden", "NODE", "NODE is unmeasured, although a column has the same or a similar name."),
+    repeated("--kind", "COLUMN KIND", "Read COLUMN as binary, categorical, ordinal, count or continuous."),
+    click.option("--cluster", type=NAME, metavar="COLUMN", help="The column of cluster labels."),
 )
 
 ASSUMPTIONS = together(
-    repeated("--range", "VAR LOW HIGH", "It stays within these limits, which may be inf.", NAME, float, float),
-    repeated("--monotone", "VAR PARENT", "It never falls as the parent grows."),
-    repeated("--decreasing", "VAR PARENT", "It never rises as the parent grows."),
-    repeated("--lipschitz", "VAR PARENT L", "It moves by at most L per unit of the parent.", NAME, NAME, float),
-    repeated("--concave", "VAR PARENT", "Each unit has diminishing returns to the parent."),
-    repeated("--convex", "VAR PARENT", "Each unit has growing returns to the parent."),
-    repeated("--monotone-selection", "VAR TREATMENT", "Units that took more would have a mean no lower, at any level."),
-    repeated("--decreasing-selection", "VAR TREATMENT", "They would have a mean no higher."),
-    repeated("--monotone-instrument", "VAR BY", "Units with more of BY would have a mean no lower, at any level."),
-    repeated("--decreasing-instrument", "VAR BY", "They would have a mean no higher."),
-    repeated("--linear", "VAR", "It is linear in its parents, plus a residual."),
-    repeated("--polynomial", "VAR PARENTS DEGREE", "Each unit has its own. Give parents as a,b.", NAME, NAME, int),
-    repeated("--additive", "VAR", "It is one function of its parents, plus a residual."),
-    repeated("--sensitivity", "VAR GAMMA", "Confounders change its odds by at most this factor.", NAME, float),
+    repeated("--range", "VAR LOW HIGH", "VAR stays within these limits, which may be inf.", NAME, float, float),
+    repeated("--monotone", "VAR PARENT", "No unit's VAR falls as PARENT increases."),
+    repeated("--decreasing", "VAR PARENT", "No unit's VAR rises as PARENT increases."),
+    repeated("--lipschitz", "VAR PARENT L", "VAR changes by at most L per unit of PARENT.", NAME, NAME, float),
+    repeated("--concave", "VAR PARENT", "Each unit's VAR is concave in PARENT."),
+    repeated("--convex", "VAR PARENT", "Each unit's VAR is convex in PARENT."),
     repeated(
-        "--partial-r2", "VAR SHARE SHARE", "Confounders' partial R² with it, and with the outcome.", NAME, float, float
+        "--monotone-selection",
+        "VAR TREATMENT",
+        "Monotone treatment selection: mean potential outcomes do not fall with the treatment taken.",
     ),
-    click.option("--parallel-trends", type=NAME, metavar="COLUMNS", help="The outcome's earlier periods, as a,b,c."),
+    repeated(
+        "--decreasing-selection", "VAR TREATMENT", "Mean potential outcomes do not rise with the treatment taken."
+    ),
+    repeated("--monotone-instrument", "VAR BY", "Monotone instrument: mean potential outcomes do not fall with BY."),
+    repeated("--decreasing-instrument", "VAR BY", "Mean potential outcomes do not rise with BY."),
+    repeated("--linear", "VAR", "VAR is linear in its parents, plus an error term."),
+    repeated(
+        "--polynomial",
+        "VAR PARENTS DEGREE",
+        "VAR is a polynomial with random coefficients. Give PARENTS as a,b.",
+        NAME,
+        NAME,
+        int,
+    ),
+    repeated("--additive", "VAR", "VAR is a function of its parents, plus an error term."),
+    repeated(
+        "--sensitivity",
+        "VAR GAMMA",
+        "Unmeasured confounders change the odds of VAR by a factor of at most GAMMA.",
+        NAME,
+        float,
+    ),
+    repeated(
+        "--partial-r2",
+        "VAR SHARE SHARE",
+        "The largest partial R² of unmeasured confounders with VAR, and with the outcome.",
+        NAME,
+        float,
+        float,
+    ),
     click.option(
-        "--relative", type=float, metavar="TIMES", help="The trends may part by this many largest earlier steps."
+        "--parallel-trends",
+        type=NAME,
+        metavar="COLUMNS",
+        help="Difference in differences, with the outcome's earlier periods as a,b,c.",
     ),
-    click.option("--slack", type=float, metavar="AMOUNT", help="The trends may part by this much."),
-    repeated("--keep", "VAR", "It follows its mechanism in the Pyro model."),
-    repeated("--missing-at-random", "VAR GAMMA", "It changes its odds of being missing by at most this.", NAME, float),
-    repeated("--censored", "VAR EVENT", "It is only a lower limit where the column EVENT is false."),
-    repeated("--censored-at-random", "VAR EVENT", "And censoring is independent of it, given its observed causes."),
-    repeated("--mismeasured", "VAR RATE", "It is wrong in at most this share of the rows.", NAME, float),
+    click.option(
+        "--relative",
+        type=float,
+        metavar="TIMES",
+        help="Parallel trends may be violated by this multiple of the largest earlier violation.",
+    ),
+    click.option("--slack", type=float, metavar="AMOUNT", help="Parallel trends may be violated by this amount."),
+    repeated("--keep", "VAR", "VAR follows its mechanism in the Pyro model."),
+    repeated(
+        "--missing-at-random",
+        "VAR GAMMA",
+        "VAR changes its odds of being missing by a factor of at most GAMMA. Give 1 for missing at random.",
+        NAME,
+        float,
+    ),
+    repeated("--censored", "VAR EVENT", "VAR is right-censored where the column EVENT is false."),
+    repeated(
+        "--censored-at-random", "VAR EVENT", "The same, with censoring independent of VAR given its observed causes."
+    ),
+    repeated("--mismeasured", "VAR RATE", "VAR is wrong in at most this share of the rows.", NAME, float),
     click.option("--selected", type=float, metavar="SHARE", help="Only this share of the population was recorded."),
 )

@@ -9,7 +9,7 @@ from typing import Any
 import pandas as pd
 
 from pyrobound.cli.cells import TRUTHS, Converter, Spelling
-from pyrobound.cli.files import Grid
+from pyrobound.cli.files import CellGrid
 from pyrobound.cli.header import folded, tidy
 from pyrobound.cli.numerals import NUMBER, among, number, readings
 from pyrobound.cli.stored import ValueLabels
@@ -20,7 +20,7 @@ from pyrobound.cli.value_labels import shown
 class FileTable:
     """A grid's columns, each converted when it is first asked for. A fault in an unused column stops nothing."""
 
-    grid: Grid
+    grid: CellGrid
     spelling: Spelling
     notes: dict[str, list[str]] = field(default_factory=dict)
     met: dict[str, set[str]] = field(default_factory=dict)  # the user's marks of a gap that each column holds

@@ -56,15 +56,17 @@ def pose_family(source: Source, query: Query, assume: Claims) -> Family:
         source.pose(query)
     for each in (each for each in claims if isinstance(each, Assumption) and "partial_r2" in kinds(each)):
         raise Unused(
-            f"{each!r} cannot be used. Its shares are given the covariates, and a {graph.kind.upper()} leaves open "
-            "which those are. Leave it out, or pass one diagram."
+            f"{each!r} cannot be used. Its shares are conditional on the covariates, and a {graph.kind.upper()} leaves "
+            "open which those are. Leave it out, or pass one diagram."
         )
     asked = _Asked(source, query, claims)
     _refuse_unbounded(source, asked.nodes)
     if graph.past:
-        return asked.covered("What came before the window may confound all its earlier variables.")
+        return asked.covered("Variables from before the time window may confound all the lagged ones.")
     if graph.assumed:
-        return asked.covered("A required edge that the data do not show says nothing of which others are confounded.")
+        return asked.covered(
+            "An edge was required although the data do not show it, so it does not rule out confounding of other edges."
+        )
     try:
         diagrams = widest_diagrams(graph, asked.nodes)
         family = asked.listed(diagrams) if diagrams else None
@@ -173,7 +175,7 @@ class _Asked:
 
     def covered(self, reason: str, trusted: bool = True) -> Family:
         if self.follows_paths:
-            raise ValueError(f"{reason} An effect along paths needs the diagrams themselves. Pass one diagram.")
+            raise ValueError(f"{reason} A path-specific effect needs each diagram separately. Pass one diagram.")
         found = cover(self.graph, self.nodes, self.named, self.treatments, MOST_PROBLEMS, trusted)
 
         def holds(each: Assumption) -> bool:
@@ -185,13 +187,13 @@ class _Asked:
         for each in self.claims:
             if isinstance(each, Assumption) and not holds(each):
                 raise Unused(
-                    f"{each!r} cannot be used. {reason} Wider diagrams stand in, and they change the parents of its "
-                    "variable. Leave it out, or pass one diagram."
+                    f"{each!r} cannot be used. {reason} Larger diagrams are used instead, in which its variable has "
+                    "other parents. Leave it out, or pass one diagram."
                 )
         problems = {_identity(problem): problem for problem in map(self._pose, map(admg, found.diagrams))}.values()
         note = (
-            f"{reason} So the bounds and their witnesses are for wider diagrams, which keep at once every edge that "
-            "it leaves open. The sharp bounds may be narrower."
+            f"{reason} So the bounds and their witnesses are for larger diagrams, which keep every undecided edge at "
+            "once. The sharp bounds may be narrower."
         )
         return Family(self.graph, _applicable([*problems]), False, frozenset(), (note,))
 

@@ -26,7 +26,7 @@ MOST_RUNS = 2000
 
 @dataclass(frozen=True)
 class Sufficiency:
-    """It is true unless an experiment falsified the measured part. `faults` says which did."""
+    """True unless a simulated experiment falsified the model of the measured variables. `faults` says which did."""
 
     causal: bool  # whether no two measured variables share a hidden cause, which is proof enough
     faults: tuple[str, ...]
@@ -58,7 +58,10 @@ def interventionally_sufficient(
     """
     names = [observed] if isinstance(observed, str) else list(dict.fromkeys(observed))
     if not callable(model):
-        raise TypeError("This needs a Pyro model, whose numbers decide it. For a graph, use causally_sufficient().")
+        raise TypeError(
+            "Interventional sufficiency depends on parameter values, so it needs a Pyro model. For a graph, use "
+            "causally_sufficient()."
+        )
     if not (names and isinstance(rows, int) and rows >= 100):
         raise ValueError(f"Name one or more observed sites, and ask for 100 or more rows; got {names} and {rows!r}.")
     with isolated(), pyro.get_param_store().scope(pyro.get_param_store().get_state()):

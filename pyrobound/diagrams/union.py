@@ -49,28 +49,29 @@ class ClassBounds(Solved):
         return [each for each in self.diagrams.values() if isinstance(each, Solved)]
 
     def diagram(self, end: End) -> Graph:
-        """The diagram that gives this end of the answer."""
+        """The diagram that gives the "lower" or the "upper" bound."""
         if end not in ENDS:
-            raise ValueError(f"There is no {end!r} end. Ask for diagram('lower') or diagram('upper').")
+            raise ValueError(f"There is no {end!r} bound. Ask for diagram('lower') or diagram('upper').")
         return _furthest([(each._problem, each._solution) for each in self._fitting], end)[0].reading.graph
 
     def by(self, *covariates: str, bins: Any = None) -> NoReturn:
         raise ValueError(
-            "What is a covariate depends on the diagram. Ask one of this result's .diagrams, or give the query a "
+            "The covariates depend on the diagram. Call by() on one of this result's .diagrams, or give the query a "
             "given=."
         )
 
     def baselines(self, level: float = 0.95) -> Any:
-        raise ValueError("The baselines adjust by one diagram. Ask one of this result's .diagrams for them.")
+        raise ValueError("The baselines need a single diagram. Call baselines() on one of this result's .diagrams.")
 
     def narrowing(self, candidates: Any = None) -> NoReturn:
         raise ValueError(
-            "An assumption can change which diagrams count. Use ladder, or ask one of this result's .diagrams."
+            "An assumption can change which diagrams fit. Use ladder, or call narrowing() on one of this result's "
+            ".diagrams."
         )
 
     @functools.cached_property
     def slack(self) -> tuple[str, ...]:
-        """Those that bind in no diagram."""
+        """The stated assumptions that bind in no diagram."""
         binding = {str(each) for at in self._fitting for each in at._problem.assumptions if str(each) not in at.slack}
         return tuple(str(each) for each in self._problem.assumptions if str(each) not in binding)
 

@@ -1,4 +1,4 @@
-"""Whether the middle node of an unshielded triple separates its ends, by more than one test's word."""
+"""Whether the middle node of an unshielded triple separates its ends, judged by several tests."""
 
 from __future__ import annotations
 

@@ -46,7 +46,7 @@ class CodedColumns:
             if not np.isfinite([low, high]).all():
                 raise ValueError(
                     f"Column {name!r} has missing or infinite values, and leaving their rows out would select the "
-                    "sample. Fill them in, make the gap a label of its own, or drop the column."
+                    "sample. Fill them in, recode them as a category, or drop the column."
                 )
             if low == high:
                 raise ValueError(f"Column {name!r} is the same in every row, so it shows no dependence. Drop it.")

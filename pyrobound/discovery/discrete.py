@@ -27,7 +27,7 @@ MOST_CELLS = 2**20
 
 
 class Discrete(IndependenceTest):
-    """Pearson's test within each cell of the given variables, summed. Empty rows and columns count for no freedom.
+    """Pearson's chi-squared test, summed over strata. Empty rows and columns add no degrees of freedom.
 
     >>> table = pd.DataFrame({"x": [0, 0, 1, 1], "y": ["a", "b", "a", "b"], "n": [30, 20, 10, 40]})
     >>> round(Discrete(table, counts="n").pvalue("x", "y"), 6)

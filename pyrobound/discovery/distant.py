@@ -1,4 +1,4 @@
-"""Pairs that only a set with a node adjacent to neither separates. With hidden causes, there can be such pairs."""
+"""The Possible-D-SEP stage: with hidden causes, a pair's only separating sets may hold a node adjacent to neither."""
 
 from __future__ import annotations
 

@@ -22,7 +22,7 @@ def question(first: int, second: int, given: Sequence[int]) -> Question:
 
 
 class IndependenceTest(ABC):
-    """Gives p-values, and remembers them. NaN means that the data cannot say, and never removes an edge."""
+    """A conditional independence test that caches its p-values. NaN means untestable, and never removes an edge."""
 
     # One round of a search is refused beyond this many tests, which would take minutes and gigabytes.
     most_tests = 3_000_000
@@ -33,7 +33,7 @@ class IndependenceTest(ABC):
 
     @abstractmethod
     def compute(self, questions: Ints) -> Floats:
-        """The p-value of each row: two variables, then those that are given, all as places in `names`."""
+        """The p-value of each row: two variables, then those that are given, all as indices into `names`."""
 
     def ask(self, questions: Sequence[Question]) -> list[float]:
         """The p-values. Those not yet known are computed in one batch for each size."""
@@ -59,7 +59,7 @@ class IndependenceTest(ABC):
 
 
 class Oracle(IndependenceTest):
-    """Reads independence off a graph, in the rows that `selected` chose.
+    """A perfect test: m-separation in a known graph, conditional on any `selected` nodes.
 
     >>> oracle = Oracle("a -> c <- u -> b", hidden="u")
     >>> oracle.pvalue("a", "b"), oracle.pvalue("a", "b", given="c")

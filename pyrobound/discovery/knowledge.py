@@ -1,4 +1,4 @@
-"""What is known before the data are seen, as marks."""
+"""Background knowledge: tiers, and required and forbidden edges, as edge marks."""
 
 from __future__ import annotations
 

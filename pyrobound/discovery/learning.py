@@ -57,10 +57,10 @@ def fci(data: pd.DataFrame | IndependenceTest, **options: Unpack[Options]) -> Le
         data: A DataFrame, each of whose columns is a variable; or a test, such as an `Oracle`.
         test: "gaussian", "discrete" or "mixed". By default the first two are used only where the data suit them.
         alpha: An edge is removed when a p-value exceeds this. The default is 0.01.
-        depth: The most variables that a test is given. By default there is no limit.
+        depth: The largest size of a conditioning set. By default there is no limit.
         tiers: Groups of variables, the earliest first. None causes one in an earlier group. Others may be anywhere.
         required: Pairs `(a, b)` that have the edge a -> b, whatever the tests say.
-        forbidden: Pairs `(a, b)` in which a is no cause of b, even through others. They may still be confounded.
+        forbidden: Pairs `(a, b)` in which a does not cause b, even indirectly. They may still be confounded.
         selection: Whether the rows may have been selected, which rules 5 to 7 look for. The default is True.
         counts: A column of whole-number frequencies.
         weights: A column of survey weights.

@@ -1,4 +1,9 @@
-"""An equation that is any function of its parents plus a residual, fitted on the instruments in the graph."""
+"""`Additive`: an equation that is any function of its parents plus an error term (Newey and Powell, 2003).
+
+    y = f(parents) + e,    E[e | z, w] = E[e | w]
+
+The graph gives the instruments z and the controls w, and `structural` fits f.
+"""
 
 from __future__ import annotations
 
@@ -78,15 +83,13 @@ def fit_curve(graph: Graph, data: Data, variable: str, moved: frozenset[str], se
     variables = _variables(graph, data, variable, moved)
     slopes = [data.columns[name] for name in variables.explained if name in moved]
     if data.discrete(variables.instruments) and not all(column.discrete for column in slopes):
-        raise NotIdentified("discrete instruments cannot trace a function of a continuous parent")
+        raise NotIdentified("discrete instruments cannot identify a function of a continuous parent")
     function, contradiction = fit_structural(data, variables, settings), ""
     if function.weak or function.doubt > MOST_DOUBT * data.columns[variable].spread:
-        raise NotIdentified("its instruments do not move its parents in enough ways")
+        raise NotIdentified("its instruments fail the rank condition")
     if function.rejected:
         if not function.table:
-            raise NotIdentified(
-                "no function that could be fitted leaves a residual that its instruments do not predict"
-            )
+            raise NotIdentified("every function that could be fitted leaves a residual that its instruments predict")
         contradiction = (
             f"Additive({variable!r}): no function leaves a residual that {list(variables.instruments)} do not predict. "
             "Drop it, or add the missing edges"

@@ -1,4 +1,9 @@
-"""Linear equations, fitted by two-stage least squares on the instruments that the graph gives them."""
+"""`Linear`: an equation fitted by two-stage least squares, and tested by Hansen's (1982) J.
+
+    y = b'x + g(w) + e,    E[z e] = 0
+
+The graph gives the instruments z and the controls w. An unconfounded parent in x is its own instrument.
+"""
 
 from __future__ import annotations
 
@@ -143,7 +148,7 @@ def two_stage(data: Data, variable: str, roles: Roles, remainder: str) -> Equati
     explained, nuisance = instruments.T @ wanted, basis(instruments.T @ confounded)
     own = explained - nuisance @ (nuisance.T @ explained)
     if len(own) < nuisance.shape[1] + wanted.shape[1] or (least := linalg.svdvals(own).min()) < COLLINEAR:
-        raise NotIdentified("in these data its instruments do not move its parents")
+        raise NotIdentified("in these data its instruments do not predict its parents")
     outcome = root * (data.values[variable][:, None] - column.centre) / column.spread
     form = ReducedForm.fit(
         np.hstack([outcome, wanted, confounded]),

@@ -41,8 +41,8 @@ from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable,
 # Trees fit an event's curve by steps, and a step's height rests on a share of the rows that falls at this rate.
 STEP_RATE = 1 / 3
 FORM = (
-    "with a continuous dose it takes sums, over fixed doses, of one monotone function of one outcome at each, for "
-    "everyone or given the dose's parents"
+    "with a continuous treatment the query must be a sum of means at fixed treatment levels, each of a monotone "
+    "function of one outcome, and may condition only on the treatment's parents"
 )
 
 
@@ -170,7 +170,7 @@ def solve(problem: Problem) -> Work:
     if len(problem.treatments) != 1 or data.discrete(problem.treatments) or not problem.treatments <= gammas.keys():
         raise Unsuitable("")
     if not problem.plain or data.incomplete & problem.relevant:
-        raise Unsuitable("some rows are missing values, wrong or unrecorded")
+        raise Unsuitable("some rows are incomplete, mismeasured or unrecorded")
     (treatment,), (terms, rest) = problem.treatments, _terms(problem)
     plain = problem.asking(terms[0].outcome)
     if plain.contrast is None:

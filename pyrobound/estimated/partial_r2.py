@@ -64,7 +64,7 @@ def covariates(problem: Problem, name: str) -> tuple[str, ...]:
         if name in affected or name not in graph.ancestors(treatment) | graph.component(treatment):
             raise Unsuitable(f"{name} is neither the query's treatment nor an instrument for it")
         if problem.moved & without_effects(graph, [treatment]).descendants(name):
-            raise Unsuitable(f"{name} acts on the outcome other than through {treatment}, so it is no instrument")
+            raise Unsuitable(f"{name} acts on the outcome other than through {treatment}, so it is not an instrument")
         if not is_linear(problem):
             raise Unsuitable("for an instrument it needs Linear on the outcome, or else a query such as late")
     return problem.data.ordered((problem.relevant | graph.ancestors(name)) - graph.descendants(treatment, name))
@@ -91,7 +91,9 @@ def fit_short(problem: Problem, name: str, given: Sequence[str]) -> tuple[Equati
     data, (treatment,) = problem.data, problem.treatments
     if len(problem.moved) > 1:
         mediators = sorted(problem.moved.difference(problem.outcomes) or problem.moved)
-        raise Unsuitable(f"under Linear it takes one equation, and the graph has {treatment} act through {mediators}")
+        raise Unsuitable(
+            f"under Linear it applies to one equation, and the graph has {treatment} act through {mediators}"
+        )
     (outcome,), roles = problem.moved, Roles((treatment,), tuple(given), (name, *given), ())
     try:
         fit = data.once((outcome, roles), lambda: two_stage(data, outcome, roles, ""))
@@ -121,7 +123,7 @@ def _linear(problem: Problem, name: str, factor: float, damaged: Problem | None)
     omitted = OmittedVariable(*fit_short(problem, name, covariates(problem, name)), factor)
     data, (treatment,), (outcome,) = problem.data, problem.treatments, problem.moved
     if damaged and name != treatment:
-        raise Unsuitable("for an instrument it needs complete rows, and some are missing values, wrong or unrecorded")
+        raise Unsuitable("for an instrument it needs complete rows, and some are incomplete, mismeasured or unrecorded")
     straight, choices = not bent(problem.expression, {outcome}), list[Shared]()
     if math.isfinite(omitted.changes[0]):
         changes = np.unique(np.linspace(*omitted.changes, 2 if straight else TRIED_SLOPES))
@@ -133,7 +135,7 @@ def _linear(problem: Problem, name: str, factor: float, damaged: Problem | None)
         unit = data.columns[outcome].spread / data.columns[treatment].spread
         choices += [omitted.fit, *(Corner({treatment: slope + step}, None, endless=True) for step in (-unit, unit))]
     else:
-        raise Unsuitable(f"so strong a hidden cause could account for all that {name} does to {treatment}")
+        raise Unsuitable(f"so strong a confounder could account for the whole association of {name} with {treatment}")
     found = manski.solve(problem, damaged, [{outcome: each} for each in choices])
     scores = found.scores and functools.partial(_linear_scores, problem, omitted, found.scores)
     return replace(found, exhaustive=not problem.restrictions.ranges, scores=scores)
@@ -183,10 +185,10 @@ def _adjusted(problem: Problem, given: Sequence[str], factor: float) -> Work:
     relied_on = [f"the shares of {treatment} hold among the rows that have overlap"] * bool(gaps)
     relied_on += [
         f"the share of {treatment} is that of the Riesz representer, which can far exceed the R² of {treatment} itself",
-        f"the bias from hidden causes is no rougher in {treatment} than the fitted curve",
+        f"the confounding bias is no rougher in {treatment} than the fitted curve",
     ] * (not data.discrete([treatment]))
-    note = "The witnesses have no hidden confounding, so they show the adjusted estimate and not the ends."
-    note += " Their outcome reads every covariate, which the graph does not allow." * (not direct)
+    note = "The witnesses have no unmeasured confounding, so they give the adjusted estimate and not the bounds."
+    note += " Their outcome depends on every covariate, which the graph does not allow." * (not direct)
     solution = conclude(
         problem,
         answer,

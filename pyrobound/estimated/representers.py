@@ -86,7 +86,7 @@ class Representer:
 
 
 @dataclass(frozen=True, eq=False)
-class Term:
+class OutcomeTerm:
     """A weight by row, times a function of the outcomes at a level, which is None if they are as observed."""
 
     weight: Floats
@@ -99,7 +99,7 @@ def _at_rows(data: Data, expression: Any) -> Floats:
     return np.broadcast_to(evaluate(expression, lambda each: data.values[each.name]), len(data)).astype(float)
 
 
-def _terms(problem: Problem) -> Iterator[Term]:
+def _terms(problem: Problem) -> Iterator[OutcomeTerm]:
     for weight, part in monomials(problem.expression):
         moved = [each for each in variables(part) if each.name in problem.moved]
         if not moved:
@@ -114,7 +114,7 @@ def _terms(problem: Problem) -> Iterator[Term]:
         factor = _at_rows(problem.data, as_observed(product(outside)))
         fixed = [each for each in outside if problem.treatments.isdisjoint(at.name for at in variables(each))]
         group = _at_rows(problem.data, as_observed(product(fixed)))
-        yield Term(weight * factor, as_observed(product(inside)), level, group)
+        yield OutcomeTerm(weight * factor, as_observed(product(inside)), level, group)
 
 
 def representers(problem: Problem, covariates: Sequence[str]) -> list[Representer]:
@@ -131,7 +131,7 @@ def representers(problem: Problem, covariates: Sequence[str]) -> list[Represente
     return found
 
 
-def _by_propensity(adjustment: Adjustment, terms: Sequence[Term]) -> tuple[Floats, Floats]:
+def _by_propensity(adjustment: Adjustment, terms: Sequence[OutcomeTerm]) -> tuple[Floats, Floats]:
     arms = [
         (level, summand.weights[level], arm)
         for summand, adjusted in adjustment.parts
@@ -146,7 +146,7 @@ def _by_propensity(adjustment: Adjustment, terms: Sequence[Term]) -> tuple[Float
     return own + seen, asked + seen * (2 * own + seen)
 
 
-def _groups(problem: Problem, terms: Sequence[Term]) -> Floats:
+def _groups(problem: Problem, terms: Sequence[OutcomeTerm]) -> Floats:
     """A constant, and the functions of covariates by which the query, and so its representer, picks rows or doses."""
     data, (treatment,) = problem.data, problem.treatments
     column, found = data.columns[treatment], [each.group for each in terms]
@@ -159,7 +159,7 @@ def _groups(problem: Problem, terms: Sequence[Term]) -> Floats:
     return np.unique([np.ones(len(data)), *varying], axis=0).T
 
 
-def _by_series(problem: Problem, inputs: tuple[str, ...], terms: Sequence[Term]) -> tuple[Floats, Floats]:
+def _by_series(problem: Problem, inputs: tuple[str, ...], terms: Sequence[OutcomeTerm]) -> tuple[Floats, Floats]:
     data, (treatment,) = problem.data, problem.treatments
     overlap = Overlap(data, inputs, (treatment,), True, problem.fitting)
     own = representer_terms(data, overlap, inputs, data.values, overlap.own_ratio, len(data))

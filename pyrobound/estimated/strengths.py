@@ -1,4 +1,4 @@
-"""How strong each observed covariate would be as a hidden cause, as a yardstick for those that are hidden.
+"""How strong each observed covariate would be as an unmeasured confounder: benchmarks (Cinelli and Hazlett, 2020).
 
 A covariate's partial R² is the share by which it lowers a residual variance, given all the others. For the treatment
 it is the share by which leaving it out lowers the variance of the Riesz representer. Under `Linear` the two agree.
@@ -36,7 +36,7 @@ DUST = 1e-12
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Calibration:
-    """From `pyrobound.calibrate`. Each covariate is worked out when it is first asked for."""
+    """Covariates as benchmarks for confounding, from `pyrobound.calibrate`. Each is computed on first use."""
 
     variable: str  # the treatment, or the instrument
     groups: Mapping[str, tuple[str, ...]]  # each covariate alone, and the named groups
@@ -49,9 +49,9 @@ class Calibration:
         name, data = limited_variable(problem, instrument), problem.data
         try:
             if len(problem.samples) > 1 or problem.samples[0].randomized:
-                raise Unsuitable("it needs one sample that was only observed")
+                raise Unsuitable("it needs a single observational sample")
             if instrument and len(problem.treatments) > 1:
-                raise Unsuitable(f"it sets several variables, where the effect of {name!r} on the outcome would do")
+                raise Unsuitable(f"it sets several variables. Ask for the effect of {name!r} on the outcome instead")
             given = covariates(problem, name)
         except Unsuitable as reason:
             raise _refusal(problem, reason) from None
@@ -63,11 +63,11 @@ class Calibration:
                     f"{sorted(given)}."
                 )
         if not given:
-            raise ValueError(f"The graph has no covariate to compare a hidden cause of {name!r} with. Add some.")
+            raise ValueError(f"The graph has no covariate to compare a confounder of {name!r} with. Add some.")
         read, restrictions = {*problem.relevant, name, *given}, problem.restrictions
         for each in data.ordered(read & data.incomplete & {*restrictions.censored, *restrictions.missing_odds}):
             raise ValueError(
-                f"{problem.query} cannot be calibrated, because the rows that show {each!r} in full are not a fair "
+                f"{problem.query} cannot be calibrated, because the rows that show {each!r} in full are not a random "
                 "sample, and calibration does not reweight them. Calibrate on an outcome that every row shows, or "
                 "pass just those rows to get their shares."
             )
@@ -83,7 +83,8 @@ class Calibration:
     def to_frame(self) -> pd.DataFrame:
         """A row for each covariate and group: its `gamma`, and its partial R² with the `treatment` and the `outcome`.
 
-        Gamma is the most by which it changes any row's odds in a logistic regression, and NaN for a continuous dose.
+        Gamma is the most by which it changes any row's odds in a logistic regression, and NaN for a continuous
+        treatment.
         """
         rows = {name: (self.gamma(name), *self._shares(name)) for name in self.groups}
         return pd.DataFrame.from_dict(rows, "index", columns=["gamma", "treatment", "outcome"]).rename_axis("covariate")
@@ -102,11 +103,11 @@ class Calibration:
         cells.columns = pd.Index([f"Partial R² with {name}" for name in (self.variable, outcome)])
         if frame.gamma.notna().any():
             cells.insert(0, "Γ", frame.gamma.map("{:.2f}".format))
-        usual = f"Strength of each covariate as a hidden cause of {self.variable}, given the others"
+        usual = f"Strength of each covariate as a confounder of {self.variable}, given the others"
         return format_cells(cells, markup, usual if caption is None else caption, label)
 
     def like(self, name: str, times: float = 1) -> PartialR2:
-        """The limit on a hidden cause that is this many times as strong as a covariate, and unrelated to them all."""
+        """The `PartialR2` of a confounder this many times as strong as a covariate, and unrelated to them all."""
         self._require(name)
         if not (isinstance(times, Real) and 0 <= times < math.inf):
             raise ValueError(f"times={times!r} is not a finite number of zero or more. For twice as strong, give 2.")
@@ -114,7 +115,7 @@ class Calibration:
         if times * treatment >= 1 - treatment:
             most = (1 - treatment) / treatment
             raise ValueError(
-                f"A hidden cause {times:g} times as strong as {name!r} would explain all that is left of "
+                f"A confounder {times:g} times as strong as {name!r} would explain all the residual variance of "
                 f"{self.variable!r}. Give times= under {most:.3g}."
             )
         # Holding the treatment fixed ties the two causes together, by this partial R² (Cinelli and Hazlett, 2020).
@@ -165,7 +166,7 @@ class Calibration:
 
 
 def _refusal(problem: Problem, reason: Exception) -> ValueError:
-    return ValueError(f"{problem.query} cannot be calibrated, because {str(reason) or NOT_A_MEAN}. Change that.")
+    return ValueError(f"{problem.query} cannot be calibrated, because {str(reason) or NOT_A_MEAN}.")
 
 
 def limited_variable(problem: Problem, instrument: str | None) -> str:
@@ -204,7 +205,7 @@ def _by_least_squares(problem: Problem, name: str, given: Sequence[str], rest: S
 
 def _by_learners(problem: Problem, name: str, given: Sequence[str], rest: Sequence[str]) -> list[Floats]:
     if hidden := problem.encoded.named.intersection(given).difference(rest):
-        raise Unsuitable(f"it names {min(hidden)}, which a group would hide")
+        raise Unsuitable(f"it depends on {min(hidden)}, so that covariate cannot be left out")
     fewer = replace(problem, graph=problem.graph.subgraph({*problem.graph.observed} - {*given} | {*rest}))
     pairs = (representers(unconfounded(at, names), names) for at, names in ((problem, given), (fewer, rest)))
     found = [

@@ -96,7 +96,7 @@ def check(
 
     >>> cells = {"z": [0, 0, 1, 1], "x": [0, 1, 0, 1], "y": [0, 1, 1, 1], "n": [90, 10, 90, 10]}
     >>> [str(row.constraint) for row in check("z -> x -> y; x <-> y", pd.DataFrame(cells), counts="n").violated]
-    ['z bears on y only through x']
+    ['z affects y only through x']
     """
     require_share("alpha", alpha)
     source = Source(model, data, counts, weights, cluster, kinds, confounded, hidden, inputs, model_kwargs)

@@ -92,7 +92,7 @@ def baselines(
         data: A DataFrame; or `Data` that were read before, with their weights and clusters.
         covariates: What to adjust for. By default, the causes of the treatment or the outcome that the treatment does
             not affect, less the instruments. That is an adjustment set whenever the graph has one.
-        level: That of the confidence limits.
+        level: The confidence level.
 
     The other options are those of `bound`.
 
@@ -123,7 +123,8 @@ def baselines(
     valid = ", ".join(sorted(found.moving)) + (f" given {', '.join(sorted(found.controls))}" * bool(found.controls))
     score = "a normal dose" if methods.dosed else "a logistic propensity"
     column = records.column(treatment)
-    outside = "" if all(column.low <= each <= column.high for each in methods.levels) else "A level is beyond the data."
+    inside = all(column.low <= each <= column.high for each in methods.levels)
+    outside = "" if inside else "A treatment level lies outside the observed range."
 
     def row(method: str, assumes: str, work: Callable[[], tuple[Estimate, str]]) -> Baseline:
         try:
@@ -139,7 +140,7 @@ def baselines(
         row("propensity score", f"{ignorable}; {score}; a quadratic outcome", lambda: (methods.scored(), doubt)),
         row(
             "instrument",
-            f"a valid instrument{f' ({valid})' * bool(valid)}; a linear effect, alike for every unit",
+            f"a valid instrument{f' ({valid})' * bool(valid)}; a linear effect, the same for every unit",
             lambda: methods.instrumented(found),
         ),
     )
@@ -212,7 +213,7 @@ class _Methods:
         (given, doses, asked), terms = self._design(found.controls), records.terms(found.moving)
         movers = beyond(terms, given, weight)
         if not _spans((movers.T * weight) @ doses, asked[0] - asked[1]):
-            raise Inapplicable(f"The instruments do not move {self.treatment!r} in enough ways.")
+            raise Inapplicable(f"The instruments fail the rank condition for {self.treatment!r}.")
         outcomes = records.numbers(self.outcome)
         strengths = [solve(records, dose, outcomes, terms, given).strength for dose in doses.T if np.ptp(dose)]
         least = min(strengths, key=lambda each: each.effective_f)

@@ -29,7 +29,7 @@ LEAST_WAYS = 3
 
 @dataclass(frozen=True, eq=False)
 class Series:
-    """The outcome's mean under each dose, as a curve."""
+    """A fitted dose-response curve."""
 
     penalty: float  # on the curve's bends, with the outcome in standard deviations
     strength: Strength  # for the curve's linear part
@@ -43,7 +43,8 @@ class Series:
         column = self._data.columns[self._variables.explained[0]]
         if not column.low <= dose <= column.high:
             raise ValueError(
-                f"The dose {dose!r} is outside the data, which run from {column.low:.6g} to {column.high:.6g}."
+                f"The treatment level {dose!r} is outside the data, which run from {column.low:.6g} to "
+                f"{column.high:.6g}."
             )
         return self._function.terms({**self._data.values, column.name: np.full(len(self._data), float(dose))})
 
@@ -105,7 +106,7 @@ def series(
     ways = beyond(shaped, nuisance, weight).shape[1]
     if ways < min(len(np.unique(doses)) - 1, LEAST_WAYS):
         raise Inapplicable(
-            f"The instruments take too few values to trace a curve in {treatment!r}. Use two_stage for a slope."
+            f"The instruments take too few values to identify a curve in {treatment!r}. Use two_stage for a slope."
         )
 
     # A treatment with few levels is read as a number too, so that the curve runs between them.

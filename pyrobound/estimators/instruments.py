@@ -1,4 +1,9 @@
-"""Two-stage least squares, with the strength of its instruments and confidence sets that do not rest on it."""
+"""Two-stage least squares, with first-stage diagnostics and confidence sets that are robust to weak instruments.
+
+    y = b x + controls + e,    E[z e] = 0,    estimate = (x' P x)^-1 x' P y
+
+P projects on the instruments z, after the controls are partialled out.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +45,7 @@ REFINEMENTS = 3
 
 @dataclass(frozen=True)
 class Strength:
-    """How far the instruments move the treatment, once the controls are taken out."""
+    """The strength of the first stage, given the controls."""
 
     f_statistic: float  # of the first stage, with the same kind of errors as the estimate
     effective_f: float  # Montiel Olea and Pflueger's, which still gauges the bias when errors are not alike
@@ -66,7 +71,7 @@ class ConfidenceSet:
 
 @dataclass(frozen=True, kw_only=True)
 class TwoStage(Estimate):
-    """The outcome's slope on the treatment."""
+    """A two-stage least squares fit. `value` is the outcome's slope on the treatment."""
 
     strength: Strength
     _form: ReducedForm = field(repr=False, compare=False)
@@ -121,8 +126,8 @@ def two_stage(
 
     Args:
         first_stage: "linear"; or "flexible" for cross-fitted boosted trees; or a scikit-learn regressor in their place.
-        errors: "robust" allows for unequal variances. "classical" does not, and is what textbooks print.
-        seed: Deals the folds of a cross-fitted first stage.
+        errors: "robust" allows for heteroskedasticity. "classical" does not, and is what textbooks print.
+        seed: Draws the folds of a cross-fitted first stage.
 
     The other options are those of `bound`.
 
@@ -214,7 +219,9 @@ def reduced_form(
     spreads = np.where(varies, np.sqrt(weight @ both**2), 1)
     both /= spreads
     if np.linalg.norm((both[:, 1:].T * weight) @ movers) < COLLINEAR:
-        raise Inapplicable("The instruments do not move the treatment at all, given the controls. Check those columns.")
+        raise Inapplicable(
+            "The instruments do not predict the treatment at all, given the controls. Check those columns."
+        )
     form = ReducedForm.fit(root * both, root * movers, root * given, weight, records.members)
     return form, spreads[0] / spreads[1:]
 

@@ -1,4 +1,9 @@
-"""Regression on the propensity score, for levels of a treatment and for doses."""
+"""Regression on the propensity score, or for a continuous treatment the generalised one (Hirano and Imbens, 2004).
+
+    E Y(a) = E m(a, r(a, C)),    where m(a, s) = E[Y | A = a, r(A, C) = s]
+
+Here r(a, C) is the probability or density of the treatment level a given the covariates, and m is a quadratic.
+"""
 
 from __future__ import annotations
 
@@ -43,7 +48,9 @@ def for_levels(records: Records, treatment: str, outcomes: Floats, given: Floats
             weight @ (special.expit(given @ score.coefficients) < LEAST_PROBABILITY) > MOST_UNSUPPORTED
             or not took.any()
         ):
-            raise Inapplicable(f"Some rows have no chance of one of these levels of {treatment!r}.")
+            raise Inapplicable(
+                f"Positivity fails: some rows have a propensity near zero for one of these levels of {treatment!r}."
+            )
 
         def design(coefficients: Floats, took: Floats = took) -> tuple[Floats, Floats]:
             terms = np.vander(special.expit(given @ coefficients), 3)

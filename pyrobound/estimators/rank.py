@@ -26,7 +26,7 @@ MOST_CELLS = 1_000
 
 @dataclass(frozen=True)
 class RankCheck:
-    """With controls, the figures are those of the stratum that shows least."""
+    """A test of the rank condition. With controls, the figures are those of the weakest stratum."""
 
     rank: int  # what the data show beyond noise; a sample's own matrix nearly always has full rank
     needed: int  # the treatment's levels

@@ -26,7 +26,7 @@ MOST_STEPS = 300
 
 @dataclass(frozen=True)
 class Estimate:
-    """A point estimate. `freedom` is that of the t distribution that its intervals use.
+    """A point estimate. `freedom` is the degrees of freedom of its t intervals.
 
     >>> print(Estimate(1.0, 0.5).confidence())
     [0.02002, 1.98]

@@ -29,11 +29,11 @@ TIE = 1e-12
 # The table doubles with each covariate, and its rarest cells near the limits of floating point.
 MOST_FLIPS = 12
 READINGS: dict[Support, str] = {
-    "pooled": "The graph supports the pooled reading.",
-    "split": "The graph supports the split reading.",
-    "both": "The graph supports both readings, so the reversal is noise or the graph is wrong.",
-    "neither": "The graph supports neither reading: bound the effect instead.",
-    "no graph": "Only a graph can say which reading is causal.",
+    "pooled": "The graph supports the crude comparison.",
+    "split": "The graph supports the stratified comparison.",
+    "both": "The graph supports both comparisons, so the reversal is due to chance or the graph is wrong.",
+    "neither": "The graph supports neither comparison: bound the effect instead.",
+    "no graph": "Only a graph can say which comparison is causal.",
 }
 
 
@@ -99,13 +99,13 @@ def simpson(
     weights: str | None = None,
     kinds: Mapping[str, Kind] | None = None,
 ) -> Simpson:
-    """Find where splitting the table reverses the comparison of two treatments, and which reading `graph` supports.
+    """Find where splitting the table reverses the comparison of two treatments, and which one `graph` supports.
 
     Sets of up to `depth` columns of `by` are tried. By default those are the graph's variables, or else all columns.
 
     >>> table = flipping_table(1)
     >>> simpson(table, "x", "y", graph="z1 -> {x y}; x -> y", weights="share")
-    The difference is +0.2 overall, and -0.1333 when split by z1. The graph supports the split reading.
+    The difference is +0.2 overall, and -0.1333 when split by z1. The graph supports the stratified comparison.
     """
     if not isinstance(data, pd.DataFrame):
         raise TypeError(f"The data must be a pandas DataFrame, not {type(data).__name__}.")

@@ -1,4 +1,4 @@
-"""The sets of variables that it is enough to adjust for.
+"""Adjustment sets.
 
 The criterion is the complete one: block every path that is not causal, with nothing that lies on or below one that is.
 """

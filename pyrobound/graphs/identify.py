@@ -1,4 +1,4 @@
-"""Whether a graph alone gives an effect: Tian's form of the complete ID algorithm (Shpitser and Pearl, 2006)."""
+"""Whether a graph identifies an effect: Tian's form of the complete ID algorithm (Shpitser and Pearl, 2006)."""
 
 from __future__ import annotations
 

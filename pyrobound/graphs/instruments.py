@@ -1,4 +1,4 @@
-"""The instruments that a graph holds, and what must be given for them to be valid."""
+"""A graph's instruments, and the controls that make them valid."""
 
 from __future__ import annotations
 

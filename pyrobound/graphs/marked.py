@@ -96,7 +96,7 @@ class MarkedGraph:
             if (tail, "->", head) not in self.edges:
                 raise ValueError(f"Only a directed edge can be assumed, and the graph has no {tail} -> {head}.")
         if kind == "mag" and (fault := why_no_mag(self.marks)):
-            raise ValueError(f"This is not a maximal ancestral graph: {fault}. Mend it, or write a diagram instead.")
+            raise ValueError(f"This is not a maximal ancestral graph: {fault}. Correct it, or write a diagram instead.")
 
     @cached_property
     def marks(self) -> Marks:
@@ -117,7 +117,7 @@ class MarkedGraph:
     def mark(self, other: str, node: str) -> Mark:
         """The mark at `node` on its edge with `other`."""
         if not self.edge(other, node):
-            raise ValueError(f"{other!r} and {node!r} have no edge, so no mark. Ask edge() first.")
+            raise ValueError(f"{other!r} and {node!r} have no edge, so no mark. Check with edge() first.")
         return self.marks[other][node]
 
     def edge(self, left: str, right: str) -> str:

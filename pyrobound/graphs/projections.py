@@ -109,7 +109,7 @@ def _member(graph: MarkedGraph) -> Marks:
     for diagram in [] if selected_among(graph, graph.nodes) else widest_diagrams(graph, graph.nodes):
         return mag(diagram).marks
     raise ValueError(
-        f"No MAG has the marks of this {graph.kind}. If it was learned, some test erred: try another alpha."
+        f"No MAG has the marks of this {graph.kind}. If it was learned, a test gave a wrong answer: try another alpha."
     )
 
 

@@ -75,7 +75,7 @@ class Inequality:
 
     def __str__(self) -> str:
         through = _clause("only through", self.treatments)
-        return f"{self.instrument} bears on {self.outcome}{through}{_clause('given', self.given)}"
+        return f"{self.instrument} affects {self.outcome}{through}{_clause('given', self.given)}"
 
 
 Constraint = Independence | Verma | Inequality
@@ -90,8 +90,8 @@ def constraints(graph: Graph | str) -> list[Constraint]:
     ...     print(f"{constraint.kind}: {constraint}")
     independence: a is independent of c given b
     Verma: a is independent of d after intervening on c
-    inequality: a bears on d only through b
-    inequality: a bears on d only through c
+    inequality: a affects d only through b
+    inequality: a affects d only through c
     """
     graph, found = projected(graph), list[Constraint]()
     for first, second in itertools.combinations(graph.observed, 2):

@@ -232,7 +232,7 @@ class _Builder:
         return unquoted(token)
 
     def hides(self, attributes: list[_Node], may_hide: bool) -> bool:
-        """Whether these attributes mark a node as hidden. Those that cannot be honoured are refused."""
+        """Whether these attributes mark a node as hidden. Those that is not supported are refused."""
         keys = [self.name(attribute.children[0]) for attribute in attributes]
         for key, attribute in zip(keys, attributes, strict=True):
             if key in WITHOUT_MEANING and (attribute.data == "attribute" or key in ("bb", "rankdir")):
@@ -245,5 +245,5 @@ class _Builder:
                 fix = f"Remove it. A {self.kind} has no hidden nodes: take them out with graphs.marginalise()."
             else:
                 fix = "Remove it. Write a cause as a -> b, and mark a hidden node on its own, as u [latent]."
-            raise self.error(attribute.children[0].start_pos, f"The attribute {key!r} cannot be honoured", fix)
+            raise self.error(attribute.children[0].start_pos, f"The attribute {key!r} is not supported", fix)
         return not HIDING.isdisjoint(keys)

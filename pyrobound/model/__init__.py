@@ -1,4 +1,4 @@
-"""Models in: the causal graph of a Pyro model, a networkx graph or text, matched to the data's columns."""
+"""The causal graph of a Pyro model, a networkx graph or text, matched to the data's columns."""
 
 from pyrobound.model.reading import Reading, read
 

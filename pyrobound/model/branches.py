@@ -45,7 +45,7 @@ def explore(
                 except RuntimeError as error:
                     raise Unreadable(
                         f"The model fails when the test at {escape.place} gives {choice!r}, so the edges on that "
-                        f"branch cannot be read: {error}\nMend the branch, or replace the test with torch.where."
+                        f"branch cannot be read: {error}\nFix the branch, or replace the test with torch.where."
                     ) from error
                 except Exception:
                     # An assertion, or answers that contradict each other: no unit goes this way.

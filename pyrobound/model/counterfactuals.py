@@ -27,7 +27,7 @@ from pyrobound.query.expressions import evaluate, variables
 MOST_BATCHES = 16
 
 
-class Roles:
+class ColumnRoles:
     """Which columns a query needs drawn from the model, and which `covariates` keep the rows' own values."""
 
     def __init__(self, simulator: Simulator, query: Query) -> None:
@@ -84,7 +84,7 @@ class Counterfactuals:
     """
 
     def __init__(self, simulator: Simulator, query: Query, rows: np.ndarray, weights: np.ndarray | None) -> None:
-        self.simulator, self.query, self.roles = simulator, query, Roles(simulator, query)
+        self.simulator, self.query, self.roles = simulator, query, ColumnRoles(simulator, query)
         self.rows, self.weights = torch.tensor(rows), None if weights is None else torch.tensor(weights)
         self.order = self.rows[torch.randperm(len(rows))]
         self.redrawn: set[str] = set()

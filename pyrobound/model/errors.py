@@ -55,7 +55,7 @@ def stray(name: str, what: str) -> Unreadable:
 def interference(name: str, causes: Iterable[str], how: str) -> Unreadable:
     """The error for a site that sees other rows."""
     return Unreadable(
-        f"The site {name!r} depends on other rows' values of {listed(causes)} ({how}). That is interference, and the "
-        "bounds need each row to be a unit of its own. Compute a summary or a rescaling before the model, and pass it "
-        "as a column through inputs=, or as a constant."
+        f"The site {name!r} depends on other rows' values of {listed(causes)} ({how}). That is interference between "
+        "units, which the bounds do not allow. Compute a summary or a rescaling before the model, and pass it as a "
+        "column through inputs=, or as a constant."
     )

@@ -45,7 +45,7 @@ def posterior_draws(
         raise ValueError(f"The fit has different numbers of draws: {counts}. Give every site the same draws.")
     count = min(map(len, found.values()), default=most)
     if count < 2:
-        raise ValueError("The fit has fewer than two draws, which is no posterior. Put the draws first in each array.")
+        raise ValueError("The fit has fewer than two draws. Put the draws first in each array.")
     places = np.linspace(0, count - 1, min(count, most)).round().astype(int)
     return [{name: values[place] for name, values in found.items()} for place in places]
 

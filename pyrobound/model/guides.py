@@ -15,7 +15,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 
 from pyrobound.model.names import listed
-from pyrobound.model.replaying import Replay
+from pyrobound.model.replaying import HoldSites
 from pyrobound.model.untrained import refuse_untrained
 
 
@@ -37,7 +37,7 @@ def guide_draws(
 
 def _draw(call: Callable[[], Any], names: Collection[str], noise: tuple[int, int]) -> dict[str, Tensor]:
     """A site in a subsampled plate is put together from one minibatch after another."""
-    with Replay(noise, {}, {}) as first:
+    with HoldSites(noise, {}, {}) as first:
         call()
     plates = {name: [at for at in each.plates if at.name in first.sizes] for name, each in first.statements.items()}
     held = {name: each.value for name, each in first.statements.items() if not plates[name]}
@@ -45,7 +45,7 @@ def _draw(call: Callable[[], Any], names: Collection[str], noise: tuple[int, int
     for name in (name for name in names if len(plates.get(name, ())) == 1):
         (plate,), size = plates[name], first.sizes[plates[name][0].name]
         while len(runs) < math.ceil(size / plate.size):
-            with Replay((*noise, len(runs)), held, {}, len(runs)) as replay:
+            with HoldSites((*noise, len(runs)), held, {}, len(runs)) as replay:
                 call()
             runs.append(replay)
         indices, dim = torch.cat([run.indices[plate.name] for run in runs]), first.statements[name].dim_of(plate)

@@ -270,6 +270,6 @@ def _quantile(distribution: Any, probability: torch.Tensor) -> torch.Tensor:
         return distribution.icdf(probability.float().clamp(1e-6, 1 - 1e-6))
     except NotImplementedError:
         raise TypeError(
-            f"Keep needs the quantiles of {type(distribution).__name__}, and has none. "
+            f"Keep needs a quantile function, and {type(distribution).__name__} has none. "
             "Write that site in terms of simpler distributions."
         ) from None

@@ -215,6 +215,7 @@ def _require_hidden_cause(graph: Graph) -> None:
     if not is_joint and not Graph(graph.nodes, graph.edges, hidden=graph.hidden).causes:
         example = next(((tail, head) for tail, head in graph.project().edges[::-1]), ("treatment", "outcome"))
         raise ValueError(
-            "This Pyro model has no hidden common cause, so it claims that nothing unmeasured confounds its variables. "
-            f"Name the variables that may share one, as confounded=[{example!r}], or make the claim with confounded=[]."
+            "This Pyro model has no hidden common cause, so it assumes that there is no unmeasured confounding. Name "
+            f"the variables that may share one, as confounded=[{example!r}], or confirm that assumption with "
+            "confounded=[]."
         )

@@ -41,7 +41,7 @@ class Statement:
         return counted.expand(value.shape)
 
 
-class Replay(Messenger):
+class HoldSites(Messenger):
     """Gives the `held` sites their values, and passes each site in `changed` through its function.
 
     A subsampled plate takes its indices in order, starting at the minibatch numbered `batch`.
@@ -123,7 +123,7 @@ def _is_record(distribution: Any, value: Tensor) -> bool:
     return isinstance(distribution, dist.Unit)
 
 
-class Survey(Replay):
+class Survey(HoldSites):
     """A run for the shapes and the `params` alone. A vague or improper prior may have no draw to give."""
 
     def __init__(self, noise: object, held: Mapping[str, Tensor]) -> None:

@@ -21,7 +21,7 @@ from pyrobound.model.errors import ModelFailed
 from pyrobound.model.inversion import ROUNDING, Floats, NotInvertible, invert
 from pyrobound.model.observations import Observation, locate
 from pyrobound.model.reading import Reading
-from pyrobound.model.replaying import Replay, Statement, Survey
+from pyrobound.model.replaying import HoldSites, Statement, Survey
 from pyrobound.model.running import undisturbed
 
 Columns = dict[str, Tensor]
@@ -228,7 +228,7 @@ class Simulator:
             if (share := beyond / self._inverted[name]) > MOST_BEYOND_RANGE:
                 raise _not_invertible(name, f"cannot give {share:.0%} of the values that the model draws for it")
 
-    def _call(self, replay: Replay, columns: Columns, circumstance: str = INTERVENED) -> Replay:
+    def _call(self, replay: HoldSites, columns: Columns, circumstance: str = INTERVENED) -> HoldSites:
         try:
             with replay, pyro.plate("units", self.rows) if self.plated else contextlib.nullcontext():
                 self.program.model(**self.arguments(columns))
@@ -236,7 +236,7 @@ class Simulator:
             raise ModelFailed(error, circumstance) from error
         return replay
 
-    def _run(self, batch: Batch, values: Columns, settled: Collection[str]) -> Replay:
+    def _run(self, batch: Batch, values: Columns, settled: Collection[str]) -> HoldSites:
         """A site with `obs=` follows its argument, through any transform. One without is set directly."""
         changed: dict[str, Any] = {
             site: functools.partial(_set, of, {name: values[name] for name in of if name in settled})
@@ -245,14 +245,16 @@ class Simulator:
         }
         if self.plate:
             values = {name: self.filler[name].index_put((batch.slots,), values[name]) for name in self.fed}
-        replay = Replay(batch.noise, batch.held, changed)
+        replay = HoldSites(batch.noise, batch.held, changed)
         # obs_mask= would draw a column afresh in the rows that lack it, though it has now been given to them.
         for site, of in self.columns.items():
             if f"{site}_observed" in self.columns and any(name in batch.replaced for name in of):
                 changed[site] = lambda _, site=site: replay.statements[f"{site}_observed"].value
         return self._call(replay, values)
 
-    def _observed(self, name: str, batch: Batch, values: Columns, settled: Collection[str], replay: Replay) -> Tensor:
+    def _observed(
+        self, name: str, batch: Batch, values: Columns, settled: Collection[str], replay: HoldSites
+    ) -> Tensor:
         """A draw of a column from the sites that observe it, in the column's own units."""
 
         def observe(column: Tensor) -> dict[str, Tensor]:
@@ -291,7 +293,7 @@ class Simulator:
         self._beyond[name] += beyond
         return torch.from_numpy(roots)
 
-    def _layout(self, name: str, batch: Batch, values: Columns, replay: Replay, observe: Any) -> list[Observation]:
+    def _layout(self, name: str, batch: Batch, values: Columns, replay: HoldSites, observe: Any) -> list[Observation]:
         """Where a site takes a subset of the rows, which they are depends on the column's parents."""
         rows, shapes = len(batch.slots), tuple((site, at.shape) for site, at in replay.observations().items())
         subsets = any(shape and shape.numel() % rows for _, shape in shapes)
@@ -322,7 +324,9 @@ def _in_order(layout: Sequence[Observation], rows: int) -> bool:
     return len(layout) == 1 and torch.equal(layout[0].rows, torch.arange(rows))
 
 
-def _picks(name: str, layout: Sequence[Observation], replay: Replay, draws: Mapping[str, Tensor], rows: int) -> Tensor:
+def _picks(
+    name: str, layout: Sequence[Observation], replay: HoldSites, draws: Mapping[str, Tensor], rows: int
+) -> Tensor:
     """For each row, the place among the layout's elements of the one that describes it. Masks decide among several."""
     places = torch.cat([each.rows for each in layout])
     kept, counts = torch.ones(len(places), dtype=torch.bool), places.bincount(minlength=rows)

@@ -135,7 +135,7 @@ class Along(Expression):
 
 
 def minimum(first: Expression | float, second: Expression | float) -> Apply:
-    """The lesser of two values, for each unit. The mean of a time and a horizon's is a restricted mean.
+    """The smaller of two values, for each unit. `E(minimum(time, horizon))` is a restricted mean.
 
     >>> minimum(Var("t").do(x=1), 60)
     minimum(t(x=1), 60)

@@ -75,7 +75,7 @@ def with_means_for_quantiles(query: Any) -> Any:
 
 
 def quantile(expression: Expression, q: float, given: Expression | None = None) -> Quantile:
-    """The least value that a share `q` of the units in the event `given` do not exceed.
+    """The q-quantile among the units in the event `given`: the smallest value at which the CDF reaches `q`.
 
     Quantiles subtract, so this is the effect on the median among the treated:
 
@@ -87,5 +87,5 @@ def quantile(expression: Expression, q: float, given: Expression | None = None) 
     if not isinstance(expression, Expression):
         raise TypeError(f"quantile takes an expression, such as Var('y').do(x=1), not {expression!r}.")
     if not (isinstance(q, Real) and 0 < float(q) < 1):
-        raise ValueError(f"q={q!r} is not a share strictly between 0 and 1. For the median, give 0.5.")
+        raise ValueError(f"q={q!r} is not a probability strictly between 0 and 1. For the median, give 0.5.")
     return Quantile(E(expression, given), float(q))

@@ -68,7 +68,7 @@ def _took(levels: Mapping[str, Any], **world: Any) -> Event:
 
 
 def ace(treatment: Names, outcome: str, treated: Any = None, control: Any = None, *, given: Event = None) -> Mean:
-    """The average causal effect: the outcome's mean with everyone treated, less that with everyone under control.
+    """The average causal effect: the outcome's mean with everyone treated, minus that with everyone under control.
 
     >>> ace("educ", "wage", 16, 12)
     E[wage | do(educ=16)] - E[wage | do(educ=12)]
@@ -97,7 +97,7 @@ def late(
     offers: tuple[Any, Any] | None = None,
     given: Event = None,
 ) -> Mean:
-    """The average effect on compliers. They are treated at the first of `offers`, and under control at the second.
+    """The local average treatment effect, among compliers: treated at the first of `offers`, and not at the second.
 
     `offers` may be left out for a 0/1 or boolean instrument.
 
@@ -161,7 +161,7 @@ def path_effect(
     paths: Iterable[Sequence[str]],
     given: Event = None,
 ) -> Mean:
-    """The effect along these paths alone. Each lists its variables, from the treatment to the outcome.
+    """The path-specific effect. Each path lists its variables, from the treatment to the outcome.
 
     >>> path_effect("x", "y", paths=[("x", "m", "y")])
     E[y with 1 along x -> m -> y, and else 0] - E[y | do(x=0)]
@@ -205,7 +205,7 @@ def ps(treatment: Names, outcome: str, treated: Any = None, control: Any = None,
 
 
 def dose_response(treatment: Names, outcome: str, doses: Iterable[Any], *, given: Event = None) -> list[Mean]:
-    """The outcome's mean at each dose.
+    """The mean potential outcome at each treatment level, as a list of queries.
 
     >>> dose_response("x", "y", [0, 2.5])
     [E[y | do(x=0)], E[y | do(x=2.5)]]

@@ -1,1 +1,1 @@
-"""What people see."""
+"""Results, and their summaries, tables, figures and files."""

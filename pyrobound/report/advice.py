@@ -90,7 +90,7 @@ def advise(problem: Problem, solution: Solution, ranged: Sequence[str]) -> Itera
     for name in problem.data.ordered(problem.data.incomplete & problem.relevant):
         yield f"Recover {'censored' if name in restrictions.censored else 'missing'} values of {name}."
     if solution.identified:
-        yield "Collect rows where the data are thin, or ask about levels that the data show more often."
+        yield "Collect data where overlap is poor, or ask about treatment levels that are more common."
         return
     for name in (name for name in ranged if not columns[name].discrete):
         way = "a tighter" if name in restrictions.ranges else "a"

@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Audit:
-    """`draws` are of the query under the model's posterior. Both intervals are at `level`.
+    """A posterior beside the bounds. `draws` are of the query under that posterior. Both intervals are at `level`.
 
     `redrawn` names the covariates that were drawn from the model, and are not the rows' own.
     """
@@ -76,7 +76,7 @@ class Audit:
         return draw_draws(self.draws, bounds, self.confidence, self.level, str(wording(self.bounds)), ax)
 
     def to_arviz(self) -> Any:
-        """For ArviZ: `effect` from the model beside draws of the `lower` and `upper` ends."""
+        """For ArviZ: `effect` from the model beside draws of the `lower` and `upper` bounds."""
         return as_tree({"effect": self.draws, **self.bounds.posterior(len(self.draws)).variables()}, {})
 
     __repr__ = summary

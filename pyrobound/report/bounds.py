@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Bounds(ABC):
-    """The range of effects that the data's distribution allows. `confidence` adds its sampling error."""
+    """The range of effects that the data's distribution allows. `confidence` adds sampling error."""
 
     query: str
     lower: float
@@ -44,8 +44,8 @@ class Bounds(ABC):
     inner: Interval  # what the two witnesses attain
     outer: Interval  # holds every value that the data's distribution allows
     status: Status
-    proven: bool  # whether the answer is an outer interval
-    stopped: str  # why the work ended
+    proven: bool  # whether the bounds equal `outer`, and so depend on no fitted model
+    stopped: str  # why the computation ended
     identified: bool  # whether the graph and the assumptions alone give a point
     graph: Graph
     assumptions: tuple[str, ...]  # all that the answer rests on besides the graph, defaults included
@@ -55,7 +55,7 @@ class Bounds(ABC):
     @property
     @abstractmethod
     def slack(self) -> tuple[str, ...]:
-        """The stated assumptions that do not bind: without any one of them, the ends are the same.
+        """The stated assumptions that do not bind: without any one of them, the bounds are the same.
 
         The problem is solved again for each, when this is first asked for.
 
@@ -69,7 +69,7 @@ class Bounds(ABC):
     @property
     @abstractmethod
     def diagnostics(self) -> Diagnostics:
-        """The fits behind the ends: held-out predictions by row, their accuracy, overlap, balance and sample size."""
+        """The nuisance fits: held-out predictions by row, their accuracy, overlap, balance and sample size."""
 
     @abstractmethod
     def narrowing(self, candidates: Any = None) -> Any:
@@ -118,8 +118,8 @@ class Bounds(ABC):
     def confidence(self, level: float = 0.95, cover: Cover = "effect") -> Interval:
         """The bounds with their sampling error: the interval to publish.
 
-        It holds the true effect in at least `level` of samples. With `cover="set"` it holds at once all the values
-        that the population allows, and is a little wider.
+        It covers the true effect in at least `level` of samples (Imbens and Manski, 2004). With `cover="set"` it covers
+        the whole identified set, and is a little wider.
 
         >>> import pandas as pd, pyrobound as pb
         >>> data = pd.DataFrame({"x": [0, 0, 1, 1], "y": [0, 1, 0, 1], "n": [300, 200, 100, 400]})
@@ -133,29 +133,29 @@ class Bounds(ABC):
         return Interval(*self._margins.interval(level, cover))
 
     def witness(self, end: End) -> CausalModel:
-        """A Pyro model that reproduces the data, and whose effect is this end of `inner`."""
+        """A Pyro model that reproduces the data, and whose effect is the "lower" or "upper" limit of `inner`."""
         if end not in ENDS:
-            raise ValueError(f"There is no {end!r} end. Ask for witness('lower') or witness('upper').")
+            raise ValueError(f"There is no {end!r} bound. Ask for witness('lower') or witness('upper').")
         return self._witness(end)
 
     @abstractmethod
     def by(self, *covariates: str, bins: Bins = None) -> SubgroupBounds:
         """The bounds as a function of these covariates, by default all of them, and the policy that they support.
 
-        `bins` bounds groups of a number's values instead: so many of equal size, or by name at a list of cut points.
+        `bins` groups a numerical covariate: `4` gives four groups of equal size, and `{"age": [40, 60]}` cut points.
         """
 
     @abstractmethod
     def posterior(self, draws: int = 1000) -> Posterior:
-        """Draws of both ends, under a Dirichlet posterior for the data's distribution."""
+        """Draws of both bounds, under a Dirichlet posterior for the data's distribution."""
 
     @abstractmethod
     def to_arviz(self, draws: int = 1000, witness: End | None = None) -> Any:
-        """The posterior of the ends, for ArviZ. With `witness`, also the data and that witness's replicates of them."""
+        """The posterior of the bounds, for ArviZ. With `witness`, also the data and that witness's replicates."""
 
     @abstractmethod
     def verify(self) -> Verification:
-        """Replay both witnesses on fresh units, and work out again what the certificate proves."""
+        """Simulate from both witnesses, and recompute the certificate of `outer`."""
 
     @abstractmethod
     def baselines(self, level: float = 0.95) -> Any:
@@ -181,7 +181,7 @@ class Bounds(ABC):
         """The bounds and their confidence interval, above the baselines that apply.
 
         `beside` takes the baselines' place, with a dict of numbers, intervals and results, which may be empty.
-        `inner` and `outer` add a row for those ends.
+        `inner` and `outer` add a row for those intervals.
         """
         return plot_answer(self, ax, confidence, beside, inner, outer)
 
@@ -222,7 +222,7 @@ class Bounds(ABC):
 
 
 class Refuted(ValueError):
-    """The data contradict, beyond sampling noise, a constraint that the bound relies on."""
+    """The data contradict, beyond sampling error, a constraint that the bound relies on."""
 
     def __init__(self, constraint: str, nearest: Callable[[], Bounds]) -> None:
         super().__init__(

@@ -60,7 +60,7 @@ def draw_overlap(found: Weighting | Prediction, ax: Axes | None) -> Axes:
             reduce_C_function=np.sum,
             cmap="viridis_r",
         )
-        _name(ax, f"{found.variable} as the covariates predict it", found.variable)
+        _name(ax, f"{found.variable} as predicted from the covariates", found.variable)
         return ax
     (last, propensity), edges = list(found.propensities.items())[-1], np.linspace(0, 1, HISTOGRAM_BINS + 1)
     groups = {arm: (propensity, weights > 0) for arm, weights in found.arms.items()}

@@ -115,7 +115,7 @@ class Diagnostics:
 
     @cached_property
     def effective_sample_size(self) -> pd.DataFrame:
-        """Kish's, for each arm before and after weighting. Survey weights count in both, and a cluster is one unit."""
+        """Kish's formula, by arm, before and after weighting. Survey weights count in both; a cluster is one unit."""
         found = {
             arm + copy: [_kish(each.data, weight > 0), _kish(each.data, weight)]
             for (_, copy), each in self._weightings.items()

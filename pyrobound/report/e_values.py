@@ -10,10 +10,10 @@ from typing import Any
 
 
 def e_value(ratio: Any, threshold: float = 1.0) -> float:
-    """The least risk ratio that a hidden cause needs, with both treatment and outcome, to move `ratio` to `threshold`.
+    """The E-value: the risk ratio with both treatment and outcome that a confounder needs to explain `ratio` away.
 
-    `ratio` is a risk ratio, an interval for one such as `result.confidence()`, or a result. Of an interval, the end
-    nearer the threshold counts, and one that holds the threshold gives 1.
+    `ratio` is a risk ratio, an interval for one such as `result.confidence()`, or a result. `threshold` is the value to
+    reach. An interval's nearer limit is used, and one that includes it gives 1.
 
     >>> round(e_value(10.73), 2), round(e_value((8.02, 14.36)), 2), e_value((0.9, 1.4))
     (20.95, 15.52, 1.0)
@@ -25,7 +25,7 @@ def e_value(ratio: Any, threshold: float = 1.0) -> float:
     if len(ends) != 2 or not all(isinstance(end, Real) for end in ends) or not 0 <= ends[0] <= ends[1]:
         raise ValueError(
             f"{ratio!r} is not a risk ratio or an interval for one. Give a number of zero or more, a pair with the "
-            "lower end first, or the result for P(y.do(x=1) == 1) / P(y.do(x=0) == 1)."
+            "lower limit first, or the result for P(y.do(x=1) == 1) / P(y.do(x=0) == 1)."
         )
     if not (isinstance(threshold, Real) and 0 < threshold < math.inf):
         raise ValueError(f"threshold={threshold!r} is not a risk ratio. Give one above zero; no effect is 1.")

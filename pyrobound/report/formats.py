@@ -33,7 +33,7 @@ class Record(pydantic.BaseModel, frozen=True, extra="forbid", ser_json_inf_nan="
     pass
 
 
-class Levels(Record, frozen=True):
+class SavedColumn(Record, frozen=True):
     name: str
     kind: Kind
     levels: tuple[Label, ...]
@@ -42,19 +42,19 @@ class Levels(Record, frozen=True):
     ordered: bool
 
 
-class Variable(Levels, frozen=True):
+class Variable(SavedColumn, frozen=True):
     """Of a table of units. `cases` are as in `Responses`."""
 
     parents: tuple[str, ...]
     cases: list[tuple[pydantic.NonNegativeInt, ...]]
 
 
-class Scaled(Levels, frozen=True):
+class Scaled(SavedColumn, frozen=True):
     centre: pydantic.FiniteFloat
     spread: Annotated[pydantic.FiniteFloat, pydantic.Field(gt=0)]
 
 
-class Network(Record, frozen=True):
+class SavedNetwork(Record, frozen=True):
     """A neural witness. `weights` gives each tensor's shape, in the order in which their numbers are stored."""
 
     columns: list[Scaled]
@@ -92,7 +92,7 @@ class Entry(Record, frozen=True):
     confidence: Confidence | None
     contradicted: str
     witnesses: dict[End, list[Variable]]
-    networks: dict[End, Network] = {}  # format 1 has none
+    networks: dict[End, SavedNetwork] = {}  # format 1 has none
 
 
 class Tipping(Record, frozen=True):

@@ -85,7 +85,7 @@ def load(path: str | os.PathLike[str]) -> Bounds | BoundsTable:
                 return _read(archive)
         except DAMAGE as error:
             raise ValueError(
-                f"{os.fspath(path)!r} cannot be loaded: {str(error)[:300]}\nGive a whole file that save() wrote."
+                f"{os.fspath(path)!r} cannot be loaded: {str(error)[:300]}\nGive a complete file that save() wrote."
             ) from error
 
 
@@ -168,7 +168,7 @@ def _entry(archive: zipfile.ZipFile, contents: formats.Contents, place: int) -> 
     )
 
 
-def _column(saved: formats.Levels, centre: float = np.nan, spread: float = np.nan) -> Column:
+def _column(saved: formats.SavedColumn, centre: float = np.nan, spread: float = np.nan) -> Column:
     """Only the figures that a witness uses are saved."""
     figures = np.nan, np.nan, centre, spread, Squash(0, 1), np.arange(len(saved.levels))
     return Column(saved.name, saved.kind, saved.levels, np.array(saved.points), saved.labelled, saved.ordered, *figures)
@@ -178,7 +178,7 @@ def _responses(saved: formats.Variable) -> Responses:
     return Responses(_column(saved), saved.parents, saved.cases)
 
 
-def _model(saved: formats.Network, numbers: Floats) -> NeuralModel:
+def _model(saved: formats.SavedNetwork, numbers: Floats) -> NeuralModel:
     columns, sizes = {at.name: _column(at, at.centre, at.spread) for at in saved.columns}, saved.weights.values()
     # The layout says how much is allocated, so it must not ask for more than the file holds.
     if least_weights(saved.layout) > len(numbers) or sum(map(math.prod, sizes)) != len(numbers):

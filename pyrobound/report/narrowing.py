@@ -85,7 +85,7 @@ def _consistent(found: Bounds, result: Bounds, relaxed: bool) -> Bounds:
     if not wide.holds(bounds, SAME * max((abs(end) for end in wide if math.isfinite(end)), default=0.0)):
         raise ValueError(
             f"It gives {bounds}, which reaches outside the result's own confidence interval, {wide}. It may conflict "
-            "with the data or the other assumptions, or no solver may take them all together."
+            "with the data or the other assumptions, or no solver may be able to use them all together."
         )
     return found
 
@@ -98,7 +98,10 @@ def _named(candidates: Candidates) -> list[tuple[str, list[Claim]]]:
         listed = [candidates] if isinstance(candidates, Assumption | Comparison | str) else candidates
         named = [(" and ".join(map(_as_called, claims)), claims) for claims in map(claims_in, listed)]
     if any(name == AS_STATED or not claims for name, claims in named):
-        raise ValueError(f"The row {AS_STATED!r} is the result itself. Give each candidate a claim and another name.")
+        raise ValueError(
+            f"The row {AS_STATED!r} is the result itself. Give each candidate another name, and at least one "
+            "assumption."
+        )
     return named
 
 

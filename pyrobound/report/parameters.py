@@ -85,7 +85,7 @@ def _strongest(found: Calibration, parameters: Sequence[Parameter], fields: list
     if not ({*fields} <= {*SHARES} or fields == ["gamma"]) or {at.variable for at in parameters} - {"", found.variable}:
         raise ValueError(
             f"This calibration gives the gamma or the partial R² of {found.variable!r}, and the figure varies "
-            f"{[each.title for each in parameters]}. Give marks= a dict of places."
+            f"{[each.title for each in parameters]}. Give marks= a dict of values to mark."
         )
     if fields == ["gamma"]:
         marks: dict[str, Any] = {name: found.gamma(name) for name in found.groups}

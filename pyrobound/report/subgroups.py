@@ -61,8 +61,11 @@ class SubgroupBounds:
             return (
                 "Each subgroup was bounded by itself, and its bounds are for its average." if method.groups else alike,
             )
-        smooth = "These are estimates from a regression of the scores, which takes the bounds to vary smoothly."
-        unrecorded = f"{method.unrecorded:.2%} of the rows lack a covariate. Each value has that share of them."
+        smooth = "These are estimates from a regression of the scores, which assumes that the bounds vary smoothly."
+        unrecorded = (
+            f"{method.unrecorded:.2%} of the rows lack a covariate. They are assumed to be the same share of every "
+            "subgroup."
+        )
         return (smooth, *[unrecorded] * bool(method.unrecorded))
 
     def predict(self, frame: pd.DataFrame, confidence: float | None = None) -> pd.DataFrame:

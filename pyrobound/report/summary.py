@@ -31,7 +31,7 @@ ROUNDING = 1e-9
 FEWEST_EFFECTIVE, LEAST_KEPT = 30, 0.1
 NARROWING = "narrowing() gives the bounds under each of the usual assumptions."
 NO_OVERLAP = "of the units lack overlap, so only the assumptions limit their unobserved outcomes."
-IMPERFECT = "some values are missing, censored or in doubt"
+IMPERFECT = "some values are missing, censored, mismeasured or selected"
 APART = "the diagrams that the graph allows give different values"
 MEANINGS: dict[Status, str] = {
     "sharp": "proven, and no narrower bounds follow from the data and the assumptions",

@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class BoundsTable(Mapping[Hashable, Bounds | Refuted]):
-    """Each entry is a `Bounds`, or the `Refuted` error that the data gave instead. A list's keys are its places."""
+    """Each entry is a `Bounds`, or the `Refuted` error that the data gave instead. A list's keys are its indices."""
 
     entries: Mapping[Hashable, Bounds | Refuted]
     labels: pd.Index  # what the rows are called; numbers are plotted as a band
@@ -71,7 +71,7 @@ class BoundsTable(Mapping[Hashable, Bounds | Refuted]):
         return pd.DataFrame(map(tuple, rows), index=self.labels, columns=list(ENDS))
 
     def to_frame(self, confidence: float | None = None, *, simultaneous: bool = False) -> pd.DataFrame:
-        """A row for each entry. A refuted one has no ends, and `stopped` names what the data contradict.
+        """A row for each entry. A refuted one has no bounds, and `stopped` names what the data contradict.
 
         With a level it holds the confidence intervals too, which may be `simultaneous`.
         """
@@ -206,10 +206,10 @@ class BoundsTable(Mapping[Hashable, Bounds | Refuted]):
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class Sweep(BoundsTable):
-    """`tipping_point` is where the bounds start to hold `threshold`, or NaN if that happens nowhere in the sweep.
+    """`tipping_point` is where the bounds first include `threshold`, or NaN if that happens nowhere in the sweep.
 
     `confidence_tipping_point` is the same for their confidence interval, and is the number to publish. Under `Linear`,
-    `robustness` also gives `classical_tipping_point`, for a two-sided t test with independent and equally noisy errors.
+    `robustness` also gives `classical_tipping_point`, for a two-sided t test with independent, homoskedastic errors.
     """
 
     threshold: float
@@ -249,7 +249,7 @@ class Sweep(BoundsTable):
         tips = {f"Bounds reach {self.threshold:g}": self.tipping_point}
         # The second tipping point belongs only with the intervals that it was found for.
         if confidence is not None and not simultaneous and self._level in (None, confidence):
-            name = interval_label(confidence, noun="limits") if self._level else "Limits as swept"
+            name = interval_label(confidence, noun="limits") if self._level else "Confidence limits"
             tips[f"{name} reach {self.threshold:g}"] = self.confidence_tipping_point
         mark_sweep(ax, tips, places)
         return ax
@@ -273,7 +273,7 @@ class Contour(BoundsTable):
         *,
         simultaneous: bool = False,
     ) -> Axes:
-        """Contours of the end that faces `threshold`, and the lines at which it and its confidence limit get there.
+        """Contours of the bound nearer to `threshold`, with lines where it and its confidence limit reach that.
 
         `marks` is a `Calibration`, whose five strongest covariates are marked; or a dict of pairs of numbers, or of
         assumptions such as those from `Calibration.like`.

@@ -22,7 +22,7 @@ DUST = 1e-8
 
 @dataclass(frozen=True)
 class Verification:
-    """It is true if nothing is wrong. `faults` says what is."""
+    """The result of `verify()`. It is true if nothing is wrong, and otherwise `faults` says what is."""
 
     attained: Interval  # the witnesses' values, through `poutine.do` on fresh units
     misfit: float  # the worse witness's distance from the data, in standard deviations, beyond noise

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from pyrobound.cli.cells import Spelling
-from pyrobound.cli.files import Layout, read_grid
+from pyrobound.cli.files import FileLayout, read_grid
 from pyrobound.cli.table import FileTable
 
 CLEAN = "région,took,dose mg,n\nCôte,Yes,1.5,1200\nEst,No,-0.25,7\nEst,No,,30\n"
@@ -21,8 +21,8 @@ SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
 
 
 def opened(path, **options):
-    layout = {name: options.pop(name) for name in Layout.__dataclass_fields__ if name in options}
-    return FileTable(read_grid(path, Layout(**layout)), Spelling(**options))
+    layout = {name: options.pop(name) for name in FileLayout.__dataclass_fields__ if name in options}
+    return FileTable(read_grid(path, FileLayout(**layout)), Spelling(**options))
 
 
 def values(table):
@@ -82,7 +82,7 @@ REFUSED = {
     "currency": ("a,b\n$5,1\n$7,2\n", r"'\$5' at line 2"),
     "long units": ("a,b\n" + "".join(f"{k} minutes,1\n" for k in range(400)), "'0 minutes' at line 2"),
     "labels in two cases": (CLEAN.replace("Est,No,,", "est,No,,"), "'est' at line 4, and 'Est' elsewhere"),
-    "a question mark": (CLEAN.replace("Côte", "?"), "looks like a gap"),
+    "a question mark": (CLEAN.replace("Côte", "?"), "looks like a missing value"),
     "two columns of one name": (CLEAN.replace("took", "n"), "several columns named 'n'"),
     "no rows": ("a,b\n", "no rows"),
 }

@@ -172,7 +172,7 @@ def test_data_that_contradict_the_model_exit_with_3():
         (f"{TRIAL} --treated yes --control no", "holds numbers"),
         (f"{TRIAL} --save trial.csv", "would overwrite"),
         (f"{TRIAL} --plot nowhere/effect.png", "does not exist"),
-        (f"{TRIAL} --plot effect.doc", "picture's format"),
+        (f"{TRIAL} --plot effect.doc", "image format"),
         (f"{TRIAL} --table effect.doc", "end in .tex"),
         (f"{TRIAL} --encoding windows", "is unknown"),
         (f"{TRIAL} --confidence 95", "not in the range"),

@@ -12,7 +12,7 @@ from click.testing import CliRunner
 
 from pyrobound.cli import main
 from pyrobound.cli.cells import Spelling
-from pyrobound.cli.files import Layout, read_grid
+from pyrobound.cli.files import FileLayout, read_grid
 from pyrobound.cli.table import FileTable
 
 WRITERS = {
@@ -72,7 +72,7 @@ def _folder(tmp_path, monkeypatch):
 
 
 def column(path, **spelling):
-    return FileTable(read_grid(path, Layout()), Spelling(**spelling)).column("v")
+    return FileTable(read_grid(path, FileLayout()), Spelling(**spelling)).column("v")
 
 
 def cells(series):

@@ -160,7 +160,7 @@ def test_past_the_count_the_answer_is_not_called_sharp(monkeypatch):
     data, _ = population("w -> {x y}; x -> y")
     result = pb.bound("pag { w o-o x o-o y o-o w }", data, ACE, counts="n")
     assert (ends(result), result.status) == (manski(data), "certified")
-    with pytest.raises(pb.Unused, match=r"Monotone.* change the parents"):
+    with pytest.raises(pb.Unused, match=r"Monotone.* has other parents"):
         pb.bound("pag { w o-o x o-o y o-o w }", data, ACE, counts="n", assume=pb.Monotone("y", "x"))
 
 
@@ -169,7 +169,7 @@ def test_marks_that_cannot_be_trusted_give_the_bounds_that_need_none(edges):
     data, _ = population("w; z -> x -> y")
     result = pb.bound(f"pag {{ {edges} }}", data, ACE, counts="n")
     assert ends(result) == manski(data)
-    assert "wider diagrams" in result.notes[1]
+    assert "larger diagrams" in result.notes[1]
 
 
 def test_a_required_edge_that_the_data_do_not_show_identifies_nothing():

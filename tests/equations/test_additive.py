@@ -62,7 +62,7 @@ def test_discrete_parents_get_a_term_for_every_cell():
 
 
 def test_a_stratum_in_which_the_instrument_does_nothing_is_not_filled_in_from_the_others():
-    with pytest.raises(pb.Unused, match="in enough ways"):
+    with pytest.raises(pb.Unused, match="fail the rank condition"):
         strata(lambda c, d: ~(c & d))
 
 

@@ -34,7 +34,7 @@ def test_an_event_takes_the_same_cut(found):
 
 def test_a_shift_of_the_dose_is_refused():
     data = pd.DataFrame(np.random.default_rng(0).normal(size=(200, 2)), columns=["x", "y"])
-    with pytest.raises(pb.Unused, match="fixed doses"):
+    with pytest.raises(pb.Unused, match="fixed treatment levels"):
         pb.bound(BOW, data, pb.E(y.do(x=x + 0.1)), assume=LIMIT)
 
 

@@ -180,7 +180,7 @@ def test_beside_sensitivity_each_end_is_the_tighter():
         ("c -> {x y}; x -> y", LIMIT, {}, "nothing to limit"),
         (STRATA + "; c <-> y", pb.PartialR2("c", 0.1, 0.1), {}, "other than through x"),
         (BOW + "; c -> x; c <-> y", pb.PartialR2("c", 0.1, 0.1), {}, "needs Linear"),
-        (BOW + "; x -> c -> y", [LINE, LIMIT], {}, "takes one equation"),
+        (BOW + "; x -> c -> y", [LINE, LIMIT], {}, "applies to one equation"),
         (STRATA, LIMIT, {"engine": "neural"}, "cannot be built"),
         (STRATA, LIMIT, {"engine": "exact"}, "does not use"),
         ("pag { c @-@ x; x @-@ y }", LIMIT, {}, "leaves open"),
@@ -231,7 +231,7 @@ def test_rows_lost_to_follow_up_are_not_dropped_from_a_calibration(lost):
     c, x, y = np.random.default_rng(0).exponential(size=(3, 200))
     data = pd.DataFrame({"c": c, "x": 1 * (x > c), "y": y, "seen": y < 2})
     data = data if isinstance(lost, pb.Censored) else data.assign(y=data.y.where(c < 2))
-    with pytest.raises(ValueError, match="not a fair sample"):
+    with pytest.raises(ValueError, match="not a random sample"):
         pb.calibrate(STRATA, data, ACE, assume=lost)
 
 

@@ -94,7 +94,7 @@ def test_a_method_that_cannot_work_says_why():
     data = sample(100)
     assert "missing in 1 rows" in baselines(ADJUSTED, data.assign(c=data.c.shift()), "x", "y")["propensity score"].note
     assert "does not vary" in baselines(ADJUSTED, data.assign(c=data.x), "x", "y")["linear regression"].note
-    assert "no chance" in baselines(ADJUSTED, data.assign(x=data.c > 0), "x", "y")["propensity score"].note
+    assert "Positivity fails" in baselines(ADJUSTED, data.assign(x=data.c > 0), "x", "y")["propensity score"].note
     assert "perfectly" in baselines(BOW, data.assign(y=data.x), "x", "y")["logistic regression"].note
 
 

@@ -185,7 +185,7 @@ def test_a_cross_fitted_stage_deals_out_the_units_of_a_frequency_table():
         (("x", "y", "Z"), {}, "Did you mean 'z'"),
         (("x", "y", []), {}, "is empty"),
         (("x", "y", "z", "z"), {}, "named twice"),
-        (("x", "y", "same", "c"), {}, "do not move"),
+        (("x", "y", "same", "c"), {}, "do not predict"),
         (("x", "word", "z"), {}, "no order"),
         (("x", "y", "z"), {"errors": "classical", "cluster": "g"}, "Classical errors"),
         (("x", "y", "z"), {"first_stage": "forest"}, "unknown"),

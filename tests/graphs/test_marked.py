@@ -53,7 +53,7 @@ def test_a_pasted_dagitty_pag_is_read():
         ("pag { x o-o x }", "itself"),
         ("pag { u [latent]; u -> x }", "no hidden nodes"),
         ("pag { x o-> y [assumed] }", "Only a directed edge"),
-        ("x [past]; x -> y", "cannot be honoured"),
+        ("x [past]; x -> y", "is not supported"),
         ("pag { x -> y }; y -> z", "nothing outside the braces"),
         ("pag { }", "names no variable"),
     ],

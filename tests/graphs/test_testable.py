@@ -32,12 +32,12 @@ def gap(law, names, constraint):
     [
         ("x -> y; x <-> y", []),
         ("x -> m -> y", ["x is independent of y given m"]),
-        ("z -> x -> y; x <-> y", ["z bears on y only through x"]),
-        ("z -> x -> y; x <-> y; c -> {z x y}", ["z bears on y only through x given c"]),
-        ("z -> {a b} -> y; a -> b; a <-> y; b <-> y", ["z bears on y only through a, b"]),
+        ("z -> x -> y; x <-> y", ["z affects y only through x"]),
+        ("z -> x -> y; x <-> y; c -> {z x y}", ["z affects y only through x given c"]),
+        ("z -> {a b} -> y; a -> b; a <-> y; b <-> y", ["z affects y only through a, b"]),
         (
             "a -> b -> c -> d; a -> c; b <-> d",
-            ["a is independent of d after intervening on c", "a bears on d only through c"],
+            ["a is independent of d after intervening on c", "a affects d only through c"],
         ),
     ],
 )

@@ -97,7 +97,7 @@ def test_an_undecided_edge_is_refused(edge):
         ("x -> y -> x", "cycle"),
         ("x <-> x", "itself"),
         ("s [selected]; x -> s", "Selected"),
-        ("x -> y [dir=both]", "'dir' cannot be honoured"),
+        ("x -> y [dir=both]", "'dir' is not supported"),
         ("x -> u [latent]", "on its own"),
     ],
 )
