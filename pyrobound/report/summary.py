@@ -31,7 +31,7 @@ ROUNDING = 1e-9
 FEWEST_EFFECTIVE, LEAST_KEPT = 30, 0.1
 NARROWING = "narrowing() gives the bounds under each of the usual assumptions."
 NO_OVERLAP = "of the units lack overlap, so only the assumptions limit their unobserved outcomes."
-IMPERFECT = "some values are missing, censored or in doubt"
+IMPERFECT = "some values are missing, censored, mismeasured or selected"
 APART = "the diagrams that the graph allows give different values"
 MEANINGS: dict[Status, str] = {
     "sharp": "proven, and no narrower bounds follow from the data and the assumptions",
@@ -164,10 +164,9 @@ def _dependent(problem: Problem, groups: Sequence[Sequence[str]]) -> list[str]:
     if problem.restrictions.selected:
         return []
     sample = problem.samples[0]
-    broken = broken_independences(problem.graph.intervened(sample.randomized), sample.data)
-    broken = [each for each in broken if not any({each.first, each.second} <= {*group} for group in groups)]
+    broken = broken_independences(problem.graph.intervened(sample.randomized), sample.data, groups)
     found = [
-        f"The data show dependence between {pair}, which the graph makes independent."
+        f"The data suggest a dependence between {pair}, which the graph makes independent."
         for pair in broken[:MOST_BROKEN_SHOWN]
     ]
     more = len(broken) - len(found)
