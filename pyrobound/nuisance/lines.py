@@ -85,6 +85,12 @@ class Line:
         return self.intercept + self.parts(features).sum(0, dtype=float) + sum(varying)
 
 
+def gram_matrix(terms: Floats, weight: Floats) -> Floats:
+    """The weighted sums of products. BLAS works out only half of a matrix times its own transpose."""
+    rooted = terms * np.sqrt(weight)
+    return rooted @ rooted.T
+
+
 def fit_line(training: Training, free: Ints) -> Line:
     """Each penalty is that of empirical Bayes (MacKay, 1992). The numbers in `free` have next to none."""
     features, share = training.features, 1.0 if training.binary else UNDERSMOOTHING
@@ -97,18 +103,19 @@ def fit_line(training: Training, free: Ints) -> Line:
     for turn in range(ROUNDS):
         check_deadline()
         weight, residual, noise = training.working(index)
-        gram = (terms * weight) @ terms.T if training.binary or gram is None else gram
+        gram = gram_matrix(terms, weight) if training.binary or gram is None else gram
         penalty = np.where(held, share * noise / prior, 1e-2 * noise + 1e-9)
         inverse = np.linalg.inv(gram + np.diag(penalty))
         step = inverse @ (terms @ (weight * residual) - penalty * slopes * (np.arange(len(slopes)) > 0))
-        step /= max(np.sqrt(weight @ (step @ terms) ** 2 / weight.sum()) / LONGEST_STEP, 1) if training.binary else 1
-        slopes, moved = slopes + step, step @ terms
+        moved = step @ terms
+        excess = max(np.sqrt(weight @ moved**2 / weight.sum()) / LONGEST_STEP, 1) if training.binary else 1
+        slopes, moved = slopes + step / excess, moved / excess
         prior = max(slopes[held] @ slopes[held] / max((1 - penalty * inverse.diagonal())[held].sum(), 1e-3), 1e-6)
         for place, codes in enumerate(features.codes):
             before = effects[place][codes]
             effects[place] = _random_effects(codes, residual - moved + before, weight, noise * share, noise)
             moved += effects[place][codes] - before
-        if turn == 1:
+        if turn == 1 and effects:
             varying = {
                 pair: np.zeros(MOST_VALUES + 1) for pair in _varying_slopes(features, weight * (residual - moved))
             }
@@ -123,11 +130,13 @@ def fit_line(training: Training, free: Ints) -> Line:
 
 def _varying_slopes(features: Features, scores: Floats) -> list[tuple[int, int]]:
     """The columns of codes and the numbers whose slopes differ between the codes, by a score test."""
-    found, products = dict[tuple[int, int], float](), (features.numbers * scores).T
+    found, products = dict[tuple[int, int], float](), np.multiply(features.numbers.T, scores[:, None], order="C")
+    squares = np.square(products)
+    powers = products, squares, np.square(squares)
     for code, codes in enumerate(features.codes):
-        members = sparse.csr_array((np.ones(len(codes)), (codes, np.arange(len(codes)))))
-        excess = (members @ products) ** 2 - members @ products**2
-        spread = np.sqrt(2 * ((members @ products**2) ** 2 - members @ products**4).sum(0).clip(0)) + 1e-300
+        members = sparse.csc_array((np.ones(len(codes)), codes, np.arange(len(codes) + 1)))
+        first, second, fourth = (members @ each for each in powers)
+        excess, spread = first**2 - second, np.sqrt(2 * (second**2 - fourth).sum(0).clip(0)) + 1e-300
         found |= {(code, at): score for at, score in enumerate(excess.sum(0) / spread) if score > LEAST_VARYING}
     return sorted(found, key=lambda pair: -found[pair])[:MOST_VARYING]
 

@@ -89,7 +89,7 @@ def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int, 
     table, terms = curves.standardise(numbers.take(shown, 1)), []
     for taught, _ in splits:
         inside = np.isin(shown, taught)
-        terms.append(fit_terms(wide[shown[inside]], curves, table[:, inside], assigned))
+        terms.append(fit_terms(wide[shown[inside]], curves, table.compress(inside, 1), assigned))
     members: list[Member] = [lines, Boosted(lines, terms)]
     if not trees:
         return members

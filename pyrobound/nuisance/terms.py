@@ -9,7 +9,7 @@ import numpy as np
 
 from pyrobound.data import Floats, Ints
 from pyrobound.deadline import check_deadline
-from pyrobound.nuisance.lines import Training
+from pyrobound.nuisance.lines import Training, gram_matrix
 
 # Where a number's steps and hinges lie, as quantiles; and its bumps, whose widths are these shares of a step's gap.
 STEPS, HINGES, BUMPS = np.arange(1, 12) / 12, np.arange(1, 6) / 6, np.arange(1, 18, 2) / 18
@@ -21,6 +21,8 @@ LEAST_GAIN = 18.0
 ROWS_PER_TERM, MOST_FACTORS = 10, 3
 # Newton steps after each round, and the shares of each that are tried.
 NEWTON_STEPS, STEP_SIZES = 3, (1, 0.3, 0.1, 0.01)
+# A step that lowers the deviance by less than this is the last: Newton's method then has only about its square to gain.
+SETTLED = 0.1
 # With fewer numbers than this, each is tried as a plain term whatever its score.
 FEW_NUMBERS = 40
 
@@ -135,8 +137,8 @@ def fit_terms(training: Training, curves: Curves, table: Floats, forced: Ints) -
         order = np.argsort(-np.abs(weights[kept:]) * terms[kept:].std(1))
         parents = factors[np.append(np.arange(kept), kept + order[:PARENTS])]
         # A product's factors may act alone, or with others.
-        parents = np.vstack([parents, _alone(np.unique(parents))])
-        parents = np.unique(parents[parents[:, -1] == 0], axis=0)
+        parents = np.vstack([parents, _alone(parents.ravel())])
+        parents = _distinct(parents[parents[:, -1] == 0])
         tried = _candidates(table, squares, curves, parents, weight * residual, training.weight, turn == 0)
         pool = np.vstack([factors, tried])
         values = np.vstack([terms, table[tried].prod(1)])
@@ -185,33 +187,38 @@ def _candidates(
         same = (np.where(each > 0, curves.column[each], -2)[:, :, None] == curves.column[:count]).any(1)
         statistic[same] = 0
         # Each parent keeps a few curves in each number, so that near copies of one do not crowd the others out.
-        best = np.argsort(-statistic, axis=None)[: 8 * CANDIDATES]
+        best = np.flatnonzero(statistic > LEAST_GAIN / 3)
+        best = best[np.argsort(-statistic.flat[best])[: 8 * CANDIDATES]]
         parent, curve = np.unravel_index(best, statistic.shape)
         key = parent * curves.lines + curves.column[curve] + 1
         order = np.argsort(key, kind="stable")
         place = np.empty(len(key), int)
         place[order] = np.arange(len(key)) - np.searchsorted(key[order], key[order])
-        keep = (place < np.where(each[parent, 0] > 0, 2, 8)) & (statistic[parent, curve] > LEAST_GAIN / 3)
+        keep = place < np.where(each[parent, 0] > 0, 2, 8)
         found.append(np.column_stack([each[parent, :-1], curve])[keep])
         statistics.append(statistic[parent, curve][keep])
     best = np.argsort(-np.concatenate(statistics), kind="stable")[:CANDIDATES]
     products = -np.sort(-np.vstack(found)[best], axis=1)
     # With a product go its factors.
     alone = np.append(products, np.arange(curves.lines if pairs and curves.lines <= FEW_NUMBERS else 1))
-    return np.unique(np.vstack([products, _alone(np.unique(alone))]), axis=0)
+    return _distinct(np.vstack([products, _alone(alone)]))
 
 
 def _alone(curves: Ints) -> Ints:
     """Terms of one factor each."""
-    return np.pad(curves[:, None], [(0, 0), (0, MOST_FACTORS - 1)])
+    return curves[:, None] * (np.arange(MOST_FACTORS) == 0)
+
+
+def _distinct(factors: Ints) -> Ints:
+    """Each term once, in order. On so few, `np.unique` takes several times as long."""
+    return np.array(sorted(set(map(tuple, factors.tolist()))))
 
 
 def _stepwise(
     values: Floats, weight: Floats, target: Floats, noise: float, start: int, kept: int, most: float, known: bool
 ) -> tuple[Ints, Floats]:
     """Efroymson's forward and backward selection, by sweeping. It begins with `start` terms and never drops `kept`."""
-    both = np.vstack([values, target])
-    swept = (both * weight) @ both.T
+    swept = gram_matrix(np.vstack([values, target]), weight)
     sizes, inside, rows = swept.diagonal()[:-1].copy(), np.zeros(len(values), bool), weight.sum()
     swept[:-1, :-1] += np.diag(1e-8 * sizes + 1e-12 + 0.5 * known * (np.arange(len(sizes)) > 0))
 
@@ -245,10 +252,15 @@ def _refit(training: Training, terms: Floats, *starts: Floats) -> Floats:
     def loss(weights: Floats) -> float:
         return float(training.loss(weights @ terms).sum() + penalty @ weights**2 / 2)
 
-    weights = min(starts, key=loss)
+    weights, least = min(((each, loss(each)) for each in starts), key=lambda pair: pair[1])
     for _ in range(NEWTON_STEPS if training.binary else 1):
         weight, residual, _ = training.working(weights @ terms)
-        weighted, before = terms * weight, loss(weights)
-        step = np.linalg.solve(weighted @ terms.T + np.diag(penalty), weighted @ residual - penalty * weights)
-        weights = next((weights + size * step for size in STEP_SIZES if loss(weights + size * step) < before), weights)
+        gradient = terms @ (weight * residual) - penalty * weights
+        step = np.linalg.solve(gram_matrix(terms, weight) + np.diag(penalty), gradient)
+        for size in STEP_SIZES:
+            if (found := loss(weights + size * step)) < least:
+                weights, least = weights + size * step, found
+                break
+        if step @ gradient < SETTLED:
+            break
     return weights
