@@ -96,19 +96,19 @@ class TransportBounds:
         data, goal, (bottoms, tops) = problem.data, sign * problem.expression, _bins(problem, pair.outcome)
         members = (group == np.arange(group.max() + 1)[:, None]) * data.weight
         points, shares = (members / members.sum(1, keepdims=True) @ each for each in (arms.points, arms.shares))
-        points = tops[np.searchsorted(tops, points * (1 - 1e-12 * np.sign(points))).clip(max=len(tops) - 1)]
-        first = (points[0][:, :, None],) * 2
-        plans, duals = couple(pair.spans(goal, first, (points[1][:, None],) * 2)[1], *shares)
+        bins = np.searchsorted(tops, points * (1 - 1e-12 * np.sign(points))).clip(max=len(tops) - 1)
+        payoffs = pair.spans(goal, (tops[:, None],) * 2, (tops, tops))[1]
+        plans, duals = couple(payoffs[bins[0][:, :, None], bins[1][:, None]], *shares)
         # Duals for whole bins, which cover the most that any two values in them can pay.
         table = pair.spans(goal, (bottoms[:, None], tops[:, None]), (bottoms, tops))[1]
-        second = answering(pair.spans(goal, first, (tops, tops))[1], duals)
+        second = answering(payoffs[bins[0]], duals)
         duals = answering(table.T, second)
         duals, outcome = np.array([duals, answering(table, duals)]), data.values[pair.outcome]
         expected = np.take_along_axis(duals.reshape(2, -1), self._places(tops, arms.points).reshape(2, -1), axis=1)
         means = (expected.reshape(arms.points.shape) * arms.shares).sum(2)
         paid = np.array([duals[:, group, np.searchsorted(tops, outcome)], duals.max(2)[:, group]])
         rows = (means + self.inverse_propensity * (paid - means)).sum(1)
-        return sign * np.where(self.unknown, table.max(), rows), self._outcomes(plans, points[:, group])
+        return sign * np.where(self.unknown, table.max(), rows), self._outcomes(plans, tops[bins][:, group])
 
     def _places(self, tops: Floats, values: Floats) -> Ints:
         return self.group[:, None] * len(tops) + np.searchsorted(tops, values).clip(max=len(tops) - 1)

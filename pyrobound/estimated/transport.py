@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import numpy as np
-import torch
 
 from pyrobound.data import Floats
 
-# Sinkhorn's smoothing, in standard deviations of the payoff, from the first round to the last. What smoothing is left
-# widens a bound a little, and makes it less noisy.
-SMOOTHINGS = np.geomspace(1, 0.01, 60)
+# Sinkhorn's smoothing, in standard deviations of the payoff, from the first to the last, and the rounds at each. What
+# smoothing is left widens a bound a little, and makes it less noisy.
+SMOOTHINGS, ROUNDS = np.geomspace(1, 0.01, 20), 3
 # A term below this is lost in a sum of single precision, and one that underflows is many times slower to work out.
 LEAST_EXPONENT = -30.0
 
@@ -26,24 +25,20 @@ def couple(payoffs: Floats, first: Floats, second: Floats) -> tuple[Floats, Floa
     joint = payoffs - np.einsum("cij,cj->ci", payoffs, second)[:, :, None]
     joint = joint - np.einsum("cij,ci->cj", joint, first)[:, None, :]
     size = np.sqrt((both * joint**2).sum((1, 2)).mean()) or 1.0
-    objective = torch.as_tensor(joint / size, dtype=torch.float32)
-    rows, columns = (torch.as_tensor(each, dtype=torch.float32).log() for each in (first[:, :, None], second[:, None]))
-    across = torch.zeros_like(columns)
+    objective, rows, columns = (each.astype(np.float32) for each in (joint / size, first[:, :, None], second[:, None]))
+    down = objective.max(2, keepdims=True)
+    across = (objective - down).max(1, keepdims=True)
     for smoothing in SMOOTHINGS.tolist():
-        down = _soft_maximum(objective - (across - smoothing * columns), 2, smoothing)
-        across = _soft_maximum(objective - (down - smoothing * rows), 1, smoothing)
-    plans = ((objective - down - across) / smoothing + rows + columns).exp().double().numpy()
-    return plans, size * down[..., 0].double().numpy() + np.einsum("cij,cj->ci", payoffs, second)
-
-
-def _soft_maximum(values: torch.Tensor, axis: int, smoothing: float) -> torch.Tensor:
-    """`smoothing` times the log-sum-exp of the values over it. They are overwritten."""
-    most = values.amax(axis, keepdim=True)
-    terms = values.sub_(most).div_(smoothing).clamp_(min=LEAST_EXPONENT).exp_()
-    return most + smoothing * terms.sum(axis, keepdim=True).log()
+        # The duals so far are absorbed in the kernel, so the scalings stay near one (Schmitzer, 2019).
+        kernel, right = np.exp(np.maximum((objective - down - across) / smoothing, LEAST_EXPONENT)), np.float32(1)
+        for _ in range(ROUNDS):
+            left = 1 / (kernel @ (columns * right).swapaxes(1, 2))
+            right = 1 / ((rows * left).swapaxes(1, 2) @ kernel)
+        down, across = down - smoothing * np.log(left), across - smoothing * np.log(right)
+    return both * kernel * left * right, size * down[..., 0] + np.einsum("cij,cj->ci", payoffs, second)
 
 
 def answering(payoffs: Floats, duals: Floats) -> Floats:
     """The least duals for the last axis that, with these for the one before, cover every payoff."""
-    tables = np.broadcast_to(payoffs, (len(duals), *payoffs.shape[-2:]))
+    tables = np.broadcast_to(np.ascontiguousarray(payoffs), (len(duals), *payoffs.shape[-2:]))
     return np.array([(table - each[:, None]).max(0) for table, each in zip(tables, duals, strict=True)])

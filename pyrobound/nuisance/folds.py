@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import Any
 
@@ -14,6 +14,9 @@ from pyrobound.data import Data, Floats, Ints, distinct, stream
 
 # Each model then learns from four fifths of the rows.
 FOLDS = 5
+# A model learns from no more rows than these, or than the second figure if it has one of the data's own halves. The
+# product of two fits' errors is by then far below the noise.
+MOST_TAUGHT, MOST_TAUGHT_IN_HALF = 100_000, 2**16
 # Every fold and every repeat is a further fit of each learner.
 MOST_FOLDS, MOST_REPEATS = 50, 100
 # A column labels the clusters if this share of its values lie in one cluster each.
@@ -66,6 +69,20 @@ class CrossFitting:
             whole = isinstance(value, Integral) and not isinstance(value, bool) and least <= int(value) <= most
             if not whole and (name, value) != ("repeats", None):
                 raise ValueError(f"{name}={value!r} is not a whole number from {least} to {most}. Give one.")
+
+    def suited_to(self, units: float) -> CrossFitting:
+        """By default, the fewest folds that still give each model all the rows that it can learn from.
+
+        >>> [CrossFitting().suited_to(units).folds for units in (2000, 140_000, 10**6)]
+        [5, 4, 2]
+        """
+        enough = (folds for folds in range(2, FOLDS) if units * (folds - 1) / folds >= MOST_TAUGHT)
+        return replace(self, folds=next(enough, FOLDS)) if self.folds == FOLDS else self
+
+    @property
+    def most_rows(self) -> int:
+        """The training rows of all the folds together."""
+        return 2 * MOST_TAUGHT_IN_HALF if self.halves else MOST_TAUGHT * self.folds // (self.folds - 1)
 
 
 def deal(data: Data, settings: CrossFitting, repeat: int, by_row: bool) -> Floats:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -22,8 +22,8 @@ from pyrobound.nuisance.trees import Splits, Trees, fit_trees
 # From a fold and some units, to their means on the target's standard scale.
 Member = Callable[[int, Features], Floats]
 
-# Terms are chosen from a table of no more values than this, or of this many rows.
-MOST_CURVE_VALUES, FEWEST_CURVE_ROWS = 2**23, 2000
+# A fold's terms are chosen from a table of no more values than this, or of this many rows.
+MOST_CURVE_VALUES, FEWEST_CURVE_ROWS = 6_700_000, 1600
 # The second set of trees sees only the numbers that most folds' terms use, or that gave the first this share of gain.
 LEAST_GAIN_SHARE = 0.12
 # It also sees sums and differences of this many of them, which turns a slanted edge into a straight one.
@@ -73,27 +73,31 @@ class Boosted:
         return Training.inverse_link(np.asarray(index), self.lines.binary)
 
 
-def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int, trees: bool) -> list[Member]:
-    """A line; chosen terms; trees on top of those; and trees alone, on the numbers that matter."""
+def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int, trees: bool) -> Iterator[Member]:
+    """A line; chosen terms; trees on top of those; and trees alone, on the numbers that matter. Each is fitted in turn."""
     fitted = [fit_line(whole[taught], assigned) for taught, _ in splits]
     bends = [principal_bend(whole[taught], line, assigned) for (taught, _), line in zip(splits, fitted, strict=True)]
     lines = Lines(fitted, [each * np.sign(each @ bends[0]) for each in bends], assigned, whole.binary)
+    yield lines
+
     plain = len(whole.features.numbers)
     numbers = np.zeros((plain + 2 + len(whole.features.codes), len(whole.target)), np.float32)
     for fold, (_, held) in enumerate(splits):
         numbers[:, held] = lines.extended(fold, whole.features[held])
     wide, curves = replace(whole, features=replace(whole.features, numbers=numbers)), Curves(numbers)
 
-    room, rng = max(MOST_CURVE_VALUES // len(curves), FEWEST_CURVE_ROWS), np.random.default_rng(0)
-    shown = np.sort(rng.permutation(len(whole.target))[:room])
+    room = max(MOST_CURVE_VALUES // len(curves), FEWEST_CURVE_ROWS) * len(splits) // (len(splits) - 1)
+    shown = np.sort(np.random.default_rng(0).permutation(len(whole.target))[:room])
     table, terms = curves.standardise(numbers.take(shown, 1)), []
     for taught, _ in splits:
         inside = np.isin(shown, taught)
         terms.append(fit_terms(wide[shown[inside]], curves, table.compress(inside, 1), assigned))
-    members: list[Member] = [lines, Boosted(lines, terms)]
+    yield Boosted(lines, terms)
     if not trees:
-        return members
+        return
+
     on_terms = fit_trees(wide, splits, [each(numbers) for each in terms], np.arange(len(numbers)))
+    yield Boosted(lines, terms, on_terms)
 
     gains = np.sum([each.gains(len(numbers)) for each in on_terms], axis=0) * (on_terms[0].count > 2)
     gains = gains / (gains.sum() or 1)
@@ -107,11 +111,10 @@ def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int, 
     columns = np.flatnonzero(np.append(chosen | ~chosen.any(), np.ones(2 * len(pairs), bool)))
     wider = replace(whole, features=replace(whole.features, numbers=_turned(numbers, pairs)))
     alone = fit_trees(wider, splits, [np.full(len(whole.target), start) for start in starts], columns)
+    yield Boosted(lines, starts, alone, pairs)
 
-    members += [Boosted(lines, terms, on_terms), Boosted(lines, starts, alone, pairs)]
     if DEVICE.get() != "cpu":
-        members.append(Networks(lines, [fit_network(wide, *split, seed) for split in splits]))
-    return members
+        yield Networks(lines, [fit_network(wide, *split, seed) for split in splits])
 
 
 def _turned(numbers: Floats, pairs: Sequence[tuple[int, int]]) -> Floats:

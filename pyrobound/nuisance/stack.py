@@ -5,6 +5,7 @@ The stack is the mix of its members whose held-out predictions err least.
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -19,8 +20,6 @@ from pyrobound.nuisance.lines import Training
 from pyrobound.nuisance.members import Constant, Member, Splits, default_members, user_member
 from pyrobound.workers import Task
 
-# Learners are trained on no more rows than these. The product of two fits' errors is by then far below the noise.
-MOST_ROWS = 2**17
 # With fewer units than this to learn from, nothing is learnt but the mean.
 FEWEST_UNITS = 4
 # With fewer units than this, and as few distinct inputs, trees find nothing that chosen terms do not.
@@ -31,12 +30,15 @@ BLOCK = 2**14
 TASK_ROWS = 2**15
 # Rounds of reweighted least squares that mix probabilities by their log loss, and the weight that makes them sum to 1.
 MIXING_ROUNDS, SUMMING = 4, 1e3
+# Later members are not worth repeating unless they lower the held-out deviance by this: Akaike's price of one weight.
+LEAST_DEVIANCE = 2.0
 
 
 class Stack:
     """The mean of `target` given `inputs`, of which an intervention can change those in `assigned`.
 
-    Each `repeat` deals other folds. A target of NaN is predicted, and not learnt from.
+    Each `repeat` deals other folds. A target of NaN is predicted, and not learnt from. Only the first `members` of
+    the default learners are fitted, if that is given.
     """
 
     def __init__(
@@ -48,11 +50,13 @@ class Stack:
         assigned: Sequence[str] = (),
         repeat: int = 0,
         within: Sequence[str] = (),
+        members: int | None = None,
     ) -> None:
+        settings = settings.suited_to(min(data.size, np.count_nonzero(~np.isnan(target))))
         self._data, self._inputs, encode = data, inputs, FeatureEncoder(data, inputs, assigned, target)
         self._shares = deal(data, settings, repeat, splits_clusters(data, inputs, [*assigned, *within]))
         fold, row = np.nonzero(self._shares * ~np.isnan(target))
-        kept = np.sort(stream(settings.seed, "training rows").permutation(len(row))[:MOST_ROWS])
+        kept = np.sort(stream(settings.seed, "training rows").permutation(len(row))[: settings.most_rows])
         fold, row = fold[kept], row[kept]
         weight, values = data.weight[row] * self._shares[fold, row], target[row]
         low, high = float(np.nanmin(target)), float(np.nanmax(target))
@@ -70,7 +74,12 @@ class Stack:
         varies = bool(inputs) and low < high
         few = data.size < FEWEST_FOR_TREES and len(features.distinct()[0]) < FEWEST_FOR_TREES
         scale = Scale(centre, spread, (low, high))
-        self._fit = Task(len(row), _fit, whole, values, splits, encode, scale, settings, varies, not few)
+        self._fit = Task(len(row), _fit, whole, values, splits, encode, scale, settings, varies, not few, members)
+
+    @property
+    def needed(self) -> int:
+        """How many of the default learners, from the simplest on, fit about as well as all of them."""
+        return self._fit.result().needed
 
     def held_out(self, settings: Mapping[str, float] | None = None) -> Floats:
         """For each of the data's rows, with some inputs set otherwise, from models that were not trained on it."""
@@ -122,6 +131,7 @@ class Ensemble:
     members: Sequence[Member]
     weights: Floats
     intercept: float
+    needed: int
 
     def standard(self, fold: int, features: Features) -> Floats:
         return self.intercept + self.weights @ _each(self.members, fold, features)
@@ -155,6 +165,7 @@ def _fit(
     settings: CrossFitting,
     varies: bool,
     trees: bool,
+    count: int | None,
 ) -> Ensemble:
     """`values` is the target in its own units. Unless both it and the inputs vary, only its mean is learnt."""
     members: list[Member] = [Constant(whole, splits)]
@@ -162,13 +173,33 @@ def _fit(
         if settings.learners:
             members = [user_member(whole, values, splits, settings, encode, (scale.centre, scale.spread))]
         else:
-            members += default_members(whole, splits, encode.assigned, settings.seed, trees)
+            members += itertools.islice(default_members(whole, splits, encode.assigned, settings.seed, trees), count)
     own = np.zeros((len(members), len(values)))
     for fold, (_, held) in enumerate(splits):
         own[:, held] = _each(members, fold, whole.features[held])
     weights, intercept = _mix(whole, own)
     used = np.flatnonzero(weights)
-    return Ensemble(encode, scale, len(splits), [members[at] for at in used], weights[used], intercept)
+    kept = [members[at] for at in used]
+    return Ensemble(encode, scale, len(splits), kept, weights[used], intercept, _needed(whole, own, weights, intercept))
+
+
+def _needed(whole: Training, each: Floats, weights: Floats, intercept: float) -> int:
+    """The fewest members after the constant whose mix is nearly as good as this one of them all."""
+    enough, count = _deviance(whole, intercept + weights @ each) + LEAST_DEVIANCE, len(each) - 1
+    while count > 1:
+        weights, intercept = _mix(whole, each[:count])
+        if _deviance(whole, intercept + weights @ each[:count]) > enough:
+            break
+        count -= 1
+    return count
+
+
+def _deviance(whole: Training, mean: Floats) -> float:
+    """Up to a constant. A target that is not binary is taken to be normal."""
+    errors = np.abs(whole.target - mean)
+    if whole.binary:
+        return -2 * float(whole.weight @ np.log1p(1e-9 - errors))
+    return float(whole.weight.sum() * np.log(whole.weight @ errors**2 + 1e-300))
 
 
 def _each(members: Sequence[Member], fold: int, features: Features) -> Floats:

@@ -65,7 +65,7 @@ def fit_trees(whole: Training, splits: Splits, starts: Sequence[Floats], columns
     binned, boosters = lightgbm.Dataset(table, whole.target, weight=whole.weight, params=options).construct(), []
     for split, start in zip(splits, starts, strict=True):
         parts = (each if len(each) else split[0][:1] for each in split)  # a fold may be empty
-        taught, held = (binned.subset(each).construct().set_init_score(start[each]) for each in parts)  # type: ignore[arg-type]
+        taught, held = (binned.subset(each.tolist()).construct().set_init_score(start[each]) for each in parts)
         boosters.append(lightgbm.Booster(options, taught).add_valid(held, "held out"))
     shares = [whole.weight[held].sum() for _, held in splits]
     losses: list[float] = []
