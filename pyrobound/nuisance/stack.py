@@ -6,13 +6,13 @@ The stack is the mix of its members whose held-out predictions err least.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize
 
-from pyrobound.data import Data, Floats, Values, distinct, stream
+from pyrobound.data import Data, Floats, Ints, Values, distinct, stream
 from pyrobound.deadline import check_deadline
 from pyrobound.nuisance.features import FeatureEncoder, Features
 from pyrobound.nuisance.folds import CrossFitting, deal, splits_clusters
@@ -58,6 +58,7 @@ class Stack:
         fold, row = np.nonzero(self._shares * ~np.isnan(target))
         kept = np.sort(stream(settings.seed, "training rows").permutation(len(row))[: settings.most_rows])
         fold, row = fold[kept], row[kept]
+        self._taught = row, self._shares[fold, row]
         weight, values = data.weight[row] * self._shares[fold, row], target[row]
         low, high = float(np.nanmin(target)), float(np.nanmax(target))
         binary = bool(low < high and np.isin(values, (low, high)).all())
@@ -79,29 +80,35 @@ class Stack:
     @property
     def needed(self) -> int:
         """How many of the default learners, from the simplest on, fit about as well as all of them."""
-        return self._fit.result().needed
+        return self._fit.result()[0].needed
 
     def held_out(self, settings: Mapping[str, float] | None = None) -> Floats:
         """For each of the data's rows, with some inputs set otherwise, from models that were not trained on it."""
-        fitted, given = self._fit.result(), settings or {}
-        rows = len(self._data)
-        tasks = [Task(rows, fitted.held_out, values, given, self._shares[:, at]) for at, values in self._blocks()]
-        return np.concatenate([each.result() for each in tasks])
+        (fitted, own), given, data = self._fit.result(), settings or {}, self._data
+        # The fit has predicted its training rows as they are.
+        row, share = self._taught
+        found, done = fitted.scale(np.bincount(row, share * own, len(data))), np.bincount(row, share, len(data))
+        changed = [data.values[name] != given[name] for name in self._inputs if name in given]
+        blocks = self._blocks(np.flatnonzero(np.any([done < 1 - 1e-9, *changed], axis=0)))
+        tasks = [(at, Task(len(data), fitted.held_out, values, given, self._shares[:, at])) for at, values in blocks]
+        for at, task in tasks:
+            found[at] = task.result()
+        return found
 
     def by_fold(self, settings: Sequence[Mapping[str, float]]) -> Floats:
         """By fold, setting and row: that fold's model at every row of the data, with those inputs set otherwise."""
-        fitted, rows = self._fit.result(), len(self._data)
-        tasks = [Task(rows, fitted.by_fold, values, settings, at.stop - at.start) for at, values in self._blocks()]
+        (fitted, _), rows = self._fit.result(), len(self._data)
+        tasks = [Task(rows, fitted.by_fold, values, settings, len(at)) for at, values in self._blocks(np.arange(rows))]
         return np.concatenate([each.result() for each in tasks], axis=2)
 
-    def _blocks(self) -> list[tuple[slice, Values]]:
-        data = self._data
-        blocks = (slice(start, min(start + TASK_ROWS, len(data))) for start in range(0, len(data), TASK_ROWS))
-        return [(at, {name: data.values[name][at] for name in self._inputs}) for at in blocks]
+    def _blocks(self, rows: Ints) -> Iterator[tuple[Ints, Values]]:
+        for start in range(0, len(rows), TASK_ROWS):
+            at = rows[start : start + TASK_ROWS]
+            yield at, {name: self._data.values[name][at] for name in self._inputs}
 
     def __call__(self, given: Values, n: int, folds: slice = slice(None)) -> Floats:
         """For any units, averaged over the models of these folds."""
-        fitted = self._fit.result()
+        fitted, _ = self._fit.result()
         features = fitted.encode(given, n)
         first, again = features.distinct()
         features = features[first]
@@ -166,8 +173,11 @@ def _fit(
     varies: bool,
     trees: bool,
     count: int | None,
-) -> Ensemble:
-    """`values` is the target in its own units. Unless both it and the inputs vary, only its mean is learnt."""
+) -> tuple[Ensemble, Floats]:
+    """The fit, and its held-out predictions of these rows on the standard scale.
+
+    `values` is the target in its own units. Unless both it and the inputs vary, only its mean is learnt.
+    """
     members: list[Member] = [Constant(whole, splits)]
     if varies and min(whole.weight[taught].sum() for taught, _ in splits) >= FEWEST_UNITS:
         if settings.learners:
@@ -179,13 +189,13 @@ def _fit(
         own[:, held] = _each(members, fold, whole.features[held])
     weights, intercept = _mix(whole, own)
     used = np.flatnonzero(weights)
-    kept = [members[at] for at in used]
-    return Ensemble(encode, scale, len(splits), kept, weights[used], intercept, _needed(whole, own, weights, intercept))
+    kept, mixed = [members[at] for at in used], intercept + weights @ own
+    return Ensemble(encode, scale, len(splits), kept, weights[used], intercept, _needed(whole, own, mixed)), mixed
 
 
-def _needed(whole: Training, each: Floats, weights: Floats, intercept: float) -> int:
+def _needed(whole: Training, each: Floats, mixed: Floats) -> int:
     """The fewest members after the constant whose mix is nearly as good as this one of them all."""
-    enough, count = _deviance(whole, intercept + weights @ each) + LEAST_DEVIANCE, len(each) - 1
+    enough, count = _deviance(whole, mixed) + LEAST_DEVIANCE, len(each) - 1
     while count > 1:
         weights, intercept = _mix(whole, each[:count])
         if _deviance(whole, intercept + weights @ each[:count]) > enough:
