@@ -40,7 +40,5 @@ def couple(payoffs: Floats, first: Floats, second: Floats) -> tuple[Floats, Floa
 
 def answering(payoffs: Floats, duals: Floats) -> Floats:
     """The least duals for the last axis that, with these for the one before, cover every payoff."""
-    found = np.full((len(duals), payoffs.shape[-1]), -np.inf)
-    for row, dual in zip(np.ascontiguousarray(np.moveaxis(payoffs, -2, 0)), duals.T, strict=True):
-        np.maximum(found, row - dual[:, None], out=found)
-    return found
+    tables = np.broadcast_to(np.ascontiguousarray(payoffs), (len(duals), *payoffs.shape[-2:]))
+    return np.array([(table - each[:, None]).max(0) for table, each in zip(tables, duals, strict=True)])
