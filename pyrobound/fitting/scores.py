@@ -30,7 +30,7 @@ from pyrobound.nuisance.means import ConditionalMean, cell_of, fills_table, fit_
 # For equal arms that is the floor of Gruber et al. (2022).
 FLOOR = 10.0
 # The cross-fitting is repeated until the split's noise is this share of the weighted residuals', or this many times.
-# Further repeats narrow an interval by about 1%.
+# Further repeats narrow an interval by less than 1% on average.
 SPLIT_SHARE, MOST_REPEATS = 0.25, 4
 # With this many rows in every arm, one split is that steady.
 STEADY_ROWS = 2500

@@ -22,8 +22,8 @@ from pyrobound.nuisance.trees import Splits, Trees, fit_trees
 # From a fold and some units, to their means on the target's standard scale.
 Member = Callable[[int, Features], Floats]
 
-# A fold's terms are chosen from a table of no more values than this, or of this many rows.
-MOST_CURVE_VALUES, FEWEST_CURVE_ROWS = 6_700_000, 1600
+# Terms are chosen from a table of this many values, this many for each training row, or this many rows: the largest.
+CURVE_VALUES, CURVE_VALUES_PER_ROW, FEWEST_CURVE_ROWS = 2**23, 64, 2000
 # The second set of trees sees only the numbers that most folds' terms use, or that gave the first this share of gain.
 LEAST_GAIN_SHARE = 0.12
 # It also sees sums and differences of this many of them, which turns a slanted edge into a straight one.
@@ -74,7 +74,7 @@ class Boosted:
 
 
 def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int, trees: bool) -> Iterator[Member]:
-    """A line; chosen terms; trees on top of those; and trees alone, on the numbers that matter. Each is fitted in turn."""
+    """A line; chosen terms; trees on those; and trees alone, on the numbers that matter. Each is fitted on demand."""
     fitted = [fit_line(whole[taught], assigned) for taught, _ in splits]
     bends = [principal_bend(whole[taught], line, assigned) for (taught, _), line in zip(splits, fitted, strict=True)]
     lines = Lines(fitted, [each * np.sign(each @ bends[0]) for each in bends], assigned, whole.binary)
@@ -86,7 +86,7 @@ def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int, 
         numbers[:, held] = lines.extended(fold, whole.features[held])
     wide, curves = replace(whole, features=replace(whole.features, numbers=numbers)), Curves(numbers)
 
-    room = max(MOST_CURVE_VALUES // len(curves), FEWEST_CURVE_ROWS) * len(splits) // (len(splits) - 1)
+    room = max(max(CURVE_VALUES, CURVE_VALUES_PER_ROW * len(whole.target)) // len(curves), FEWEST_CURVE_ROWS)
     shown = np.sort(np.random.default_rng(0).permutation(len(whole.target))[:room])
     table, terms = curves.standardise(numbers.take(shown, 1)), []
     for taught, _ in splits:

@@ -208,7 +208,7 @@ def _deviance(whole: Training, mean: Floats) -> float:
     """Up to a constant. A target that is not binary is taken to be normal."""
     errors = np.abs(whole.target - mean)
     if whole.binary:
-        return -2 * float(whole.weight @ np.log1p(1e-9 - errors))
+        return -2 * float(whole.weight @ np.log((1 - errors).clip(1e-9)))
     return float(whole.weight.sum() * np.log(whole.weight @ errors**2 + 1e-300))
 
 

@@ -9,7 +9,7 @@ from truth import BOW, coin, read_data, trial
 
 import pyrobound as pb
 from pyrobound.isolation import isolated
-from pyrobound.nuisance import stack
+from pyrobound.nuisance import folds, members, stack
 from pyrobound.nuisance.folds import CrossFitting, deal
 from pyrobound.nuisance.means import fit_mean
 
@@ -53,6 +53,43 @@ def test_many_weak_inputs_are_learnt_about_as_well_as_by_least_squares():
 def test_no_row_is_predicted_from_itself():
     rng = np.random.default_rng(0)
     assert held_out_error(rng.normal(size=(30, 200)), np.zeros(200), rng.normal(size=200)) < 0.1
+
+
+@pytest.mark.parametrize(
+    ("mean", "simple"), [(lambda a, b: a + b, True), (lambda a, b: 2 * np.sin(3 * (a + b)), False)]
+)
+def test_a_repeat_grows_trees_only_if_they_helped_the_first_split(mean, simple, monkeypatch):
+    a, b, noise = np.random.default_rng(0).normal(size=(3, 600))
+    data = read_data(pd.DataFrame({"a": a, "b": b, "y": mean(a, b) + noise}), ["a", "b", "y"])
+    fit, grown, grow = fit_mean(data, data.values["y"], ["a", "b"], CrossFitting()), [], members.fit_trees
+    first = fit.held_out()
+    monkeypatch.setattr(members, "fit_trees", lambda *given: grown.append(1) or grow(*given))
+    errors = [np.mean((each - data.values["y"]) ** 2) for each in (first, fit.held_out(None, [1]))]
+    assert len(grown) == (0 if simple else 2)
+    assert errors[1] < 1.15 * errors[0]
+
+
+@pytest.mark.parametrize("setting", [{}, {"x": 1.0}])
+def test_each_row_gets_the_prediction_of_its_own_fold_whether_or_not_it_was_trained_on(setting, monkeypatch):
+    monkeypatch.setattr(folds, "MOST_TAUGHT", 200)
+    frame = confounded().round(1)
+    data = read_data(pd.concat([frame, frame[:100]]), list(frame))
+    target = np.where(data.values["b"] > 1, np.nan, data.values["y"])
+    settings = CrossFitting(folds=3, learners=folds.Learners(LinearRegression()))
+    fitted = stack.Stack(data, target, ["a", "b", "x"], settings, ["x"])
+    expected = (fitted.by_fold([setting])[:, 0] * deal(data, settings, 0, by_row=False)).sum(0)
+    inside = np.abs(data.values["a"]) < 2  # elsewhere a prediction may be clipped to the target's range
+    assert fitted.held_out(setting)[inside] == pytest.approx(expected[inside])
+
+
+@pytest.mark.parametrize(("options", "count"), [({}, 2), ({"folds": 4}, 4), ({"cluster": "g"}, 5)])
+def test_a_large_sample_has_fewer_folds_that_each_learn_from_as_many_rows(options, count, monkeypatch):
+    sizes, fit = [], LinearRegression.fit
+    monkeypatch.setattr(folds, "MOST_TAUGHT", 240)
+    monkeypatch.setattr(LinearRegression, "fit", lambda self, table, y: sizes.append(len(y)) or fit(self, table, y))
+    data, learners = confounded().assign(g=np.arange(600) % 40), (LinearRegression(), LogisticRegression())
+    pb.bound(GRAPH, data, pb.ace("x", "y"), learners=learners, repeats=1, **options)
+    assert (len(sizes), np.mean(sizes)) == (count, 240)
 
 
 def test_the_network_that_a_gpu_adds_learns_a_wave_in_a_sum():
