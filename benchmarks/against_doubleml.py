@@ -4,6 +4,7 @@ Needs `pip install doubleml`. Each study in `shapes.py` gives one sample, which 
 """
 
 import argparse
+import functools
 import time
 import warnings
 from concurrent.futures import ProcessPoolExecutor
@@ -33,15 +34,15 @@ def theirs(frame, seed):
         return doubleml.DoubleMLIRM(data, outcome(**TREES), lightgbm.LGBMClassifier(**TREES)).fit().confint().iloc[0]
 
 
-def replicate(seed):
-    study = Study(seed)
+def replicate(seed, rows=None, covariates=None):
+    study = Study(seed, rows, covariates)
     frame, found = study.draw(np.random.default_rng(seed)), {}
     for name, method in (("ours", ours), ("theirs", theirs)):
         start, (lower, upper) = time.process_time(), method(frame, seed)
         found |= {name: lower <= study.effect <= upper, f"{name} width": upper - lower}
         found[f"{name} time"] = time.process_time() - start
     size = "300 to 1,000" if study.rows < 1000 else "1,000 to 5,000" if study.rows < 5000 else "5,000 to 20,000"
-    groups = ["all", *dict.fromkeys(study.kinds), study.outcome, f"{size} rows"]
+    groups = ["all", *dict.fromkeys(study.kinds), study.outcome, f"{rows or size} rows"]
     if set(study.kinds) <= {"line", "bend"}:
         groups.append("lines and bends alone")
     if found["theirs"]:
@@ -67,9 +68,12 @@ def main():
     parser.add_argument("--samples", type=int, default=600)
     parser.add_argument("--seed", type=int, default=3)
     parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--rows", type=int, help="of every study; by default each draws its own")
+    parser.add_argument("--covariates", type=int, help="likewise")
     options = parser.parse_args()
+    one = functools.partial(replicate, rows=options.rows, covariates=options.covariates)
     with ProcessPoolExecutor(options.workers) as pool:
-        found = pd.DataFrame(pool.map(replicate, range(10_000 * options.seed, 10_000 * options.seed + options.samples)))
+        found = pd.DataFrame(pool.map(one, range(10_000 * options.seed, 10_000 * options.seed + options.samples)))
     print(found.explode("groups").groupby("groups").apply(summarise).round(2).to_string())
 
 
