@@ -52,7 +52,7 @@ class Stack:
         within: Sequence[str] = (),
         members: int | None = None,
     ) -> None:
-        settings = settings.suited_to(min(data.size, np.count_nonzero(~np.isnan(target))))
+        settings = settings.suited_to(min(data.size, int(np.sum(~np.isnan(target)))))
         self._data, self._inputs, encode = data, inputs, FeatureEncoder(data, inputs, assigned, target)
         self._shares = deal(data, settings, repeat, splits_clusters(data, inputs, [*assigned, *within]))
         fold, row = np.nonzero(self._shares * ~np.isnan(target))
