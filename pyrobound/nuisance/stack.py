@@ -5,13 +5,14 @@ The stack is the mix of its members whose held-out predictions err least.
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize
 
-from pyrobound.data import Data, Floats, Values, distinct, stream
+from pyrobound.data import Data, Floats, Ints, Values, distinct, stream
 from pyrobound.deadline import check_deadline
 from pyrobound.nuisance.features import FeatureEncoder, Features
 from pyrobound.nuisance.folds import CrossFitting, deal, splits_clusters
@@ -19,8 +20,6 @@ from pyrobound.nuisance.lines import Training
 from pyrobound.nuisance.members import Constant, Member, Splits, default_members, user_member
 from pyrobound.workers import Task
 
-# Learners are trained on no more rows than these. The product of two fits' errors is by then far below the noise.
-MOST_ROWS = 2**17
 # With fewer units than this to learn from, nothing is learnt but the mean.
 FEWEST_UNITS = 4
 # With fewer units than this, and as few distinct inputs, trees find nothing that chosen terms do not.
@@ -31,12 +30,15 @@ BLOCK = 2**14
 TASK_ROWS = 2**15
 # Rounds of reweighted least squares that mix probabilities by their log loss, and the weight that makes them sum to 1.
 MIXING_ROUNDS, SUMMING = 4, 1e3
+# Later members are not worth repeating unless they lower the held-out deviance by this: Akaike's price of one weight.
+LEAST_DEVIANCE = 2.0
 
 
 class Stack:
     """The mean of `target` given `inputs`, of which an intervention can change those in `assigned`.
 
-    Each `repeat` deals other folds. A target of NaN is predicted, and not learnt from.
+    Each `repeat` deals other folds. A target of NaN is predicted, and not learnt from. Only the first `members` of
+    the default learners are fitted, if that is given.
     """
 
     def __init__(
@@ -48,12 +50,15 @@ class Stack:
         assigned: Sequence[str] = (),
         repeat: int = 0,
         within: Sequence[str] = (),
+        members: int | None = None,
     ) -> None:
+        settings = settings.suited_to(min(data.size, int(np.sum(~np.isnan(target)))))
         self._data, self._inputs, encode = data, inputs, FeatureEncoder(data, inputs, assigned, target)
         self._shares = deal(data, settings, repeat, splits_clusters(data, inputs, [*assigned, *within]))
         fold, row = np.nonzero(self._shares * ~np.isnan(target))
-        kept = np.sort(stream(settings.seed, "training rows").permutation(len(row))[:MOST_ROWS])
+        kept = np.sort(stream(settings.seed, "training rows").permutation(len(row))[: settings.most_rows])
         fold, row = fold[kept], row[kept]
+        self._taught = row, self._shares[fold, row]
         weight, values = data.weight[row] * self._shares[fold, row], target[row]
         low, high = float(np.nanmin(target)), float(np.nanmax(target))
         binary = bool(low < high and np.isin(values, (low, high)).all())
@@ -70,29 +75,40 @@ class Stack:
         varies = bool(inputs) and low < high
         few = data.size < FEWEST_FOR_TREES and len(features.distinct()[0]) < FEWEST_FOR_TREES
         scale = Scale(centre, spread, (low, high))
-        self._fit = Task(len(row), _fit, whole, values, splits, encode, scale, settings, varies, not few)
+        self._fit = Task(len(row), _fit, whole, values, splits, encode, scale, settings, varies, not few, members)
+
+    @property
+    def needed(self) -> int:
+        """How many of the default learners, from the simplest on, fit about as well as all of them."""
+        return self._fit.result()[0].needed
 
     def held_out(self, settings: Mapping[str, float] | None = None) -> Floats:
         """For each of the data's rows, with some inputs set otherwise, from models that were not trained on it."""
-        fitted, given = self._fit.result(), settings or {}
-        rows = len(self._data)
-        tasks = [Task(rows, fitted.held_out, values, given, self._shares[:, at]) for at, values in self._blocks()]
-        return np.concatenate([each.result() for each in tasks])
+        (fitted, own), given, data = self._fit.result(), settings or {}, self._data
+        # The fit has predicted its training rows as they are.
+        row, share = self._taught
+        found, done = fitted.scale(np.bincount(row, share * own, len(data))), np.bincount(row, share, len(data))
+        changed = [data.values[name] != given[name] for name in self._inputs if name in given]
+        blocks = self._blocks(np.flatnonzero(np.any([done < 1 - 1e-9, *changed], axis=0)))
+        tasks = [(at, Task(len(data), fitted.held_out, values, given, self._shares[:, at])) for at, values in blocks]
+        for at, task in tasks:
+            found[at] = task.result()
+        return found
 
     def by_fold(self, settings: Sequence[Mapping[str, float]]) -> Floats:
         """By fold, setting and row: that fold's model at every row of the data, with those inputs set otherwise."""
-        fitted, rows = self._fit.result(), len(self._data)
-        tasks = [Task(rows, fitted.by_fold, values, settings, at.stop - at.start) for at, values in self._blocks()]
+        (fitted, _), rows = self._fit.result(), len(self._data)
+        tasks = [Task(rows, fitted.by_fold, values, settings, len(at)) for at, values in self._blocks(np.arange(rows))]
         return np.concatenate([each.result() for each in tasks], axis=2)
 
-    def _blocks(self) -> list[tuple[slice, Values]]:
-        data = self._data
-        blocks = (slice(start, min(start + TASK_ROWS, len(data))) for start in range(0, len(data), TASK_ROWS))
-        return [(at, {name: data.values[name][at] for name in self._inputs}) for at in blocks]
+    def _blocks(self, rows: Ints) -> Iterator[tuple[Ints, Values]]:
+        for start in range(0, len(rows), TASK_ROWS):
+            at = rows[start : start + TASK_ROWS]
+            yield at, {name: self._data.values[name][at] for name in self._inputs}
 
     def __call__(self, given: Values, n: int, folds: slice = slice(None)) -> Floats:
         """For any units, averaged over the models of these folds."""
-        fitted = self._fit.result()
+        fitted, _ = self._fit.result()
         features = fitted.encode(given, n)
         first, again = features.distinct()
         features = features[first]
@@ -122,6 +138,7 @@ class Ensemble:
     members: Sequence[Member]
     weights: Floats
     intercept: float
+    needed: int
 
     def standard(self, fold: int, features: Features) -> Floats:
         return self.intercept + self.weights @ _each(self.members, fold, features)
@@ -155,20 +172,44 @@ def _fit(
     settings: CrossFitting,
     varies: bool,
     trees: bool,
-) -> Ensemble:
-    """`values` is the target in its own units. Unless both it and the inputs vary, only its mean is learnt."""
+    count: int | None,
+) -> tuple[Ensemble, Floats]:
+    """The fit, and its held-out predictions of these rows on the standard scale.
+
+    `values` is the target in its own units. Unless both it and the inputs vary, only its mean is learnt.
+    """
     members: list[Member] = [Constant(whole, splits)]
     if varies and min(whole.weight[taught].sum() for taught, _ in splits) >= FEWEST_UNITS:
         if settings.learners:
             members = [user_member(whole, values, splits, settings, encode, (scale.centre, scale.spread))]
         else:
-            members += default_members(whole, splits, encode.assigned, settings.seed, trees)
+            members += itertools.islice(default_members(whole, splits, encode.assigned, settings.seed, trees), count)
     own = np.zeros((len(members), len(values)))
     for fold, (_, held) in enumerate(splits):
         own[:, held] = _each(members, fold, whole.features[held])
     weights, intercept = _mix(whole, own)
     used = np.flatnonzero(weights)
-    return Ensemble(encode, scale, len(splits), [members[at] for at in used], weights[used], intercept)
+    kept, mixed = [members[at] for at in used], intercept + weights @ own
+    return Ensemble(encode, scale, len(splits), kept, weights[used], intercept, _needed(whole, own, mixed)), mixed
+
+
+def _needed(whole: Training, each: Floats, mixed: Floats) -> int:
+    """The fewest members after the constant whose mix is nearly as good as this one of them all."""
+    enough, count = _deviance(whole, mixed) + LEAST_DEVIANCE, len(each) - 1
+    while count > 1:
+        weights, intercept = _mix(whole, each[:count])
+        if _deviance(whole, intercept + weights @ each[:count]) > enough:
+            break
+        count -= 1
+    return count
+
+
+def _deviance(whole: Training, mean: Floats) -> float:
+    """Up to a constant. A target that is not binary is taken to be normal."""
+    errors = np.abs(whole.target - mean)
+    if whole.binary:
+        return -2 * float(whole.weight @ np.log((1 - errors).clip(1e-9)))
+    return float(whole.weight.sum() * np.log(whole.weight @ errors**2 + 1e-300))
 
 
 def _each(members: Sequence[Member], fold: int, features: Features) -> Floats:
