@@ -45,6 +45,18 @@ class Simplex:
     def rows(self) -> int:
         return self._highs.getNumRow()
 
+    @property
+    def basis(self) -> highspy.HighsBasis:
+        return self._highs.getBasis()
+
+    def start_from(self, basis: highspy.HighsBasis) -> None:
+        """The basis of any programme of this size. HiGHS repairs it if it is singular in this one."""
+        basis.alien = True
+        self._highs.setBasis(basis)
+        # Steepest edge weights take longer to set up than the few pivots that are left.
+        devex = highspy.simplex_constants.kSimplexEdgeWeightStrategyDevex
+        self._highs.setOptionValue("simplex_dual_edge_weight_strategy", devex)
+
     def add_rows(self, totals: Vector) -> None:
         self._highs.addRows(len(totals), totals, totals, 0, np.zeros(len(totals), int), np.zeros(0, int), np.zeros(0))
 
