@@ -27,6 +27,7 @@ from scipy import sparse
 from pyrobound.data import Data, Floats, Ints, distinct
 from pyrobound.fitting.partition import partition
 from pyrobound.fitting.sampler import InverseCDF
+from pyrobound.programme.blocks import BlockSimplex
 from pyrobound.programme.constraints import constraints, treatment_levels
 from pyrobound.programme.entries import Entries, PopulationRows, spread
 from pyrobound.programme.folds import Fold
@@ -39,6 +40,8 @@ from pyrobound.simplex import Simplex
 MOST_COLUMNS = 30_000
 # With rows on the population alone, columns are brought in as they are needed, this many at a time for each row.
 MOST_PRICED, MOST_UNITS, NEW_COLUMNS = 2_000_000, 500, 4
+# Strata with this many rows of the programme each are solved apart. Smaller ones take longer to set up than to solve.
+FEWEST_BLOCK_ROWS = 100
 # Rows that only the other half has get this share of a usual row's mass, so that the dual prices them too.
 LEAST_MASS = 1e-4
 # Payoffs are scaled to a spread of one, so this is far below any difference that matters.
@@ -96,7 +99,7 @@ class Master:
         self._constraints, self._coefficients = [each for each, _ in pairs], [each for _, each in pairs]
         self._group, self._trained_rows = fold.group[rows][self.unit_kind], data.rows / 2
         self.kind, self._case = self.kind.astype(np.int32), self._case.astype(np.int32)  # half the memory
-        self._solvers: dict[object, tuple[Simplex, list[Ints]]] = {}
+        self._solvers: dict[object, tuple[Simplex | BlockSimplex, list[Ints]]] = {}
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_solvers": {}}  # HiGHS cannot be pickled
@@ -176,9 +179,17 @@ class Master:
         starts = np.append(np.arange(2 * len(slacks)), 2 * len(slacks) + 2 * np.arange(2 * units + 1))
         return sparse.csc_array((signs, np.concatenate([slacks, slacks, moves, moves]), starts))
 
-    def _start(self, robust: bool) -> Simplex:
+    def _solver(self) -> Simplex | BlockSimplex:
+        strata, stratum = self.stratum.max() + 1, self.stratum[self.unit_kind]
+        if len(self.population.observed) or strata == 1 or self._matrix.shape[0] < FEWEST_BLOCK_ROWS * strata:
+            return Simplex(dual_start=True)
+        of_group = np.zeros(self._group.max() + 1, int)
+        of_group[self._group] = stratum
+        return BlockSimplex(np.concatenate([stratum, self._rows[1] // self._types % strata, of_group]))
+
+    def _start(self, robust: bool) -> Simplex | BlockSimplex:
         """The rows and the auxiliary columns. A unit's mass can move by its sampling error if the solve is `robust`."""
-        solver, units, rows = Simplex(dual_start=True), len(self._mass), self._matrix.shape[0]
+        solver, units, rows = self._solver(), len(self._mass), self._matrix.shape[0]
         wanted, groups = -self.population.observed @ self.fold.trained * units, int(self._group.max()) + 1
         solver.add_rows(np.concatenate([self._mass, np.zeros(len(self._rows[1])), wanted, np.zeros(groups)]))
         one = units / self._trained_rows
