@@ -75,20 +75,13 @@ class Stack:
     def held_out(self, settings: Mapping[str, float] | None = None) -> Floats:
         """For each of the data's rows, with some inputs set otherwise, from models that were not trained on it."""
         fitted, given = self._fit.result(), settings or {}
-        rows = len(self._data)
-        tasks = [Task(rows, fitted.held_out, values, given, self._shares[:, at]) for at, values in self._blocks()]
+        rows, parts = len(self._data), blocks(self._data, self._inputs)
+        tasks = [Task(rows, fitted.held_out, values, given, self._shares[:, at]) for at, values in parts]
         return np.concatenate([each.result() for each in tasks])
 
-    def by_fold(self, settings: Sequence[Mapping[str, float]]) -> Floats:
-        """By fold, setting and row: that fold's model at every row of the data, with those inputs set otherwise."""
-        fitted, rows = self._fit.result(), len(self._data)
-        tasks = [Task(rows, fitted.by_fold, values, settings, at.stop - at.start) for at, values in self._blocks()]
-        return np.concatenate([each.result() for each in tasks], axis=2)
-
-    def _blocks(self) -> list[tuple[slice, Values]]:
-        data = self._data
-        blocks = (slice(start, min(start + TASK_ROWS, len(data))) for start in range(0, len(data), TASK_ROWS))
-        return [(at, {name: data.values[name][at] for name in self._inputs}) for at in blocks]
+    @property
+    def ensemble(self) -> Ensemble:
+        return self._fit.result()
 
     def __call__(self, given: Values, n: int, folds: slice = slice(None)) -> Floats:
         """For any units, averaged over the models of these folds."""
@@ -98,6 +91,12 @@ class Stack:
         features = features[first]
         mean = np.mean([fitted.standard(fold, features) for fold in range(fitted.folds)[folds]], axis=0)
         return fitted.scale(mean)[again]
+
+
+def blocks(data: Data, names: Sequence[str]) -> list[tuple[slice, Values]]:
+    """The rows of each task that predicts, and their values of these columns."""
+    parts = (slice(start, min(start + TASK_ROWS, len(data))) for start in range(0, len(data), TASK_ROWS))
+    return [(at, {name: data.values[name][at] for name in names}) for at in parts]
 
 
 @dataclass(frozen=True)
@@ -136,6 +135,7 @@ class Ensemble:
         return self.scale(found)
 
     def by_fold(self, values: Values, settings: Sequence[Mapping[str, float]], n: int) -> Floats:
+        """By fold, setting and row: that fold's model at these rows, with those inputs set otherwise."""
         first, again = distinct((each for name, each in values.items() if any(name not in at for at in settings)), n)
         values = {name: each[first] for name, each in values.items()}
         features = [self._features(values, each, len(first)) for each in settings]
