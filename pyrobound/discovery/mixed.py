@@ -7,8 +7,7 @@ import contextlib
 import numpy as np
 import pandas as pd
 
-from pyrobound.data import Floats, Ints
-from pyrobound.data.table import distinct
+from pyrobound.data import Floats, Ints, distinct
 from pyrobound.discovery.columns import CodedColumns
 from pyrobound.discovery.independence import IndependenceTest
 from pyrobound.fitting.covariance_measure import Conditioning
