@@ -24,6 +24,8 @@ MOST_ORDINAL_LEVELS = 20
 ROWS_PER_LEVEL, MOST_NUMBERS = 200, 500
 # Each label is a feature of its own. A column with more than this is nearly always an identifier or free text.
 MOST_LABELS = 2000
+# This many quantiles stand for a longer column when its squashed values are scaled.
+MOST_SQUASHED = 2**15
 # Labels that stand for no answer. "Declined" alone may be a step of a scale, below "Same" and "Improved".
 NO_ANSWER = re.compile(
     r"\b(refus\w+|declined to|missing|unknown|undetermined|skip(ped)?|invalid|ina?pp?(licable)?"
@@ -54,6 +56,9 @@ class Squash:
 
     @classmethod
     def fit(cls, values: Floats, share: Floats, spread: float) -> Squash:
+        if len(values) > MOST_SQUASHED:
+            share, weight = np.full(MOST_SQUASHED, 1 / MOST_SQUASHED), share
+            values = quantiles(values, weight, share.cumsum() - share / 2)
         low, middle, high = quantiles(values, share, np.array([0.1, 0.5, 0.9]))
         bare = cls(middle, high - low or spread)
         return cls(bare.middle, bare.reach, float(np.sqrt(share @ bare(values) ** 2)) or 1.0)
@@ -130,7 +135,7 @@ def read_column(
     series = _without_arrow(series)
     values, labels, ordered = parse(name, series)
     seen = ~np.isnan(values) & (weight > 0)
-    shown, mass = values[seen], weight[seen]
+    shown, mass = (np.ascontiguousarray(values), weight) if seen.all() else (values[seen], weight[seen])
     if not seen.any():
         raise ValueError(f"Column {name!r} has no values. Fill it in, or pass hidden=[{name!r}].")
     if np.isinf(values).any():
@@ -143,7 +148,7 @@ def read_column(
         points = np.arange(len(labels), dtype=float)
         found: Kind = "binary" if len(labels) <= 2 else "ordinal" if ordered else "categorical"
     else:
-        points = np.unique(values[~np.isnan(values)])
+        points = np.unique(shown if seen.all() else values[~np.isnan(values)])
         if isinstance(series.dtype, pd.CategoricalDtype):
             points = np.union1d(points, series.cat.categories.to_numpy(float))
         if 0 < len(support) <= MOST_NUMBERS and np.isin(points, support).all():
@@ -158,7 +163,7 @@ def read_column(
     low, high = float(points[0]), float(points[-1])
     if kind in ("count", "continuous"):
         points = np.zeros(0)
-    frequency = np.bincount(np.searchsorted(points, shown), share, len(points))[: len(points)]
+    frequency = np.bincount(np.searchsorted(points, shown), share, len(points)) if len(points) else points
     rank = np.argsort(np.argsort(-frequency.round(12), kind="stable"))
     ordered = kind != "categorical" and (ordered or not labels)
     levels = labels or tuple(points.tolist())

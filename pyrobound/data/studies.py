@@ -9,7 +9,8 @@ import numpy as np
 import pandas as pd
 
 from pyrobound.data.columns import Ints, Kind
-from pyrobound.data.table import Data, Rows, distinct, read_amounts, read_columns, read_rows, tabulate
+from pyrobound.data.sorting import distinct
+from pyrobound.data.table import Data, Rows, read_amounts, read_columns, read_rows, tabulate
 from pyrobound.graphs.mixed import unused_name
 
 # A long frame is merged in blocks of this many rows, so that no copy of it is ever made. That is worth it if the

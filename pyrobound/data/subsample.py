@@ -15,9 +15,10 @@ import numpy as np
 import pandas as pd
 
 from pyrobound.data.columns import MOST_LABELS, Ints, Kind, parse, read_column
+from pyrobound.data.sorting import distinct
 from pyrobound.data.streams import stream
 from pyrobound.data.studies import BLOCK, Records
-from pyrobound.data.table import Rows, distinct
+from pyrobound.data.table import Rows
 
 # With fewer clusters, a confidence interval leans on their means being near normal.
 FEWEST_CLUSTERS = 20

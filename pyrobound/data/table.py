@@ -14,6 +14,7 @@ import pandas as pd
 from numpy.typing import NDArray
 
 from pyrobound.data.columns import Column, Floats, Ints, Kind, read_column
+from pyrobound.data.sorting import PROBED_ROWS, distinct, rising
 from pyrobound.data.streams import stream
 from pyrobound.data.units import Units
 from pyrobound.deadline import check_deadline
@@ -25,8 +26,6 @@ T = TypeVar("T")
 TABLE_FILL = 0.75
 # The features of one regression. These take 4 GB.
 MOST_FEATURES = 2**30
-# Hashing is faster than sorting where most values repeat. This many rows show whether a column's do.
-PROBED_ROWS = 2**12
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +87,7 @@ class Data:
 
     def sorted_by(self, name: str) -> tuple[Ints, NDArray[np.bool_]]:
         """The rows in rising order of a column, with ties in their own order; and which of them start a new value."""
-        return self.once(("sorted", name), lambda: _sorted(self.values[name]))
+        return self.once(("sorted", name), lambda: rising(self.values[name]))
 
     def forget_sorts(self) -> None:
         """Free what `sorted_by` keeps, which is over half the size of the columns."""
@@ -165,40 +164,6 @@ def digest(values: NDArray[Any]) -> bytes:
     return hashlib.blake2b(np.ascontiguousarray(values).data).digest()
 
 
-def _sorted(values: Floats) -> tuple[Ints, NDArray[np.bool_]]:
-    ordered = np.sort(values)
-    new = np.append(True, (ordered[1:] != ordered[:-1]) & ~np.isnan(ordered[:-1]))
-    # Without ties any sort will do, and the stable one is several times as slow.
-    return np.argsort(values, stable=not new.all()).astype(np.int32), new
-
-
-def distinct(columns: Iterable[NDArray[Any]], length: int) -> tuple[Ints, Ints]:
-    """The first row of each distinct combination, in sorted order, and the combination of each row."""
-    group, count = np.zeros(length, int), 1
-    for column in columns:
-        check_deadline()
-        codes, levels = _ranks(column)
-        group, count = (codes, levels) if count == 1 else _ranks(group * levels + codes)
-        if count == length:
-            break
-    first = np.zeros(count, int)
-    first[group[::-1]] = np.arange(length)[::-1]
-    return first, group
-
-
-def _ranks(values: NDArray[Any]) -> tuple[Ints, int]:
-    """Each value's place among the distinct ones, and their number. Small whole numbers are counted, not sorted."""
-    if values.dtype.kind in "bi" and len(values) and values.min() >= 0 and values.max() <= len(values):
-        values = values.astype(int, copy=False)
-        places = np.cumsum(np.bincount(values) > 0) - 1
-        return places[values], int(places[-1]) + 1
-    if len(pd.unique(values[:PROBED_ROWS])) > PROBED_ROWS / 2:
-        levels, codes = np.unique(values, return_inverse=True)
-    else:
-        codes, levels = pd.factorize(values, sort=True, use_na_sentinel=False)
-    return codes, len(levels)
-
-
 @dataclass(frozen=True, eq=False)
 class Rows:
     """What each row of a frame stands for. `weight` sums to one."""
@@ -259,7 +224,7 @@ def read_columns(
     supports: Mapping[str, Sequence[float]],
 ) -> list[tuple[Column, Floats]]:
     """Each column and its values, in their canonical order."""
-    weight, kept = rows.weight, rows.weight > 0
+    weight, kept = rows.weight, slice(None) if rows.weight.all() else rows.weight > 0
     read = [
         read_column(name, frame[name], weight, rows.count.sum(), kinds.get(name), supports.get(name, ()))
         for name in names

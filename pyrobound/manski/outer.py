@@ -71,7 +71,8 @@ def within_span(problem: Problem, ends: Iterable[float]) -> Interval:
 def widest(problem: Problem) -> Interval:
     """The bounds that rest on no fit."""
     goals = (SIGNS[end] * problem.expression for end in ENDS)
-    lower, upper = (greatest_mean(row_bounds(problem, worst_records(problem, {}, goal), {}), goal) for goal in goals)
+    units = functools.cache(lambda data: row_bounds(problem, data, {}))  # sound records serve both ends
+    lower, upper = (greatest_mean(units(worst_records(problem, {}, goal)), goal) for goal in goals)
     return Interval(0.0 - lower, upper)
 
 

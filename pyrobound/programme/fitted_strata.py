@@ -9,18 +9,20 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import KW_ONLY, dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy import sparse
 
-from pyrobound.data import Data, Floats, Ints, digest, distinct
+from pyrobound.data import Data, Floats, Ints, Values, digest, distinct
 from pyrobound.deadline import check_deadline
 from pyrobound.fitting.overlap import lacks_overlap
 from pyrobound.fitting.partition import indicators, partition, renumber
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.nuisance.folds import FOLDS, CrossFitting
 from pyrobound.nuisance.means import ConditionalMean, fit_mean
+from pyrobound.nuisance.stack import Ensemble, blocks
 from pyrobound.programme.folds import FEWEST_ROWS, MOST_COARSE_GROUPS, Fold, groups_of, halves_of, shared_out, usable
 from pyrobound.programme.reduction import Reduction, arms_of
 from pyrobound.workers import Task
@@ -70,22 +72,51 @@ class Signals:
             return np.where(np.isnan(values), np.nan, column.rank[column.index(values)] > 0)
         return (values - column.centre) / column.spread / 2
 
-    def under(self, held: Sequence[Mapping[str, float]]) -> Floats:
-        """By fold, row, setting of some inputs and signal, from the half that is not that fold. The arms' come last."""
-        stacks = {each: each.stack(0) for each in self.fits}  # all start before any is waited for
-        found = [stacks[self.uptake].by_fold(held)] if self.uptake else []
-        chances = [stacks[each].by_fold(held) for each in self.arms]
-        arms: list[tuple[dict[str, float], Floats | float]] = [({}, 1.0)]
+    def under(self, held: Sequence[Mapping[str, float]], offers: Sequence[ConditionalMean] = ()) -> Floats:
+        """By fold and row, from the half that is not that fold: the signals at each setting of some inputs, with the
+        arms' last; and then the predictions of `offers`.
+        """
+        # All the fits start before any is waited for.
+        stacks = {each: each.stack(0) for each in (*self.fits, *offers)}
+
+        def fitted(*means: ConditionalMean | None) -> list[Ensemble]:
+            return [stacks[each].ensemble for each in means if each]
+
+        split: list[dict[str, float]] = [{}]
         if self._split:
             column = self.data.columns[self._split]
-            points = column.points[np.argsort(column.rank)] if self.binary else column.points
-            shares = [1 - found[0], found[0]] if self.binary else chances
-            arms = [({self._split: at}, share) for at, share in zip(points, shares, strict=True)]
-        for mean in self._means:
-            means = stacks[mean].by_fold([{**each, **arm} for arm, _ in arms for each in held])
-            means -= np.nanmean(mean.target)
-            found += [share * each for (_, share), each in zip(arms, np.split(means, len(arms), 1), strict=True)]
-        return np.stack([each.swapaxes(1, 2) for each in (*found, *chances)], axis=3)
+            split = [{self._split: at} for at in column.points[np.argsort(column.rank) if self.binary else ...]]
+        centres = [float(np.nanmean(each.target)) for each in self._means]
+        models = fitted(self.uptake), fitted(*self.arms), fitted(*self._means), fitted(*offers)
+        predict = SignalModels(*models, centres=centres, held=held, split=split, binary=bool(self.binary))
+        parts = blocks(self.data, self.data.ordered(name for each in stacks for name in each.inputs))
+        tasks = [Task(len(self.data), predict, values, at.stop - at.start) for at, values in parts]
+        return np.concatenate([each.result() for each in tasks], axis=1)
+
+
+@dataclass(frozen=True, eq=False)
+class SignalModels:
+    """All that `Signals.under` needs for a block of rows, so that a worker is sent each row once."""
+
+    uptake: Sequence[Ensemble]
+    arms: Sequence[Ensemble]
+    responses: Sequence[Ensemble]
+    offers: Sequence[Ensemble]
+    _: KW_ONLY
+    centres: Sequence[float]  # each response's mean
+    held: Sequence[Mapping[str, float]]
+    split: Sequence[Mapping[str, float]]  # the arms at which the responses are predicted
+    binary: bool  # whether those are the treatment's two levels
+
+    def __call__(self, values: Values, n: int) -> Floats:
+        found, chances = ([each.by_fold(values, self.held, n) for each in at] for at in (self.uptake, self.arms))
+        shares = [1 - found[0], found[0]] if self.binary else chances or [np.ones(1)]
+        for response, centre in zip(self.responses, self.centres, strict=True):
+            means = response.by_fold(values, [{**each, **arm} for arm in self.split for each in self.held], n) - centre
+            found += [share * each for share, each in zip(shares, np.split(means, len(shares), 1), strict=True)]
+        signals = np.stack([each.swapaxes(1, 2) for each in (*found, *chances)], axis=3).reshape(2, n, -1)
+        offers = [each.by_fold(values, [{}], n).swapaxes(1, 2) for each in self.offers]
+        return np.concatenate([signals, *offers], axis=2, dtype=np.float32)
 
 
 class FittedStrata:
@@ -110,10 +141,11 @@ class FittedStrata:
         """By fold and row: the signals at each level and then the propensities, from the half that is not that fold."""
 
         def predict() -> Floats:
-            stacks = [each.stack(0) for each in self._offers(self.halves)]
-            signals = self.signals.under([{self.name: float(at)} for at in range(self.count)])
-            shares = self._propensities([each.by_fold([{}])[:, 0] for each in stacks], 2, len(self.data))
-            return np.concatenate([signals.reshape(2, len(self.data), -1), shares], axis=2, dtype=np.float32)
+            offers = self._offers(self.halves)
+            found = self.signals.under([{self.name: float(at)} for at in range(self.count)], offers)
+            signals, predicted = np.split(found, [found.shape[2] - len(offers)], axis=2)
+            shares = self._propensities(list(np.moveaxis(predicted, 2, 0)), 2, len(self.data))
+            return np.concatenate([signals, shares], axis=2, dtype=np.float32)
 
         return self.coded.once(("outlook", *self._fits), predict)
 
@@ -132,12 +164,15 @@ class FittedStrata:
     def _held_out(self) -> tuple[Floats, Floats]:
         """By row and level: the signals, and the propensity."""
         first = self.data.first_half[:, None]
-        both = first * self._outlook[0]
-        both += (1 - first) * self._outlook[1]
-        signals, shares = np.hsplit(both, [-self.count])
+        parts = np.split(self._outlook, [-self.count], axis=2)
+        signals, shares = (first * each[0] + (1 - first) * each[1] for each in parts)
         if self.settings != self.halves:
-            shares = self._propensities([each.held_out() for each in self._offers(self.settings)], len(both))
-        return signals.reshape(len(both), self.count, -1), shares
+            shares = self._propensities([each.held_out() for each in self._offers(self.settings)], len(first))
+        return signals.reshape(len(first), self.count, -1), shares
+
+    def forget(self) -> None:
+        """Free the arrays by row that the folds were made from. Diagnostics work them out again, with no new fit."""
+        del self._held_out, self._weighting
 
     def _lacking(self, had: NDArray[np.bool_], probability: Floats, audited: bool = True) -> NDArray[np.bool_]:
         data, ones, controls = self.coded, np.ones(len(had)), self.reduction.instruments.controls
@@ -200,21 +235,24 @@ class FittedStrata:
 
         A group's weighted mean of each signal is then doubly robust (Deville and Särndal, 1992).
         """
-        order = np.argsort(stratum.astype(np.min_scalar_type(stratum.max())), kind="stable")
-        for whole in np.split(order, np.cumsum(np.bincount(stratum))[:-1]):
+        signals, rows = self._held_out[0], np.arange(len(group) + 1)
+        totals = [sparse.csc_array((each, stratum, rows)) @ signals.reshape(len(group), -1) for each in plain]
+        means = np.array(totals) / np.array([np.bincount(stratum, each) for each in plain])[..., None]
+        means = means.reshape(*means.shape[:2], *signals.shape[1:])
+        own = signals.reshape(len(group) * self.count, -1).take(rows[:-1] * self.count + self.level, axis=0)
+        order = np.argsort(group.astype(np.min_scalar_type(group.max())), kind="stable")
+        members = np.split(order, np.cumsum(np.bincount(group))[:-1])
+        for inside in itertools.compress(members, np.bincount(group, moved)):
             check_deadline()
-            signals, groups, sizes = self._held_out[0][whole], group[whole], plain[:, whole]
-            means = np.tensordot(sizes / sizes.sum(1, keepdims=True), signals, 1)
-            for place in np.unique(groups[moved[whole]]):
-                inside = whole[groups == place]
-                level = self.level[inside[0]]
-                fits = signals[groups == place, level]
-                for weight, mean in zip(weights, means[:, level], strict=True):
-                    share = weight[inside] / weight[inside].sum()
-                    gaps, wanted = fits - share @ fits, mean - share @ fits
-                    spread = (gaps.T * share) @ gaps + BALANCE_RIDGE * np.eye(len(wanted))
-                    factor = 1 + gaps @ np.linalg.solve(spread, wanted)
-                    weight[inside] *= factor.clip(1 / MOST_REBALANCED, MOST_REBALANCED)
+            fits = own.take(inside, axis=0).T.copy()
+            for weight, mean in zip(weights, means[:, stratum[inside[0]], self.level[inside[0]]], strict=True):
+                before = weight[inside]
+                share = before / before.sum()
+                centre = fits @ share
+                gaps = fits - centre[:, None]
+                spread = (gaps * share) @ gaps.T + BALANCE_RIDGE * np.eye(len(mean))
+                factor = 1 + np.linalg.solve(spread, mean - centre) @ gaps
+                weight[inside] = before * factor.clip(1 / MOST_REBALANCED, MOST_REBALANCED)
         return weights
 
 

@@ -13,17 +13,13 @@ from pyrobound.fitting.held_out import probabilities
 from pyrobound.nuisance.means import ConditionalMean
 from pyrobound.programme.fitted_strata import FittedStrata
 from pyrobound.programme.folds import Fold
-from pyrobound.programme.reduction import Reduction
 
 # A fold gives the rows that it does not score a weight far below this.
 SCORED = 1e-6
 
 
 def of_strata(fitted: FittedStrata, folds: Sequence[Fold]) -> tuple[Nuisances, ...]:
-    reduction, signals, (_, lacking, unlimited) = fitted.reduction, fitted.signals, fitted._weighting
-    arm, chances = fitted._arms() if reduction.limited else (fitted.arm, None)
-    shares, gaps = fitted._held_out[1], np.sum(lacking | unlimited, axis=1) > 0
-    weights = functools.partial(_weights, fitted.data, reduction, folds, shares, arm, chances, gaps)
+    reduction, signals, weights = fitted.reduction, fitted.signals, functools.partial(_weights, fitted, folds)
     means = filter(None, [signals.uptake, *signals._means])
     names = dict.fromkeys(filter(None, [reduction.treatment, *reduction.responses]))
     coded = {name: [reduction.limited or name] for name in set(fitted.coded.columns) - set(fitted.data.columns)}
@@ -31,23 +27,16 @@ def of_strata(fitted: FittedStrata, folds: Sequence[Fold]) -> tuple[Nuisances, .
     return weights, *(functools.partial(_signal, name, mean, coded) for name, mean in zip(names, means, strict=True))
 
 
-def _weights(
-    data: Data,
-    reduction: Reduction,
-    folds: Sequence[Fold],
-    shares: Floats,
-    arm: Ints,
-    chances: Floats | None,
-    lacking: Floats,
-) -> Iterator[Prediction | Weighting]:
+def _weights(strata: FittedStrata, folds: Sequence[Fold]) -> Iterator[Prediction | Weighting]:
     """An arm is a level of the instruments, and under a limit on hidden confounding one of the limited variable too."""
+    data, reduction, shares, (_, *lacking) = strata.data, strata.reduction, strata._held_out[1], strata._weighting
     moving, level = reduction.instruments.moving, folds[0].level
     had = {_name(data, moving, level == at, at): level == at for at in _in_order(data, moving, level)}
     fitted = {name: shares[:, level[rows.argmax()]] for name, rows in had.items()}
     if len(had) > 1:
         yield from probabilities(data, reduction.instruments.controls, had, fitted, len(had))
-    if chances is not None and reduction.limited:
-        limited = [reduction.limited]
+    if reduction.limited:
+        limited, (arm, chances) = [reduction.limited], strata._arms()
         cells = {
             ", ".join(filter(None, [name, _name(data, limited, arm == at, at)])): (name, at)
             for name in had
@@ -65,7 +54,7 @@ def _weights(
             arms={name: weight * rows for name, rows in had.items()},
             target=np.ones(len(data)),
             propensities=fitted,
-            lacking=lacking,
+            lacking=np.any(lacking, axis=(0, 2)),
         )
 
 

@@ -266,7 +266,7 @@ class Master:
         dilution -= (
             np.bincount(self.stratum, self._kind_mass * dilution) / np.bincount(self.stratum, self._kind_mass)
         )[self.stratum]
-        slacks = slacks * (penalties > 0) / len(self._mass)
+        slacks = slacks * (penalties > 0) * (slacks > TOLERANCE / 100) / len(self._mass)
         value, penalty = float(masses @ objective[columns]), float((slacks * penalties).sum())
         return Optimum(unit, types, masses, value, dual_costs, duals[count:], dilution, float(slacks.sum()), penalty)
 

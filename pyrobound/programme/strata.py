@@ -68,7 +68,7 @@ def stratify(data: Data, reduction: Reduction, settings: CrossFitting, splits: S
     learnt = bool(count) and not _one_number(data, moving)
     if learnt:
         signals = Signals(data, reduction, moving, replace(settings, halves=True)).under([{}])
-        levels = [partition(each[:, 0], data.weight, count) for each in signals]
+        levels = [partition(each, data.weight, count) for each in signals]
     else:
         level = bins(data.values[moving[0]], data.weight, count) if count else data.cells(moving)[1]
         levels = [level] * 2
@@ -80,6 +80,8 @@ def stratify(data: Data, reduction: Reduction, settings: CrossFitting, splits: S
     fits = [FittedStrata(data, reduction, level, settings) for level in levels[: 1 + learnt]]
     started = [fits[fold * learnt].fold(fold, splits) for fold in range(2)]
     folds = tuple(finish() for finish in started)
+    for each in fits:
+        each.forget()
     shown = (of_strata(each, folds[place :: len(fits)]) for place, each in enumerate(fits))
     return Strata(data, folds, None, merged=True, fitted=True, fits=sum(shown, ()))
 
