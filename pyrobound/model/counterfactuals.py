@@ -167,16 +167,16 @@ class Counterfactuals:
         if not self._is_drawn(name):
             if name in self.roles.asked and gaps.any():
                 raise self._missing([name])
-            return known.setdefault(name, batch.own[name].masked_fill(gaps, torch.nan))
-        unknown = [column for column, values in known.items() if values.isnan().any()]
+            own = batch.own[name]
+            return known.setdefault(name, own.masked_fill(gaps, torch.nan) if name in simulator.gaps else own)
         try:
             drawn = simulator.draw(name, batch, known)
         except (RuntimeError, IndexError, ModelFailed) as error:
-            if unknown:
+            if unknown := _incomplete(known):
                 raise self._missing(unknown) from error
             raise
-        if drawn.isnan().any():
-            if unknown:
+        if np.isnan(drawn.numpy()).any():
+            if unknown := _incomplete(known):
                 raise self._missing(unknown)
             raise ValueError(f"The model draws NaN for {name!r} at some of the posterior's draws. Check the fit.")
         return known.setdefault(name, drawn if name in self.roles.drawn else torch.where(gaps, drawn, batch.own[name]))
@@ -191,6 +191,10 @@ class Counterfactuals:
             f"audit needs each row's {listed(columns)}, and some are missing. Drop or fill those rows as for the fit, "
             "or give the column a site in the model."
         )
+
+
+def _incomplete(columns: Columns) -> list[str]:
+    return [name for name, values in columns.items() if values.isnan().any()]
 
 
 def _parents(graph: Graph, nodes: Collection[str]) -> set[str]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
+import operator
 from collections import Counter
 from collections.abc import Collection, Hashable, Mapping, Sequence
 from dataclasses import dataclass
@@ -73,6 +74,7 @@ class Simulator:
         # A model of one unit is run inside a plate.
         self.plated = not self.inputs and all(not site.plates and not site.step.tensor.dim() for site in run.sites)
         self.rows = units
+        self._made: dict[str, tuple[list[Tensor], Tensor]] = {}  # each argument of the last run, after its columns
         self.filler = {name: column[torch.arange(units) % len(frame)] for name, column in self.own.items()}
         with undisturbed(0):
             self.survey = self._call(Survey(0, {}), self.filler, _as_stored(units, len(frame)))
@@ -168,12 +170,14 @@ class Simulator:
 
     def arguments(self, columns: Columns) -> dict[str, Any]:
         """The model's arguments, made from these columns."""
-        tensors = {
-            each.name: _like(torch.stack([columns[name] for name in each.columns], 1), each.tensor)
-            for each in self.inputs
-        }
-        shaped = {each.name: tensors[each.name].reshape(-1, *each.tensor.shape[1:]) for each in self.inputs}
-        return {**shaped, **self.program.kwargs}
+        for each in self.inputs:
+            parts = [columns[name] for name in each.columns]
+            # Most arguments are the same from run to run, and take longer to put together than the model does to run.
+            if each.name not in self._made or any(map(operator.is_not, parts, self._made[each.name][0])):
+                tensor = _like(torch.stack(parts, 1), each.tensor)
+                self._made[each.name] = parts, tensor.reshape(-1, *each.tensor.shape[1:])
+        # The model may write to what it is given.
+        return {**{name: tensor.clone() for name, (_, tensor) in self._made.items()}, **self.program.kwargs}
 
     def slots(self, noise: Hashable, held: Mapping[str, Tensor]) -> Tensor:
         """The rows that a run with this noise takes. The model may pick its own minibatch."""
@@ -188,7 +192,7 @@ class Simulator:
         that matters, a few rows are lent to those levels, and get their own draws in a second run that lends others.
         """
         kept = {column: self._ends(column) for column in sorted(known.keys() & self.own.keys() & set(batch.replaced))}
-        lost = {column: tuple(at[~torch.isin(at, known[column])].tolist()) for column, at in kept.items()}
+        lost = {column: _absent(at, known[column]) for column, at in kept.items()}
         count, key = max(map(len, kept.values()), default=0), (name, *lost.items())
         if not any(lost.values()) or 2 * count > len(batch.slots) or not self._counts_levels.get(key, True):
             return self._draw(name, batch, known)
@@ -260,19 +264,16 @@ class Simulator:
 
         layout = self._layout(name, batch, values, replay, observe)
         draws = {each.site: replay.draw(each.site) for each in layout}
-        picks = (
-            slice(None)
-            if _in_order(layout, len(batch.slots))
-            else _picks(name, layout, replay, draws, len(batch.slots))
-        )
+        in_order = _in_order(layout, len(batch.slots))
+        picks = slice(None) if in_order else _picks(name, layout, replay, draws, len(batch.slots))
 
         def gathered(sites: Mapping[str, Tensor]) -> Tensor:
+            if in_order and (whole := sites[layout[0].site]).numel() == len(batch.slots):
+                return whole.flatten().double()
             return torch.cat([sites[each.site].flatten()[each.elements].double() for each in layout])[picks]
 
         drawn = gathered(draws)
-        if all(each.keeps_ends for each in layout) and torch.allclose(
-            gathered(replay.observations()), values[name], rtol=ROUNDING, atol=0
-        ):
+        if all(each.keeps_ends for each in layout) and _same(gathered(replay.observations()), values[name]):
             return drawn
         if not drawn.isfinite().all():
             return drawn
@@ -316,6 +317,16 @@ def _as_stored(units: int, recorded: int) -> str:
         f"audit called it with {units} rows{counted}, and with numbers as the frame stores them. Size its plates by "
         "its arguments, as in pyro.plate('rows', len(y)), and give a column of labels the codes that the fit had."
     )
+
+
+def _absent(levels: Tensor, column: Tensor) -> tuple[float, ...]:
+    values = column.numpy()
+    return tuple(level for level in levels.tolist() if level not in values)
+
+
+def _same(seen: Tensor, given: Tensor) -> bool:
+    """To within rounding. `torch.allclose` takes several times as long."""
+    return bool((np.abs(seen.numpy() - given.numpy()) <= ROUNDING * np.abs(given.numpy())).all())
 
 
 def _in_order(layout: Sequence[Observation], rows: int) -> bool:
