@@ -109,9 +109,9 @@ class Data:
         pieces = units.repeats[self.origin] * self.weight / np.bincount(self.origin, self.weight)[self.origin]
         return replace(self, first_half=replace(units, repeats=pieces).halve(rng))
 
-    def split(self, rng: np.random.Generator, share: float) -> Iterator[Data]:
-        """A random share of the units, and then the rest, each as a sample of its own. Clusters stay whole."""
-        drawn = self.units.draw(rng, share)
+    def split(self, rng: np.random.Generator) -> Iterator[Data]:
+        """Two random halves of the units, each as a sample of its own. Clusters stay whole."""
+        drawn = self.units.half(rng)
         for kept in (drawn, 1 - drawn):
             units, shares = self.units.part(kept)
             rows = np.flatnonzero(weight := self.weight * shares[self.origin])

@@ -69,14 +69,14 @@ class Units:
         inside = np.flatnonzero(kept)
         return replace(self, repeats=(self.repeats * kept)[inside], members=sparse.csr_array(members)[inside]), shares
 
-    def draw(self, rng: np.random.Generator, share: float) -> Floats:
-        """The share of each unit's repeats that a random sample of this share of them all holds."""
+    def half(self, rng: np.random.Generator) -> Floats:
+        """The share of each unit's repeats that lies in a random half of them all."""
         whole = np.maximum(self.repeats.round(), 1).astype(np.int64)
-        return rng.binomial(whole, share) / whole
+        return rng.binomial(whole, 0.5) / whole
 
     def halve(self, rng: np.random.Generator) -> Floats:
         """The share of each distinct row that lies in a random half of the units."""
-        return np.minimum(self.by_row(self.draw(rng, 0.5)), 1)
+        return np.minimum(self.by_row(self.half(rng)), 1)
 
     def redraw(self, rng: np.random.Generator, draws: int) -> Floats:
         """Rubin's Bayesian bootstrap: a factor for the weight of each distinct row, one draw to a row."""

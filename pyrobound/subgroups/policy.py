@@ -127,7 +127,7 @@ def learn(result: Answer, names: Sequence[str], bins: Bins, choice: Choice, dept
             f"A policy needs {2 * FEWEST_UNITS} independent rows or clusters, and these data are worth "
             f"{problem.data.size:.0f}. Collect more."
         )
-    choosing, judging = map(problem.with_data, problem.data.split(stream(problem.seed, "policy"), 0.5))
+    choosing, judging = map(problem.with_data, problem.data.split(stream(problem.seed, "policy")))
     rules = _choose(result._report(choosing, result._solve(choosing)), names, bins, choice.sign, int(depth))
     return rules, _gain(result, judging, rules, choice.sign)
 

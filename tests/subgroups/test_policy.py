@@ -111,7 +111,7 @@ def test_each_half_has_the_sampling_error_of_half_the_units(options):
     result = pb.bound(
         "x -> y", frame.assign(n=np.random.default_rng(0).integers(1, 9, 1600)), pb.ace("x", "y"), **options
     )
-    for half in result._problem.data.split(stream(0, "test"), 0.5):
+    for half in result._problem.data.split(stream(0, "test")):
         problem = result._problem.with_data(half)
         part = result._report(problem, result._solve(problem))
         assert np.ptp(part.confidence()) / np.ptp(result.confidence()) == pytest.approx(2**0.5, rel=0.15)
