@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -11,13 +11,15 @@ import numpy as np
 from pyrobound.data import Floats, Ints
 from pyrobound.estimators.regression import multinomial
 from pyrobound.fitting.covariance_measure import Conditioning, Finding, scaled
-from pyrobound.fitting.flexible import basis, flexible_terms, spline
+from pyrobound.fitting.flexible import basis, beyond, flexible_terms, spline
 from pyrobound.fitting.partition import indicators
 from pyrobound.fitting.records import Inapplicable, Records
 
-# A p-value below this gets a second opinion from a forest, of this many trees, rows to a leaf and rows to a tree.
+# A p-value below this gets a second opinion from a forest, of this many rows to a leaf and rows to a tree.
 SUSPECT = 0.1
-TREES, LEAF_ROWS, FOREST_ROWS = 40, 3, 10_000
+LEAF_ROWS, FOREST_ROWS = 3, 10_000
+# Each row is predicted by about this many trees that did not draw it. With many rows, few trees do draw it.
+OUT_OF_BAG_TREES = 15
 # Its predictions enter the regression through curves of this many pieces.
 FOREST_PIECES = 3
 # If more than this share of the rows is in strata that never show some level, reweighting cannot stand for fixing it.
@@ -35,20 +37,24 @@ def _forest_terms(records: Records, names: Sequence[str], given: Sequence[str]) 
 
     targets = np.hstack([scaled(records, name) for name in records.data.ordered(names)])
     rows = min(len(targets), FOREST_ROWS)
-    forest = RandomForestRegressor(TREES, min_samples_leaf=LEAF_ROWS, max_samples=rows, oob_score=True, random_state=0)
+    trees = round(OUT_OF_BAG_TREES * math.exp(rows / len(targets)))
+    forest = RandomForestRegressor(
+        trees, min_samples_leaf=LEAF_ROWS, max_samples=rows, oob_score=True, random_state=0, n_jobs=-1
+    )
     return forest.fit(records.terms(records.data.ordered(given)), targets).oob_prediction_
 
 
 def independence(records: Records, first: str, second: str, given: Sequence[str]) -> Finding:
     """The size is the largest canonical correlation of the residuals."""
-    found = Conditioning.on(records, given).test(first, second)
+    regression = Conditioning.on(records, given)
+    found = regression.test(first, second)
     if records.data.discrete(given):
         return found
     if found.p_value < SUSPECT and len(records.count) >= 10 * LEAF_ROWS:
         # A sharp pattern that splines miss would show in both residuals, so a forest gets its chance to explain it.
-        curves = (spline(each, records, FOREST_PIECES) for each in _forest_terms(records, [first, second], given).T)
-        terms = basis(itertools.chain(flexible_terms(records, given), curves), records.weight)
-        again = Conditioning(records, terms, indexed=len(given) > 1).test(first, second)
+        curves = [spline(each, records, FOREST_PIECES) for each in _forest_terms(records, [first, second], given).T]
+        added = beyond(np.hstack(curves), regression.basis, records.weight)
+        again = replace(regression, added=added).test(first, second)
         found = max(found, again, key=lambda each: each.p_value)
     return replace(found, note="rests on a regression")
 

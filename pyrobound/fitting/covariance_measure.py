@@ -21,7 +21,6 @@ from pyrobound.data import Floats, Ints
 from pyrobound.fitting.flexible import (
     ROWS_PER_TERM,
     basis,
-    beyond,
     flexible_terms,
     orthonormal,
     products,
@@ -108,6 +107,7 @@ class Conditioning:
     basis: Floats
     cell: Ints | None = None  # each row's stratum, if the basis is one of strata
     indexed: bool = False  # whether curves in each column's own fitted value are taken out too
+    added: Floats | None = None  # further terms, orthonormal to the basis, which is too large to copy
     _known: dict[str, Floats] = field(default_factory=dict, init=False)
 
     @classmethod
@@ -122,7 +122,13 @@ class Conditioning:
     @cached_property
     def _leverage(self) -> Floats:
         squares = np.einsum("ij,ij->i", self.basis, self.basis) if self.cell is None else (self.basis**2).sum(1)
+        squares = squares if self.added is None else squares + np.square(self.added).sum(1)
         return self.records.weight / self.records.count * squares
+
+    def residual(self, values: Floats) -> Floats:
+        """What the regression leaves of these columns."""
+        left = residual(values, self.basis, self.records.weight)
+        return left if self.added is None else residual(left, self.added, self.records.weight)
 
     def _features(self, name: str) -> Floats:
         """What the regression leaves of a column's features, made orthonormal."""
@@ -130,18 +136,18 @@ class Conditioning:
             return self._known[name]
         records, weight = self.records, self.records.weight
         values = scaled(records, name)
-        left, curves = residual(values, self.basis, weight), np.zeros((len(weight), 0))
+        left, curves = self.residual(values), np.zeros((len(weight), 0))
         if self.indexed and values.size:
             # A threshold or a curve of a sum has interactions of every order, but is one curve in its fitted value.
             pieces = max(1, int(min(INDEX_PIECES, records.count.sum() / ROWS_PER_TERM / 4) / values.shape[1]))
             terms = np.hstack([spline(each, records, pieces) for each in (values - left).round(9).T])
-            curves = beyond(terms, self.basis, weight)
+            curves = orthonormal(self.residual(terms), weight)
             left = residual(left, curves, weight)
         if not _grouped(records, name):
             # Ranks of the residual depend far less on what is given than ranks of the column, so less rests on the fit.
             tied = self.cell is None and np.bincount(records.cells([name]), weight).max() > MOST_TIED
             left = _rank_polynomials((values if tied else left)[:, 0].round(9), weight)
-            left = residual(residual(left, self.basis, weight), curves, weight)
+            left = residual(self.residual(left), curves, weight)
         return self._known.setdefault(name, orthonormal(left, weight))
 
     def correlation(self, first: str, second: str) -> float:
