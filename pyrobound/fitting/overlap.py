@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from scipy import special
 
 from pyrobound.data import Data, Floats, Ints, Values, distinct, stream
+from pyrobound.data.sorting import rising
 from pyrobound.deadline import check_deadline
 from pyrobound.fitting.distributions import Learned
 from pyrobound.fitting.regressions import fit_distribution
@@ -61,7 +62,7 @@ class Positivity:
 
         A learner is slow to grow sure that something never happens, but it ranks well. So the units are counted.
         """
-        order = np.argsort(ratio, kind="stable")
+        order = rising(ratio)[0]
         ratio, found, expected = ratio[order], np.cumsum(found[order]), np.cumsum(expected[order])
         empty, edge = _sparse_starts(found, expected, np.flatnonzero(np.append(np.diff(ratio) > 0, True)))
         return cls(float(ratio[:empty].max(initial=LEAST_RATIO)), float(ratio[:edge].max(initial=0.0)))

@@ -24,6 +24,8 @@ ROWS_PER_BIN, BINS_PER_STRETCH, ROUGH = 20, 6, 4.5
 ROWS_PER_VALUE, MOST_VALUES = 4, 2000
 # A number is also given as its normal score, joined at these, if their correlation is below the last figure.
 SCORES, SKEWED = np.linspace(-2.5, 2.5, 41), 0.95
+# Both are judged on every few rows of a long column, but on at least this many, which is more than a learner is taught.
+JUDGED_ROWS = 2**17
 
 
 @dataclass(frozen=True, eq=False)
@@ -106,10 +108,14 @@ class FeatureEncoder:
         return column.rank[column.index(values)] == np.arange(levels == 2, levels)[:, None]
 
 
+def _thinned(values: Floats) -> Floats:
+    return values[:: max(len(values) // JUDGED_ROWS, 1)]
+
+
 def _normal_scores(data: Data, name: str) -> tuple[Floats, Floats] | None:
     """A number's quantiles and their normal scores, if it is skewed."""
-    values = data.values[name]
-    knots, place = np.unique(quantiles(values, data.weight, special.ndtr(SCORES)), return_inverse=True)
+    values, weight = (_thinned(each) for each in (data.values[name], data.weight))
+    knots, place = np.unique(quantiles(values, weight, special.ndtr(SCORES)), return_inverse=True)
     scores, rising = np.bincount(place, SCORES) / np.bincount(place), np.sort(values)  # np.interp is faster on these
     skewed = len(knots) > 2 and np.corrcoef(rising, np.interp(rising, knots, scores))[0, 1] < SKEWED
     return (knots, scores) if skewed else None
@@ -118,9 +124,8 @@ def _normal_scores(data: Data, name: str) -> tuple[Floats, Floats] | None:
 def _rough_edges(values: Floats, order: Ints, target: Floats) -> Floats:
     """The edges of fine bins, if the target follows the number more closely than curves and trees can; else none."""
     check_deadline()
+    order = _thinned(order[~missing[order]] if (missing := np.isnan(target)).any() else order)
     target = target[order]
-    if (missing := np.isnan(target)).any():
-        order, target = order[~missing], target[~missing]
     stretches = min(len(order) // ROWS_PER_BIN, MOST_VALUES // 4) // BINS_PER_STRETCH
     if stretches < 2:
         return np.zeros(0)
