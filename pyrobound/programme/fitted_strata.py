@@ -129,10 +129,10 @@ class FittedStrata:
         ample = data.size >= AMPLE_ROWS and settings == replace(settings, folds=FOLDS, repeats=None)
         self.settings = self.halves if ample else settings
         self.coded = _with_labels(data, self.name, level)
-        self.arm, limited, arm, coded = arms_of(data, reduction), reduction.limited, None, self.coded
+        limited, arm, coded = reduction.limited, None, self.coded
         if limited and (limited != reduction.treatment or len(data.columns[limited].levels) != 2):
             arm = unused_name("arm", data.columns)
-            coded = _with_labels(coded, arm, self.arm)
+            coded = _with_labels(coded, arm, arms_of(data, reduction))
         self.signals = Signals(coded, reduction, [*held, *controls], self.halves, held, arm)
         self._fits = (*self.signals.fits, *self._offers(self.halves))
 
@@ -202,7 +202,7 @@ class FittedStrata:
         """Each row's arm of the limited variable, and by row, level and arm the held-out probability."""
         if count := len(self.signals.arms):
             chances = self._held_out[0][:, :, -count:] + 1e-12
-            return self.arm, chances / chances.sum(2, keepdims=True)
+            return arms_of(self.data, self.reduction), chances / chances.sum(2, keepdims=True)
         assert self.signals.uptake
         probability = self._held_out[0][:, :, :1]
         return 1 * (self.signals.uptake.target > 0), np.concatenate([1 - probability, probability], axis=2)

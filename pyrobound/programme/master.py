@@ -98,7 +98,8 @@ class Master:
         pairs = [(each, at) for each in found if (at := each.coefficients(self.stratum, self._kind_mass)).any()]
         self._constraints, self._coefficients = [each for each, _ in pairs], [each for _, each in pairs]
         self._group, self._trained_rows = fold.group[rows][self.unit_kind], data.rows / 2
-        self.kind, self._case = self.kind.astype(np.int32), self._case.astype(np.int32)  # half the memory
+        # From here on these only index, and they are most of a master's memory.
+        self.kind, self._case = (each.astype(np.min_scalar_type(each.max())) for each in (self.kind, self._case))
         self._solvers: dict[object, tuple[Simplex | BlockSimplex, list[Ints]]] = {}
 
     def __getstate__(self) -> dict[str, object]:
@@ -107,6 +108,10 @@ class Master:
     @property
     def free(self) -> bool:
         return not (self._constraints or len(self.population.observed))
+
+    @property
+    def piece_unit(self) -> Ints:
+        return self._case_unit[self._case]
 
     def _units(self, family: Ints, had: Ints, mass: Floats, reduction: Reduction) -> tuple[Ints, Floats]:
         """Each unit's profile and mass. The strata of a family have the same cells, and a unit is a kind and a cell."""
@@ -134,7 +139,7 @@ class Master:
         self.unit_cell, starts = spread(np.searchsorted(cell_arm, np.arange(arm.max() + 2)), arm)
         self.unit_kind = np.arange(len(arm)).repeat(np.diff(starts))
         unit = starts[kind] + cell - self.unit_cell[starts[kind]]
-        self.piece_unit = unit.astype(np.int32)[self._case]
+        self._case_unit = unit.astype(np.int32)
         return profile[self.unit_cell], np.bincount(unit, mass, len(self.unit_cell))
 
     def _shrunk(self, mass: Floats, family: Ints, rows: float) -> Floats:

@@ -71,7 +71,7 @@ def stratify(data: Data, reduction: Reduction, settings: CrossFitting, splits: S
         levels = [partition(each, data.weight, count) for each in signals]
     else:
         level = bins(data.values[moving[0]], data.weight, count) if count else data.cells(moving)[1]
-        levels = [level] * 2
+        levels = [level.astype(np.int32)] * 2
     if table:
         wholes = [_table(data, reduction, level) for level in levels]
         folds = tuple(_halves(whole, data)[fold] for fold, whole in enumerate(wholes))

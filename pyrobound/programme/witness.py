@@ -83,7 +83,7 @@ class Conditional:
     def __init__(self, keys: Ints, weight: Floats, negligible: float = 0.0) -> None:
         """Items with less than a `negligible` share of their key's weight are not held."""
         (first, group), weight = distinct([keys], len(keys)), weight + 1e-300
-        weight[weight < negligible * np.bincount(group, weight)[group]] = 0
+        weight *= weight >= (negligible * np.bincount(group, weight))[group]
         self._keys, self._sampler = keys[first], InverseCDF(group, weight)
 
     def draw(self, keys: Ints, probability: Floats) -> tuple[Ints, NDArray[np.bool_]]:
@@ -102,8 +102,12 @@ class Pieces:
     """Draws among one fold's pieces of rows. All its solutions share them, and each is built when it is first used."""
 
     def __init__(self, master: Master, count: int) -> None:
-        self._master, self._count, self.row, self.unit = master, count, master.entries.cells.row, master.piece_unit
+        self._master, self._count, self.row = master, count, master.entries.cells.row
         self.detail = master.fold.stratum if master.fold.detail is None else master.fold.detail
+
+    @cached_property
+    def unit(self) -> Ints:
+        return self._master.piece_unit
 
     def _by(self, keys: Ints) -> Conditional:
         return Conditional(keys, self._master.fold.trained[self.row] * self._master.entries.cells.share, NEGLIGIBLE)
@@ -200,7 +204,7 @@ class CouplingNetwork(Part):
         count = max(each.max() for each in level) + 1
         levels = [np.argsort(-np.bincount(each, data.weight, count), kind="stable") for each in level]
         self.couplings = [Coupling(programme, each, order) for each, order in zip(solved, levels, strict=True)]
-        self.place = np.array([np.argsort(order)[each] for order, each in zip(levels, level, strict=True)])
+        self._level, self._places = level, np.argsort(levels, axis=1)
         self.chains = [
             (sign, order[:, levels[0]])
             for name, sign in reduction.no_defiers
@@ -218,6 +222,10 @@ class CouplingNetwork(Part):
         grids, limits = programme.types.grids, problem.restrictions
         shaped = {name for name, _ in limits.slopes if limits.excesses}
         self.rounded = {name for name, each in grids.items() if name in shaped and not (each.exact or each.edges)}
+
+    def _place(self, fold: Ints, row: Ints) -> Ints:
+        """Which line of `CoupledUnits.rows` is that of each row's level in that fold."""
+        return self._places[fold, np.choose(fold, [each[row] for each in self._level])]
 
     def _rule(self, problem: Problem, name: str) -> Rule:
         """The variable reads the treatments that reach it, and any parent between that has a limit on its slope."""
@@ -265,7 +273,7 @@ class CouplingNetwork(Part):
             drawn = list(zip(coupled.rows, coupled.matched, strict=True))
             if rule.curvature and len(drawn) > 1:
                 # Rows that agree with a type need not lie on one curve, and the unit's own must not give way.
-                own = self.place[coupled.fold, coupled.context], np.arange(len(coupled.type))
+                own = self._place(coupled.fold, coupled.context), np.arange(len(coupled.type))
                 drawn.insert(0, (coupled.rows[own], coupled.matched[own]))
             coupled.anchors[name] = [
                 ({each: values[each][rows] for each in rule.slopes}, np.where(matched, values[name][rows], np.nan))
@@ -315,7 +323,7 @@ class CouplingNetwork(Part):
                 for chain in np.unique(others):
                     order = np.flatnonzero(others == chain)[np.argsort(sign * value[others == chain])]
                     by_level[order] = np.maximum.accumulate(by_level[order])
-        place = self.place[coupled.fold, self.instruments(given, coupled.context)]
+        place = self._place(coupled.fold, self.instruments(given, coupled.context))
         return by_level[place, np.arange(len(place))]
 
 
