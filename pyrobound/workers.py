@@ -55,7 +55,10 @@ class Task(Generic[T]):
             self.result()
             return
         try:
-            self._future = executor.submit(_run, self._call, DEADLINE.get(), (_IMPORT, os.getpid()))
+            with warnings.catch_warnings():
+                # Dask's advice on large tasks is for data that are sent again and again, which a piece's are not.
+                warnings.filterwarnings("ignore", "Sending large graph", UserWarning)
+                self._future = executor.submit(_run, self._call, DEADLINE.get(), (_IMPORT, os.getpid()))
             _submitted.get().add(self._future)
         except futures.BrokenExecutor as error:
             _give_up(error)
