@@ -41,7 +41,7 @@ MOST_COLUMNS = 30_000
 # With rows on the population alone, columns are brought in as they are needed, this many at a time for each row.
 MOST_PRICED, MOST_UNITS, NEW_COLUMNS = 2_000_000, 500, 4
 # Strata with this many rows of the programme each are solved apart. Smaller ones take longer to set up than to solve.
-FEWEST_BLOCK_ROWS = 100
+FEWEST_BLOCK_ROWS = 200
 # Rows that only the other half has get this share of a usual row's mass, so that the dual prices them too.
 LEAST_MASS = 1e-4
 # Payoffs are scaled to a spread of one, so this is far below any difference that matters.
