@@ -92,7 +92,8 @@ class Replay(Messenger):
         if site_is_subsample(msg):
             if msg["value"] is None:
                 count = distribution.subsample_size or distribution.size
-                msg["value"] = (torch.arange(count) + self.batch * count) % distribution.size
+                indices = torch.arange(count)
+                msg["value"] = (indices + self.batch * count) % distribution.size if self.batch else indices
             if len(msg["value"]) < distribution.size:
                 self.indices[name], self.sizes[name] = torch.as_tensor(msg["value"]), int(distribution.size)
             return
