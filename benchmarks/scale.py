@@ -21,6 +21,7 @@ import pyrobound as pb
 SPAWN = multiprocessing.get_context("spawn")
 ASSUMED = [pb.Monotone("y", "x"), pb.Sensitivity("x", 4)]
 LIMITS = (2, 5, 20)
+NO_TRIMMING = {"distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": None}
 # Rows, and how many studies of that size are drawn.
 ADJUSTED = ((2000, 20), (200_000, 2))
 
@@ -49,23 +50,31 @@ def limited(seed, rows, limit):
 
 
 def search(seed, rows, kind):
-    """The numbers, the seconds and the peak in MB. Workers have loaded the package before the clock starts."""
+    """The numbers, the seconds by the clock and on this process's processor, and its peak in MB.
+
+    Workers have loaded the package before the clock starts.
+    """
     with ExitStack() as stack:
         executor = None
         if kind == "process pool":
             executor = stack.enter_context(ProcessPoolExecutor(2, SPAWN, warm_up))
             list(executor.map(time.sleep, [1, 1]))
-        if kind == "Dask":
+        if kind.startswith("Dask"):
+            import dask
             from distributed import Client
 
+            stack.enter_context(dask.config.set({} if kind == "Dask" else NO_TRIMMING))
             options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None, "host": "127.0.0.1"}
             client = stack.enter_context(Client(**options))
             client.run(exec, "import lightgbm, pyrobound.api")
             executor = client.get_executor()
         warm_up()
-        result, seconds = timed(instrument(np.random.default_rng(seed), rows, 20, assume=ASSUMED, executor=executor)[1])
+        call = instrument(np.random.default_rng(seed), rows, 20, assume=ASSUMED, executor=executor)[1]
+        start = time.process_time()
+        result, seconds = timed(call)
+        own = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024
-    return (result.lower, result.upper, *result.inner, *result.confidence()), seconds, peak
+    return (result.lower, result.upper, *result.inner, *result.confidence()), seconds, own, peak
 
 
 def adjusted(seed, rows, count):
@@ -96,12 +105,16 @@ def main():
     for limit in LIMITS * ("limits" in options.parts):
         print(apart(limited, seed, rows, limit), flush=True)
     if "search" in options.parts:
-        numbers, serial, peak = apart(search, seed, rows, "serial")
+        numbers, serial, _, peak = apart(search, seed, rows, "serial")
         print(f"one core: {serial:.1f} s and {peak:.0f} MB (target 60 s and 2,048 MB)", flush=True)
-        for kind in ("process pool", "Dask"):
-            found, seconds, _ = apart(search, seed, rows, kind)
+        for kind in ("process pool", "Dask", "Dask without memory trimming"):
+            found, seconds, own, _ = apart(search, seed, rows, kind)
             same = "the same numbers" if found == numbers else "OTHER NUMBERS"
-            print(f"{kind} of two: {seconds:.1f} s, {serial / seconds:.2f}x as fast (target 1.6x), {same}", flush=True)
+            print(
+                f"{kind}, two workers: {seconds:.1f} s, {serial / seconds:.2f}x as fast (target 1.6x), {same}. "
+                f"The calling process worked for {own:.1f} s.",
+                flush=True,
+            )
     for size, count in ADJUSTED * ("adjustment" in options.parts):
         print(apart(adjusted, seed, size, count), flush=True)
 
