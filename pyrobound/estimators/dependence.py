@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -15,11 +14,12 @@ from pyrobound.fitting.flexible import basis, beyond, flexible_terms, spline
 from pyrobound.fitting.partition import indicators
 from pyrobound.fitting.records import Inapplicable, Records
 
-# A p-value below this gets a second opinion from a forest, of this many rows to a leaf and rows to a tree.
+# A p-value below this gets a second opinion from a forest, of this many trees, rows to a leaf and rows to a tree.
 SUSPECT = 0.1
-LEAF_ROWS, FOREST_ROWS = 3, 10_000
-# Each row is predicted by about this many trees that did not draw it. With many rows, few trees do draw it.
-OUT_OF_BAG_TREES = 15
+TREES, LEAF_ROWS, FOREST_ROWS = 40, 3, 10_000
+# With so many rows that few trees draw any one, this many come first. The rest are not grown if those leave this share
+# of the dependence, and a p-value below the last figure, since more trees could not then change the verdict.
+MANY_ROWS, FIRST_TREES, UNEXPLAINED, BEYOND_DOUBT = 50_000, 12, 0.95, 1e-12
 # Its predictions enter the regression through curves of this many pieces.
 FOREST_PIECES = 3
 # If more than this share of the rows is in strata that never show some level, reweighting cannot stand for fixing it.
@@ -30,18 +30,18 @@ LEAST_PROBABILITY = 1e-4
 IMBALANCE = 1e-6
 
 
-def _forest_terms(records: Records, names: Sequence[str], given: Sequence[str]) -> Floats:
-    """A random forest's predictions of these columns, each row's from the trees that did not see it."""
+def _forest_terms(records: Records, names: Sequence[str], given: Sequence[str]) -> Iterator[Floats]:
+    """A growing random forest's predictions of these columns, each row's from the trees that did not see it."""
     # Imported here because most checks never need it.
     from sklearn.ensemble import RandomForestRegressor
 
     targets = np.hstack([scaled(records, name) for name in records.data.ordered(names)])
-    rows = min(len(targets), FOREST_ROWS)
-    trees = round(OUT_OF_BAG_TREES * math.exp(rows / len(targets)))
+    rows, inputs = min(len(targets), FOREST_ROWS), records.terms(records.data.ordered(given))
     forest = RandomForestRegressor(
-        trees, min_samples_leaf=LEAF_ROWS, max_samples=rows, oob_score=True, random_state=0, n_jobs=-1
+        min_samples_leaf=LEAF_ROWS, max_samples=rows, oob_score=True, warm_start=True, random_state=0, n_jobs=-1
     )
-    return forest.fit(records.terms(records.data.ordered(given)), targets).oob_prediction_
+    for trees in (FIRST_TREES, TREES) if len(targets) >= MANY_ROWS else (TREES,):
+        yield forest.set_params(n_estimators=trees).fit(inputs, targets).oob_prediction_
 
 
 def independence(records: Records, first: str, second: str, given: Sequence[str]) -> Finding:
@@ -52,9 +52,11 @@ def independence(records: Records, first: str, second: str, given: Sequence[str]
         return found
     if found.p_value < SUSPECT and len(records.count) >= 10 * LEAF_ROWS:
         # A sharp pattern that splines miss would show in both residuals, so a forest gets its chance to explain it.
-        curves = [spline(each, records, FOREST_PIECES) for each in _forest_terms(records, [first, second], given).T]
-        added = beyond(np.hstack(curves), regression.basis, records.weight)
-        again = replace(regression, added=added).test(first, second)
+        for predictions in _forest_terms(records, [first, second], given):
+            curves = np.hstack([spline(each, records, FOREST_PIECES) for each in predictions.T])
+            again = replace(regression, added=beyond(curves, regression.basis, records.weight)).test(first, second)
+            if again.size > UNEXPLAINED * found.size and again.p_value < BEYOND_DOUBT:
+                break
         found = max(found, again, key=lambda each: each.p_value)
     return replace(found, note="rests on a regression")
 

@@ -15,7 +15,7 @@ from statsmodels.stats.multitest import multipletests
 from truth import BOW, INSTRUMENT, balke_pearl, coin, instrument_counts, table
 
 import pyrobound as pb
-from pyrobound.estimators import check
+from pyrobound.estimators import check, dependence
 from pyrobound.estimators.regression import multinomial
 
 VERMA = "a -> b -> c -> d; a -> c; b <-> d"
@@ -173,3 +173,17 @@ def test_checking_a_graph_loads_no_tensors():
     work = "pb.check('x; y', pd.DataFrame({'x': [0, 1] * 9, 'y': [0, 1, 1] * 6}))"
     code = f"import sys, pandas as pd, pyrobound as pb; {work}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
+
+
+@pytest.mark.parametrize("direct", [0, 1])
+def test_a_forest_stops_early_only_where_more_trees_would_change_no_verdict(direct, monkeypatch):
+    rng = np.random.default_rng(0)
+    u, v, *noise = rng.normal(size=(4, 3000))
+    a = (1 - direct) * 3 * (np.abs(u - v) < 0.4) + noise[0]
+    frame = pd.DataFrame({"u": u, "v": v, "a": a, "b": a - (1 - direct) * noise[0] + noise[1]})
+    monkeypatch.setattr(dependence, "FOREST_ROWS", 300)
+    whole = pb.check("u -> v; {u v} -> {a b}", frame).rows[0]
+    monkeypatch.setattr(dependence, "MANY_ROWS", 1000)
+    early = pb.check("u -> v; {u v} -> {a b}", frame).rows[0]
+    assert early.verdict == whole.verdict
+    assert (early.p_value == whole.p_value) != bool(direct)
