@@ -6,13 +6,13 @@ The stack is the mix of its members whose held-out predictions err least.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 from scipy import optimize
 
-from pyrobound.data import Data, Floats, Ints, Values, distinct, stream
+from pyrobound.data import Data, Floats, Values, distinct, stream
 from pyrobound.deadline import check_deadline
 from pyrobound.nuisance.features import FeatureEncoder, Features
 from pyrobound.nuisance.folds import CrossFitting, deal, splits_clusters
@@ -80,7 +80,7 @@ class Stack:
     @property
     def needed(self) -> int:
         """How many of the default learners, from the simplest on, fit about as well as all of them."""
-        return self._fit.result()[0].needed
+        return self.ensemble.needed
 
     def held_out(self, settings: Mapping[str, float] | None = None) -> Floats:
         """For each of the data's rows, with some inputs set otherwise, from models that were not trained on it."""
@@ -89,31 +89,33 @@ class Stack:
         row, share = self._taught
         found, done = fitted.scale(np.bincount(row, share * own, len(data))), np.bincount(row, share, len(data))
         changed = [data.values[name] != given[name] for name in self._inputs if name in given]
-        blocks = self._blocks(np.flatnonzero(np.any([done < 1 - 1e-9, *changed], axis=0)))
-        tasks = [(at, Task(len(data), fitted.held_out, values, given, self._shares[:, at])) for at, values in blocks]
-        for at, task in tasks:
-            found[at] = task.result()
+        wanted, tasks = np.any([done < 1 - 1e-9, *changed], axis=0), []
+        for block, values in blocks(data, self._inputs):
+            if len(at := np.flatnonzero(wanted[block])):
+                rows, chosen = block.start + at, {name: each[at] for name, each in values.items()}
+                tasks.append((rows, Task(len(data), fitted.held_out, chosen, given, self._shares[:, rows])))
+        for rows, task in tasks:
+            found[rows] = task.result()
         return found
 
-    def by_fold(self, settings: Sequence[Mapping[str, float]]) -> Floats:
-        """By fold, setting and row: that fold's model at every row of the data, with those inputs set otherwise."""
-        (fitted, _), rows = self._fit.result(), len(self._data)
-        tasks = [Task(rows, fitted.by_fold, values, settings, len(at)) for at, values in self._blocks(np.arange(rows))]
-        return np.concatenate([each.result() for each in tasks], axis=2)
-
-    def _blocks(self, rows: Ints) -> Iterator[tuple[Ints, Values]]:
-        for start in range(0, len(rows), TASK_ROWS):
-            at = rows[start : start + TASK_ROWS]
-            yield at, {name: self._data.values[name][at] for name in self._inputs}
+    @property
+    def ensemble(self) -> Ensemble:
+        return self._fit.result()[0]
 
     def __call__(self, given: Values, n: int, folds: slice = slice(None)) -> Floats:
         """For any units, averaged over the models of these folds."""
-        fitted, _ = self._fit.result()
+        fitted = self.ensemble
         features = fitted.encode(given, n)
         first, again = features.distinct()
         features = features[first]
         mean = np.mean([fitted.standard(fold, features) for fold in range(fitted.folds)[folds]], axis=0)
         return fitted.scale(mean)[again]
+
+
+def blocks(data: Data, names: Sequence[str]) -> list[tuple[slice, Values]]:
+    """The rows of each task that predicts, and their values of these columns."""
+    parts = (slice(start, min(start + TASK_ROWS, len(data))) for start in range(0, len(data), TASK_ROWS))
+    return [(at, {name: data.values[name][at] for name in names}) for at in parts]
 
 
 @dataclass(frozen=True)
@@ -153,6 +155,7 @@ class Ensemble:
         return self.scale(found)
 
     def by_fold(self, values: Values, settings: Sequence[Mapping[str, float]], n: int) -> Floats:
+        """By fold, setting and row: that fold's model at these rows, with those inputs set otherwise."""
         first, again = distinct((each for name, each in values.items() if any(name not in at for at in settings)), n)
         values = {name: each[first] for name, each in values.items()}
         features = [self._features(values, each, len(first)) for each in settings]

@@ -77,7 +77,9 @@ def test_each_row_gets_the_prediction_of_its_own_fold_whether_or_not_it_was_trai
     target = np.where(data.values["b"] > 1, np.nan, data.values["y"])
     settings = CrossFitting(folds=3, learners=folds.Learners(LinearRegression()))
     fitted = stack.Stack(data, target, ["a", "b", "x"], settings, ["x"])
-    expected = (fitted.by_fold([setting])[:, 0] * deal(data, settings, 0, by_row=False)).sum(0)
+    expected = (
+        fitted.ensemble.by_fold(data.values, [setting], len(data))[:, 0] * deal(data, settings, 0, by_row=False)
+    ).sum(0)
     inside = np.abs(data.values["a"]) < 2  # elsewhere a prediction may be clipped to the target's range
     assert fitted.held_out(setting)[inside] == pytest.approx(expected[inside])
 
