@@ -21,7 +21,9 @@ from pyrobound.query.spans import span
 from pyrobound.solution import Interval
 
 if TYPE_CHECKING:
-    from pyrobound.nuisance.means import ConditionalMean  # it loads torch, which checking a graph does not need
+    # These load torch, which checking a graph does not need.
+    from pyrobound.fitting.regressions import MeanAndResidual
+    from pyrobound.nuisance.means import ConditionalMean
 
 
 @dataclass(frozen=True)
@@ -42,6 +44,8 @@ class Trials:
     dichotomised: str | None = None  # an outcome of which they see only whether it passes a threshold
     pilots: list[ConditionalMean] = field(default_factory=list)  # regressions of events, which nearby events borrow
     unreplayed: bool = False  # a programme has not replayed its witnesses, so the search must replay those it keeps
+    level: float | None = None  # that of the quantile, if the search is for one
+    distribution: MeanAndResidual | None = None  # the outcome's, if the closed form of `Sensitivity` has fitted it
 
 
 @dataclass(frozen=True, eq=False)

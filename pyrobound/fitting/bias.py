@@ -53,7 +53,8 @@ def second_order_bias(data: Data, covariates: Sequence[str], imbalance: Floats, 
     weight, found = data.weight, [0.0]
     single = weight / np.maximum(data.units.repeats[data.origin], 1) if data.units.members is None else weight
     threshold = -special.ndtri(FALSE_ALARMS / 2 / (len(covariates) + 2))
-    for group in _groupings(data, covariates):
+    groupings = data.once(("alike", *covariates), lambda: [at.astype(np.int32) for at in _groupings(data, covariates)])
+    for group in groupings:
         mass, first, second = (np.bincount(group, weight * each) for each in (1, imbalance, residuals))
         own, own_mass = (np.bincount(group, weight * single * each) for each in (imbalance * residuals, 1))
         pairs = mass**2 - own_mass

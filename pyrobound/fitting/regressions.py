@@ -246,11 +246,22 @@ class MeanAndResidual(Regression):
         fit = self.regression.held_out(levels)
         return self._quantiles(fit, self.held_out_size(levels), fit, np.full(len(fit), probability))
 
+    def own_share_below(self, levels: dict[str, float], value: float, repeats: Sequence[int] = ()) -> Floats:
+        """Each row's probability of at most this value, with some inputs set to `levels`."""
+        column, fit = self.column, self.regression.held_out(levels, repeats)
+        value = np.floor(value) + 0.5 if column.kind == "count" else value
+        residual = (value - column.low) / np.maximum(fit - column.low, 1e-300) - 1 if self._atom else value - fit
+        pool = self._pool_at(fit, self.held_out_size(levels))
+        return self._sampler.ranks(pool, residual, self._residuals)[1].clip(0, 1)
+
+    def _pool_at(self, fit: Floats, size: Floats) -> Ints:
+        coarse = np.searchsorted(self._spread_edges, size)
+        place = 2 * coarse + _squash((fit - self.column.centre) / self.column.spread)
+        return np.minimum(np.searchsorted(self._edges, place), self._last_pool[coarse])
+
     def _quantiles(self, fit: Floats, size: Floats, mean: Floats, probability: Floats) -> Floats:
         """Those of the pools that have this fit and this size of residual, about this mean."""
-        column, coarse = self.column, np.searchsorted(self._spread_edges, size)
-        place = 2 * coarse + _squash((fit - column.centre) / column.spread)
-        pool = np.minimum(np.searchsorted(self._edges, place), self._last_pool[coarse])
+        column, pool = self.column, self._pool_at(fit, size)
         residual, scale = (
             self._residuals[self._sampler.draw(pool, probability)],
             mean - column.low if self._atom else 1.0,
