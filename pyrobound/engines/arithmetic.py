@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from pyrobound.compiler.calibration import Calibrated
-from pyrobound.compiler.model import measure
+from pyrobound.compiler.model import MEASURED_UNITS, measure
 from pyrobound.engines.intersection import weakest
 from pyrobound.inference.noise import OUTWARD, Draws, Noise, Sampling
 from pyrobound.problem import Problem
+from pyrobound.programme.payoffs import Payoff
 from pyrobound.query import Combined, Query
 from pyrobound.query.spans import minus, plus, times
 from pyrobound.solution import ENDS, EVERYTHING, End, Interval, Solution, witness_from
@@ -75,7 +76,8 @@ def replayed(problem: Problem, answer: Interval, choices: Iterable[tuple[Solutio
             return Attained(float(np.clip(0, *answer)), solution, end)
         # A witness for one part of the query may do without a variable that another part names.
         whole = problem.encoded.named <= (model := solution.witness(end)).columns.keys()
-        value, error = measure(model, problem.encoded, problem.seed) if whole else (math.nan, math.nan)
+        units = Payoff.replayed_units if solution.status == "searched" else MEASURED_UNITS
+        value, error = measure(model, problem.encoded, problem.seed, units) if whole else (math.nan, math.nan)
         if answer.holds(Interval(value, value), ERRORS * error if math.isfinite(error) else 0):
             return Attained(min(max(value, answer.lower), answer.upper), solution, end)
         found.append(Attained(value, solution, end))

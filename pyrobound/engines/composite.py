@@ -168,17 +168,21 @@ class Composite(Staged):
         alike = isinstance(left, Mean) and isinstance(right, Mean) and repr(left.given) == repr(right.given)
         if query.symbol == "/" and alike and (left.given is None or not self._restating(problem)):
             return (yield from ratio(problem, self._mean, left.numerator, right.numerator, not self._stopped))
-        sides = []
+        two_quantiles = has_quantile(left) and has_quantile(right)
+        means, both = with_means_for_quantiles(query) if two_quantiles else None, None
+        sides: list[Any] = []
         for side in (left, right):
-            found = (yield from self._query(replace(problem, encoded=side))) if isinstance(side, Query) else None
+            if isinstance(side, Quantile) and isinstance(means, Mean):
+                # The whole query is replayed, in the witnesses of the means.
+                found = yield from quantiles.solve(replace(problem, encoded=side), self._query, self._event, False)
+            else:
+                found = (yield from self._query(replace(problem, encoded=side))) if isinstance(side, Query) else None
             sides.append(side if found is None else (side, found))
-        if not (has_quantile(left) and has_quantile(right)):
+        if not two_quantiles:
             return combine(problem, query.symbol, *sides)
-        # The models that push a difference of means furthest tend to push both its quantiles too.
-        means, both = with_means_for_quantiles(query), None
         if isinstance(means, Mean) and not all(is_point(found.answer) for _, found in sides):
-            both = yield from self._query(replace(problem, encoded=means))
-        return quantiles.within_shapes(problem, combine(problem, query.symbol, *sides, both=both))
+            both = yield from self._query(replace(problem, encoded=means).in_trials())
+        return quantiles.paired(problem, query.symbol, sides, both)
 
     def _folded(self, problem: Problem) -> Generator[str, None, Query]:
         """The query, with each condition whose probability the data fix written as a number, if it has several."""

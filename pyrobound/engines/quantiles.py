@@ -14,7 +14,7 @@ import copy
 import functools
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from dataclasses import dataclass, replace
 from operator import attrgetter
 
@@ -24,16 +24,17 @@ from scipy import special
 from pyrobound.compiler.calibration import Calibrated
 from pyrobound.data import Floats
 from pyrobound.encoding import as_threshold
-from pyrobound.engines.arithmetic import Attained, assemble, is_point, replayed
+from pyrobound.engines.arithmetic import Attained, assemble, combine, is_point, replayed
 from pyrobound.engines.events import as_outcome
 from pyrobound.engines.fractions import proves_within
 from pyrobound.engines.horizon import outlived
 from pyrobound.engines.intersection import intersect
+from pyrobound.estimated.sensitivity import is_direct
 from pyrobound.inference.joining import Within
 from pyrobound.inference.noise import Draws, Noise
 from pyrobound.manski.outer import row_units
 from pyrobound.problem import Problem, Trials
-from pyrobound.query import Apply, Combined, Mean, Var, evaluate, variables
+from pyrobound.query import Apply, Combined, Mean, Query, Var, evaluate, variables
 from pyrobound.query.quantiles import REACHED, Quantile
 from pyrobound.relaxations import using
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Work, finish
@@ -169,25 +170,30 @@ class DistributionBounds:
         return secant[1] if secant and left < secant[1] < right else (left + right) / 2
 
 
-def solve(problem: Problem, solver: Solver, of_events: Solver) -> Work:
-    """Both bound one mean, with or without a condition. `of_events` may make an event an outcome with two values."""
-    curve, mean = DistributionBounds(replace(problem, trials=Trials(_dichotomised(problem))), solver), None
-    level, middle = curve.query.level, float(curve.knots[len(curve.knots) // 2])
+def solve(problem: Problem, solver: Solver, of_events: Solver, replay: bool = True) -> Work:
+    """Both bound one mean, with or without a condition. `of_events` may make an event an outcome with two values.
+
+    Without `replay`, the values of a programme's witnesses are only guessed.
+    """
+    assert isinstance(problem.encoded, Quantile)
+    trials = Trials(dichotomised=_dichotomised(problem), level=(level := problem.encoded.level))
+    curve, mean = DistributionBounds(replace(problem, trials=trials), solver), None
+    middle = float(curve.knots[len(curve.knots) // 2])
     if as_outcome(curve.asking(middle)) and _in_closed_form(problem):
-        # Two values show no quantile, so the witnesses are those of the mean. The trials reuse its propensity.
-        curve.solve, mean = of_events, (yield from solver(replace(problem, encoded=curve.query.mean)))
+        # Two values show no quantile, so the witnesses are those of the mean. The trials reuse its fits.
+        curve.solve, mean = of_events, (yield from solver(replace(curve.problem, encoded=curve.query.mean)))
     tolerance = CLOSE_ERRORS * math.sqrt(level * (1 - level) / problem.data.size)
     for end in (*ENDS, "lower"):  # the trials for the upper end may have moved the lower one's bracket
         yield from curve.seek(end, level, tolerance, exact=True)
     if not curve.trials:
         curve.trials[middle - curve.just] = yield from solver(curve.asking(middle - curve.just))
-    if curve.problem.unreplayed and _dichotomised(problem) and mean is None:
+    if replay and trials.unreplayed and trials.dichotomised and mean is None:
         # A programme on two bins shows no quantile either.
         mean = yield from solver(replace(problem, encoded=curve.query.mean).in_trials())
     answer, cuts = curve.answer(), dict.fromkeys(cut for end in ENDS for cut in curve.bracket(end, level))
     parts = [curve.trials[cut] for cut in cuts if cut in curve.trials] or list(curve.trials.values())
     outer, proves = curve.read(attrgetter("outer")), functools.partial(curve.read, Solution.proves)
-    ends = [_attained(curve, answer, end, mean) for end in ENDS]
+    ends = [_attained(curve, answer, end, mean, replay) for end in ENDS]
     found = assemble(parts, answer, outer, ends, proves, Inverted(curve, answer))
     fitted = found.status in ("estimated", "searched")
     return replace(
@@ -198,7 +204,31 @@ def solve(problem: Problem, solver: Solver, of_events: Solver) -> Work:
     )
 
 
-def within_shapes(problem: Problem, found: Solution) -> Solution:
+def paired(problem: Problem, symbol: str, sides: Sequence[tuple[Query, Solution]], both: Solution | None) -> Solution:
+    """Arithmetic on two quantiles. `both` answers the same with means, whose witnesses tend to push both quantiles."""
+    (_, left), (_, right) = sides
+    if not (both and _extreme_at_every_cut(problem, both) and left.inner == left.answer and right.inner == right.answer):
+        return _within_shapes(problem, combine(problem, symbol, *sides, both=both))
+    found = combine(problem, symbol, *sides, replay=False)
+    witness = Calibrated(both.witness, problem.encoded, found.answer, problem.seed)
+    return replace(found, inner=found.answer, witness=witness)
+
+
+def _extreme_at_every_cut(problem: Problem, both: Solution) -> bool:
+    """Whether the query is an effect on a quantile, and `Sensitivity` has a fitted closed form that attains it."""
+    match problem.encoded:
+        case Combined("-", Quantile(Mean(Var() as first, None)), Quantile(Mean(Var() as second, None))):
+            effect = problem.asking(first - second)
+        case _:
+            return False
+    if not (effect.contrast and effect.contrast.weights == (1, -1) and using(problem, "gammas") is problem):
+        return False
+    direct = effect.treatment in problem.restrictions.gammas and problem.plain and is_direct(effect)
+    whole = len(problem.data.columns[effect.treatment].levels) == 2 and not (both.lacking or problem.data.incomplete)
+    return direct and whole and both.status == "searched" and not problem.data.discrete([effect.outcome])
+
+
+def _within_shapes(problem: Problem, found: Solution) -> Solution:
     """Limits on every unit's effect hold for the effect on a quantile too. Bounding its two sides apart loses them."""
     match problem.encoded:
         case Combined("-", Quantile(Mean(Var() as first, given), level), Quantile(Mean(Var() as second, other), same)):
@@ -213,7 +243,7 @@ def within_shapes(problem: Problem, found: Solution) -> Solution:
     return replace(found, answer=answer, outer=outer, recheck=recheck, sampling=Within(found.sampling, limits))
 
 
-def _attained(curve: DistributionBounds, answer: Interval, end: End, mean: Solution | None) -> Attained:
+def _attained(curve: DistributionBounds, answer: Interval, end: End, mean: Solution | None, replay: bool) -> Attained:
     """A model whose F has reached the level at a cut has its quantile there or below, and any other has it above."""
     other, value = ENDS[end == "lower"], getattr(answer, end)
     left, right = curve.bracket(end, curve.query.level)
@@ -225,7 +255,7 @@ def _attained(curve: DistributionBounds, answer: Interval, end: End, mean: Solut
     source = (trial, other) if mean is None else (mean, end)
     exact = trial.status == "sharp" and curve.closed(left, right)
     fitted = trial.status in ("estimated", "searched") and trial.inner.holds(trial.answer, REACHED)
-    fitted &= not curve.problem.unreplayed
+    fitted = not replay if curve.problem.unreplayed else fitted
     if math.isfinite(value) and (exact or fitted):
         return Attained(value, *source)
     # Noise can take the mean's witness past an end that the programme found on bins.

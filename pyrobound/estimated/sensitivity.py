@@ -25,7 +25,7 @@ from pyrobound.estimated.localized import localized
 from pyrobound.fitting import held_out
 from pyrobound.fitting.distributions import Learned, TableDistribution
 from pyrobound.fitting.kernels import Kernel, fit_kernel, smoothness
-from pyrobound.fitting.regressions import Levels
+from pyrobound.fitting.regressions import Levels, MeanAndResidual
 from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.inference.errors import InfluenceFunction
@@ -104,14 +104,14 @@ class QuantileBounds(Tilting):
     def unknown(self, dose: float) -> Floats:
         return self.adjusted.fits[dose][0].unknown if dose in self.adjusted.weights else super().unknown(dose)
 
-    def end(self, end: End, limits: Interval) -> float:
-        """With the outcome anywhere within `limits` where it is unknown."""
-        data, total = self.problem.data, self.problem.effect.constant
+    def end(self, end: End, *ranges: Interval) -> list[float]:
+        """For each of these ranges, with the outcome anywhere within it where it is unknown."""
+        data, totals = self.problem.data, np.full(len(ranges), self.problem.effect.constant)
         for dose, weight in self.adjusted.weights.items():
             sign = SIGNS[end] * np.sign(weight)
             known = self._scores(dose, sign, self._cut(dose, sign))
-            total += weight * float(data.weight @ (known + self._open(dose, sign, limits)))
-        return total
+            totals += [weight * (data.weight @ (known + self._open(dose, sign, limits))) for limits in ranges]
+        return [*map(float, totals)]
 
     def _open(self, dose: float, sign: float, limits: Interval) -> Floats:
         return np.where(self.unknown(dose), limits[int(sign > 0)], 0.0)
@@ -182,7 +182,7 @@ class QuantileBounds(Tilting):
     def _tilted(self, dose: float, sign: float, cut: Floats) -> tuple[Floats, Floats]:
         """The outcome whose mean is the bound on the side of `sign`, and its regression."""
         outcome, (arm, mean) = self.adjusted.outcome, self.adjusted.fits[dose]
-        added, column = functools.partial(self.added, sign), arm.data.columns[self.problem.outcome]
+        added, column = functools.partial(self.added, sign), self.problem.data.columns[self.problem.outcome]
         terms = [np.ones(len(cut)), (cut - mean) / column.spread, (mean - mean.mean()) / column.spread]
         if (shares := self._shares(dose)) is not None:
             terms.append((shares * added(column.points, cut[:, None])).sum(1) / column.spread)
@@ -255,8 +255,11 @@ def solve(problem: Problem) -> Work:
     )
     gamma = problem.restrictions.gammas[treatment]
     fitted = QuantileBounds(problem, gamma, adjusted.inputs, localized(adjusted, problem.trials))
-    ends, lacking = [fitted.end(end, problem.range(outcome)) for end in ENDS], [*map(fitted.unknown, weights)]
-    inner = within_span(problem, (fitted.end(end, problem.finite_range(outcome)) for end in ENDS))
+    ranges = problem.range(outcome), problem.finite_range(outcome)
+    ends, finite = zip(*(fitted.end(end, *ranges) for end in ENDS), strict=True)
+    inner, lacking = within_span(problem, finite), [*map(fitted.unknown, weights)]
+    if problem.trials and not data.discrete([outcome]) and isinstance(fitted.kernel.distribution, MeanAndResidual):
+        problem.trials.distribution = fitted.kernel.distribution
     witness, proven, gaps = functools.partial(build_witness, fitted), fitted.tabular, np.any(lacking)
     # The units at a third level may be unable to be extreme under both doses at once. The programme sees to that.
     direct, apart = (

@@ -55,7 +55,7 @@ class Noise:
         InfluenceFunction(),
         InfluenceFunction(),
     )  # to the error of each end that is drawn
-    _bases: dict[Units, list[tuple[Floats, Floats]]] = field(default_factory=dict)
+    _bases: dict[Units, list[tuple[Floats, int]]] = field(default_factory=dict)
     _turns: Iterator[int] = field(default_factory=itertools.count)
     _drawn: dict[Sampling, Draws] = field(default_factory=dict, init=False)
 
@@ -124,15 +124,18 @@ class Noise:
         return size * centred * (1 + bend * centred + (bend * centred) ** 2 / 3)
 
     def _projected(self, units: Units, direction: Floats) -> Floats:
-        basis, drawn = self._bases.setdefault(units.unweighted or units, []), np.zeros(self.count)
-        for axis, normal in basis:
-            along = float(axis @ direction)
-            direction = direction - along * axis
-            drawn += along * normal
+        """Each axis of the basis has its own turn of the shuffled list."""
+        basis, alongs = self._bases.setdefault(units.unweighted or units, []), []
+        for axis, _ in basis:
+            alongs.append(float(axis @ direction))
+            direction = direction - alongs[-1] * axis
         if (left := float(np.linalg.norm(direction))) > ROUNDED:
-            basis.append((direction / left, self.normal()))
-            drawn += left * basis[-1][1]
-        return drawn
+            basis.append((direction / left, next(self._turns)))
+            alongs.append(left)
+        # A weighted sum of turns of one list is a circular convolution.
+        kernel = np.bincount(np.array([turn for _, turn in basis], int), alongs, 1)
+        normal = np.pad(_shuffled(self.count, self.seed)[0], (len(kernel) - 1, 0), "wrap")
+        return np.convolve(normal, kernel, "valid")
 
 
 @dataclass(frozen=True, eq=False)
