@@ -17,7 +17,7 @@ from pyrobound.manski.equations import Equations
 from pyrobound.manski.rules import Rule
 from pyrobound.manski.units import RowBounds
 from pyrobound.problem import Problem
-from pyrobound.query import Expression, Var
+from pyrobound.query import Expression, Mean, Var
 from pyrobound.query.worlds import Worlds
 from pyrobound.solution import ENDS, SIGNS, Interval, Solution, grade
 
@@ -69,7 +69,9 @@ def within_span(problem: Problem, ends: Iterable[float]) -> Interval:
 
 
 def widest(problem: Problem) -> Interval:
-    """The bounds that rest on no fit."""
+    """The bounds that rest on no fit. Under a condition, those are the ranges'."""
+    if isinstance(mean := problem.encoded, Mean) and mean.given is not None:
+        return problem.span(mean.expression)
     goals = (SIGNS[end] * problem.expression for end in ENDS)
     lower, upper = (greatest_mean(row_bounds(problem, worst_records(problem, {}, goal), {}), goal) for goal in goals)
     return Interval(0.0 - lower, upper)
