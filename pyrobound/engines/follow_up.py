@@ -22,12 +22,12 @@ from pyrobound.engines.arithmetic import is_point
 from pyrobound.engines.directions import directions, without_exclusions
 from pyrobound.engines.fractions import payoffs
 from pyrobound.engines.horizon import Horizon
-from pyrobound.engines.intersection import all_prove, intersect, tightest, weakest
+from pyrobound.engines.intersection import all_prove, intersect, tightest
+from pyrobound.engines.records import joined_ends
 from pyrobound.fitting import held_out
 from pyrobound.fitting.dropout import Dropout
 from pyrobound.fitting.transfers import reweighted
 from pyrobound.graphs.identify import hedge
-from pyrobound.inference.joining import Sides
 from pyrobound.manski.outer import widest
 from pyrobound.problem import Problem
 from pyrobound.query import Mean
@@ -43,7 +43,6 @@ from pyrobound.solution import (
     Status,
     Unused,
     missing_note,
-    witness_from,
 )
 
 
@@ -183,7 +182,7 @@ class FollowUp(Staged):
             *others, lower, upper = found
             # Trends that fail at the most extreme lost values may hold at others.
             failed = others and (lower.refuted or upper.refuted)
-            found = others if failed else [*others, _joined(self.problem, lower, upper)]
+            found = others if failed else [*others, joined_ends(self.problem, lower, upper)]
         return found[0] if len(found) == 1 else _tighter(self.problem, found)
 
     def _read(self, part: Completed, found: Solution) -> Solution:
@@ -213,48 +212,10 @@ class FollowUp(Staged):
         )
 
 
-def _joined(problem: Problem, lower: Solution, upper: Solution) -> Solution:
-    """The lower end of one solution, and the upper end of another."""
-    by_end: dict[End, Solution] = {"lower": lower, "upper": upper}
-    answer, inner, outer = (
-        Interval(getattr(lower, part).lower, getattr(upper, part).upper).hull() for part in ("answer", "inner", "outer")
-    )
-    if lower.inner.lower > upper.inner.upper:
-        by_end = {"lower": upper, "upper": lower}
-    own = ENDS if by_end["lower"] is lower else ENDS[::-1]
-    sources = {end: (by_end[end], side) for end, side in zip(ENDS, own, strict=True)}
-    return replace(
-        upper,
-        answer=answer.hull(inner),
-        inner=inner,
-        outer=outer.hull(answer, inner),
-        status=weakest(lower, upper, point=is_point(answer)),
-        witness=functools.partial(witness_from, sources),
-        identified=False,
-        conditional=None,
-        sampling=Sides(lower.sampling, upper.sampling),
-        recheck=functools.partial(_sides_prove, lower, upper),
-        solver_trusted=lower.solver_trusted or upper.solver_trusted,
-        refuted=lower.refuted or upper.refuted,
-        rows={end: each.rows[side] for end, (each, side) in sources.items() if side in each.rows},
-        claimed={end: each.claimed[side] for end, (each, side) in sources.items() if side in each.claimed},
-        restated=upper.restated if repr(lower.restated) == repr(upper.restated) else problem.encoded,
-        unused={**lower.unused, **upper.unused},
-        **{
-            name: tuple(dict.fromkeys([*getattr(lower, name), *getattr(upper, name)]))
-            for name in ("notes", "relied_on", "ranges_used", "fits")
-        },  # type: ignore[arg-type]
-    )
-
-
-def _sides_prove(lower: Solution, upper: Solution) -> Interval:
-    return Interval(lower.proves().lower, upper.proves().upper).hull()
-
-
 def _tighter(problem: Problem, found: Sequence[Solution]) -> Solution:
     """Each end of whichever is tighter there. The first has all the assumptions, and speaks for them."""
     lower, upper = (min(found, key=lambda each: SIGNS[end] * getattr(each.answer, end)) for end in ENDS)
-    both = _joined(problem, lower, upper)
+    both = joined_ends(problem, lower, upper)
     return replace(
         both,
         outer=intersect([each.outer for each in found]).hull(both.answer),

@@ -206,8 +206,7 @@ def solve(problem: Problem, solver: Solver, of_events: Solver, replay: bool = Tr
 
 def paired(problem: Problem, symbol: str, sides: Sequence[tuple[Query, Solution]], both: Solution | None) -> Solution:
     """Arithmetic on two quantiles. `both` answers the same with means, whose witnesses tend to push both quantiles."""
-    (_, left), (_, right) = sides
-    if not (both and _extreme_at_every_cut(problem, both) and left.inner == left.answer and right.inner == right.answer):
+    if not (both and all(at.inner == at.answer for _, at in sides) and _extreme_at_every_cut(problem, both)):
         return _within_shapes(problem, combine(problem, symbol, *sides, both=both))
     found = combine(problem, symbol, *sides, replay=False)
     witness = Calibrated(both.witness, problem.encoded, found.answer, problem.seed)

@@ -16,7 +16,8 @@ import numpy as np
 
 from pyrobound.data import Data, Floats, distinct, quantiles
 from pyrobound.data.nuisances import marked
-from pyrobound.engines.intersection import STATUSES
+from pyrobound.engines.arithmetic import is_point
+from pyrobound.engines.intersection import weakest
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.joining import Added, Moved, Sides
 from pyrobound.inference.noise import OUTWARD
@@ -28,6 +29,7 @@ from pyrobound.solution import (
     EVERYTHING,
     Conditional,
     ConditionalScores,
+    End,
     Interval,
     Scores,
     Solution,
@@ -84,27 +86,57 @@ def filled_outcomes(solve: Solver, problem: Problem) -> Work:
         reach = np.where(adds, problem.range(name)[side], problem.range(name)[1 - side])
         ends.append(_unbounded(found) if np.isinf(reach[missing & (weights != 0)]).any() else found)
     lower, upper = ends
-    answer, status = (
-        Interval(lower.answer.lower, upper.answer.upper).hull(),
-        max(lower.status, upper.status, key=STATUSES.index),
+    both = joined_ends(problem, lower, upper)
+    proven = both.status in ("sharp", "certified")
+    return replace(
+        both,
+        outer=both.answer if proven else widest(problem).hull(both.answer),
+        status=both.status if proven else "searched",
+        recheck=None if proven else functools.partial(widest, problem),
+        ranges_used=(name,),
+        fits=(*marked(lower.fits, "lower end"), *marked(upper.fits, "upper end")),
+        notes=tuple(dict.fromkeys([*both.notes, missing_note(data, name)])),
+        scores=lower.scores and upper.scores and functools.partial(_sides, lower.scores, upper.scores),
+        conditional=conditional_ends(lower.conditional, upper.conditional),
     )
-    inner, proven = Interval(lower.inner.lower, upper.inner.upper).hull(), status in ("sharp", "certified")
+
+
+def joined_ends(problem: Problem, lower: Solution, upper: Solution) -> Solution:
+    """The lower end of one solution, and the upper end of another."""
+    by_end: dict[End, Solution] = {"lower": lower, "upper": upper}
+    answer, inner, outer = (
+        Interval(getattr(lower, part).lower, getattr(upper, part).upper).hull() for part in ("answer", "inner", "outer")
+    )
+    if lower.inner.lower > upper.inner.upper:
+        by_end = {"lower": upper, "upper": lower}
+    own = ENDS if by_end["lower"] is lower else ENDS[::-1]
+    sources = {end: (by_end[end], side) for end, side in zip(ENDS, own, strict=True)}
     return replace(
         upper,
         answer=answer.hull(inner),
         inner=inner,
-        outer=answer.hull(inner) if proven else widest(problem).hull(answer, inner),
-        status=status if proven else "searched",
-        witness=functools.partial(witness_from, {end: (each, end) for end, each in zip(ENDS, ends, strict=True)}),
+        outer=outer.hull(answer, inner),
+        status=weakest(lower, upper, point=is_point(answer)),
+        witness=functools.partial(witness_from, sources),
         identified=False,
+        conditional=None,
         sampling=Sides(lower.sampling, upper.sampling),
-        recheck=None if proven else functools.partial(widest, problem),
-        ranges_used=(name,),
-        fits=(*marked(lower.fits, "lower end"), *marked(upper.fits, "upper end")),
-        notes=tuple(dict.fromkeys([*lower.notes, *upper.notes, missing_note(data, name)])),
-        scores=lower.scores and upper.scores and functools.partial(_sides, lower.scores, upper.scores),
-        conditional=conditional_ends(lower.conditional, upper.conditional),
+        recheck=functools.partial(_sides_prove, lower, upper),
+        solver_trusted=lower.solver_trusted or upper.solver_trusted,
+        refuted=lower.refuted or upper.refuted,
+        rows={end: each.rows[side] for end, (each, side) in sources.items() if side in each.rows},
+        claimed={end: each.claimed[side] for end, (each, side) in sources.items() if side in each.claimed},
+        restated=upper.restated if repr(lower.restated) == repr(upper.restated) else problem.encoded,
+        unused={**lower.unused, **upper.unused},
+        **{
+            name: tuple(dict.fromkeys([*getattr(lower, name), *getattr(upper, name)]))
+            for name in ("notes", "relied_on", "ranges_used", "fits")
+        },  # type: ignore[arg-type]
     )
+
+
+def _sides_prove(lower: Solution, upper: Solution) -> Interval:
+    return Interval(lower.proves().lower, upper.proves().upper).hull()
 
 
 def _unbounded(found: Solution) -> Solution:

@@ -32,12 +32,13 @@ from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.graphs.mixed import unused_name
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import Around
+from pyrobound.manski.outer import conclude, within_span
 from pyrobound.nuisance.means import fills_table
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Expression, Mean, Var
 from pyrobound.query.expressions import conjuncts
 from pyrobound.relaxations import kinds
-from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution, Unsuitable, Work
+from pyrobound.solution import ENDS, SIGNS, End, Unsuitable, Work
 
 # The cut keeps this share of the outcomes on either side. A further one would magnify the noise in selection.
 OUTERMOST = 0.02
@@ -204,18 +205,18 @@ def solve(problem: Problem) -> Work:
         raise Unsuitable("")
     yield f"fitting {trimming.problem.outcome}"
     ends, errors = zip(*map(trimming.end, range(2)), strict=True)
-    outer = problem.span(trimming.problem.expression)
-    answer = Interval(*np.clip(ends, *outer).tolist()).hull()
-    return Solution(
-        answer=answer,
-        inner=answer,
-        outer=outer,
-        status="searched",
-        stopped="converged",
+    answer = within_span(trimming.problem, ends)
+    return conclude(
+        problem,
+        answer,
+        answer,
+        fitted=True,
+        point=False,
+        attained=True,
         witness=Calibrated(trimming.witness, problem.encoded, answer, problem.seed),
         identified=False,
         sampling=Around(ends, functools.partial(list, errors)),
-        relied_on=tuple(filter(None, [trimming.kernel.smoothness(problem.data)])),
+        relied_on=[trimming.kernel.smoothness(problem.data)],
         fits=(
             functools.partial(held_out.of_adjusted, trimming.selection, trimming.always),
             functools.partial(held_out.of_distribution, trimming.kernel.distribution),

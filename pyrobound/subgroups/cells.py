@@ -19,7 +19,7 @@ from pyrobound.inference.simultaneous import bonferroni_level
 from pyrobound.problem import Problem
 from pyrobound.query import Expression, Mean, Query, Var
 from pyrobound.solution import Interval, Solution
-from pyrobound.subgroups.trees import in_full
+from pyrobound.subgroups.trees import between_cuts, in_full
 
 Bins = int | Mapping[str, int | Sequence[float]] | None
 
@@ -68,11 +68,9 @@ class Grouping:
         return pd.Index(shown, name=column.name)
 
     def events(self, code: int) -> list[Expression]:
-        variable = Var(self.column.name)
         if self.cuts is None:
-            return [variable == float(self.column.points[code])]
-        above, upto = self.cuts[max(code - 1, 0) : code].tolist(), self.cuts[code : code + 1].tolist()
-        return [*(variable > cut for cut in above), *(variable <= cut for cut in upto)]
+            return [Var(self.column.name) == float(self.column.points[code])]
+        return between_cuts(self.column.name, self.cuts, code, code)
 
 
 def groupings(data: Data, names: Sequence[str], bins: Bins) -> list[Grouping] | None:

@@ -32,6 +32,17 @@ def in_full(number: float) -> str:
     return repr(float(number)).removesuffix(".0")
 
 
+def cuts_around(cuts: Floats, first: int, last: int) -> tuple[list[float], list[float]]:
+    """The cut that the intervals from `first` to `last` are above, and the one that they do not pass, if any."""
+    return cuts[max(first - 1, 0) : first].tolist(), cuts[last : last + 1].tolist()
+
+
+def between_cuts(name: str, cuts: Floats, first: int, last: int) -> list[Expression]:
+    """The events that together put a covariate in those intervals."""
+    above, upto = cuts_around(cuts, first, last)
+    return [*(Var(name) > cut for cut in above), *(Var(name) <= cut for cut in upto)]
+
+
 @dataclass(frozen=True, eq=False)
 class Feature:
     """A covariate as ranks to cut between. Labels without an order are ranked by their mean gain."""
@@ -65,10 +76,6 @@ class Feature:
         ranks = self.ranks(self.column.points)
         return np.flatnonzero((first <= ranks) & (ranks <= last)).tolist()
 
-    def limits(self, first: int, last: int) -> tuple[list[float], list[float]]:
-        """The threshold that these ranks are above, and the one that they do not pass, if there are such."""
-        return self.thresholds[max(first - 1, 0) : first].tolist(), self.thresholds[last : last + 1].tolist()
-
     @property
     def listed(self) -> bool:
         """Whether a rule names its levels, and not a threshold."""
@@ -76,12 +83,10 @@ class Feature:
 
     def events(self, first: int, last: int, labels: bool) -> list[Expression]:
         """In the user's `labels`, or else in codes."""
-        variable = Var(self.column.name)
         if not self.listed:
-            above, upto = self.limits(first, last)
-            return [*(variable > cut for cut in above), *(variable <= cut for cut in upto)]
+            return between_cuts(self.column.name, self.thresholds, first, last)
         levels = self.column.levels if labels else self.column.points.tolist()
-        event, *others = (variable == levels[place] for place in self.levels(first, last))
+        event, *others = (Var(self.column.name) == levels[place] for place in self.levels(first, last))
         for other in others:
             event = event | other
         return [event]
@@ -91,7 +96,7 @@ class Feature:
         if self.listed:
             shown = [(repr if column.labelled else in_full)(column.levels[at]) for at in self.levels(first, last)]
             return f"{column.name} is {shown[0]}" if len(shown) == 1 else f"{column.name} is in [{', '.join(shown)}]"
-        above, upto = self.limits(first, last)
+        above, upto = cuts_around(self.thresholds, first, last)
         if not upto:
             return f"{column.name} > {in_full(above[0])}"
         return "".join([*(f"{in_full(cut)} < " for cut in above), f"{column.name} <= {in_full(upto[0])}"])
