@@ -7,12 +7,14 @@ marginal likelihood sets most of them to zero (MacKay, 1992).
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
+from numpy.typing import NDArray
 
-from pyrobound.data import Column, Data, Floats, Values, quantiles
+from pyrobound.data import Column, Data, Floats, Values, quantiles, stream
 
 # A curve's length scales, in standard deviations of its squashed covariate, and the quantiles that anchor it.
 LENGTHS, ANCHORS = (1.4, 0.7, 0.35, 0.15), np.linspace(0.005, 0.995, 24)
@@ -26,6 +28,8 @@ ROUNDS = 40
 SPARSITY = 1.0
 # A row's noise counts as at least this share of the usual, so that a few rows cannot take over.
 LEAST_SPREAD = 0.3
+# The rows' variances only weight them, so those are learnt from no more rows than this.
+MOST_VARIANCE_ROWS = 2**14
 # Rows whose terms are held at once.
 BLOCK = 2**14
 
@@ -34,7 +38,7 @@ class Curves:
     """One covariate's terms. `groups` says which of them share a prior variance."""
 
     def __init__(self, data: Data, column: Column) -> None:
-        self.column, self._maps = column, list[Floats]()
+        self.column, self._maps = column, dict[float, Floats]()
         if not column.ordered:
             self.groups = np.zeros(len(column.levels), int)
             return
@@ -42,8 +46,15 @@ class Curves:
         for length in LENGTHS if len(self._anchors) > 2 else ():
             spreads, axes = np.linalg.eigh(self._kernel(self._anchors, length))
             kept = spreads > LEAST_SHARE * spreads[-1]
-            self._maps.append(axes[:, kept] / np.sqrt(spreads[kept]))
-        self.groups = np.repeat(np.arange(len(self._maps) + 1), [1, *(each.shape[1] for each in self._maps)])
+            self._maps[length] = axes[:, kept] / np.sqrt(spreads[kept])
+        self.groups = np.repeat(np.arange(len(self._maps) + 1), [1, *(at.shape[1] for at in self._maps.values())])
+
+    def only(self, kept: NDArray[np.bool_]) -> Curves:
+        """With just these terms, which are whole groups and include the first."""
+        found = copy.copy(self)
+        found._maps = dict(each for group, each in enumerate(self._maps.items(), 1) if group in self.groups[kept])
+        found.groups = self.groups[kept]
+        return found
 
     def _scaled(self, values: Floats) -> Floats:
         column = self.column
@@ -57,7 +68,7 @@ class Curves:
         if not column.ordered:
             return 1.0 * (column.index(values)[:, None] == np.arange(len(column.levels)))
         scaled = self._scaled(values)
-        curves = (self._kernel(scaled, length) @ each for length, each in zip(LENGTHS, self._maps, strict=False))
+        curves = (self._kernel(scaled, length) @ each for length, each in self._maps.items())
         return np.hstack([(values[:, None] - column.centre) / column.spread, *curves])
 
 
@@ -74,13 +85,18 @@ class AdditiveProcess:
         standard = (target - self._centre) / self._spread
         if len(curves) > MOST_COVARIATES:
             curves.sort(key=lambda each: -self._fit(data, standard, [each])[2])
-        self._curves = curves[:MOST_COVARIATES]
-        self._slopes, covariance, _ = self._fit(data, standard, self._curves)
+        curves = curves[:MOST_COVARIATES]
+        slopes, covariance, _ = self._fit(data, standard, curves)
+        # Most length scales have died out, and their kernels are the slow part.
+        kept = (covariance.diagonal() > 0) | (np.concatenate([[0], *(each.groups for each in curves)]) == 0)
+        parts = np.split(kept[1:], np.cumsum([len(each.groups) for each in curves]))
+        self._curves = [each.only(part) for each, part in zip(curves, parts, strict=False)]
+        self._slopes, covariance = slopes[kept], covariance[np.ix_(kept, kept)]
         blocks = (self._terms(self._curves, data.values, rows) for rows in _blocks(len(data)))
-        leverage = np.concatenate([((each @ covariance) * each).sum(1) for each in blocks])
+        fitted, leverage = np.hstack([[each @ self._slopes, ((each @ covariance) * each).sum(1)] for each in blocks])
         # A row that stands for several is left out once.
         leverage *= precision * own
-        self.held_out = target - (target - self(data.values, len(data))) / (1 - leverage.clip(max=0.9))
+        self.held_out = target - self._spread * (standard - fitted) / (1 - leverage.clip(max=0.9))
 
     @staticmethod
     def _terms(curves: Sequence[Curves], values: Values, rows: Floats) -> Floats:
@@ -93,8 +109,8 @@ class AdditiveProcess:
         gram, pull = np.zeros((len(group),) * 2), np.zeros(len(group))
         for rows in _blocks(len(data)):
             terms = self._terms(curves, data.values, rows)
-            weighted = terms.T * (data.weight[rows] * data.size)
-            gram, pull = gram + weighted @ terms, pull + weighted @ target[rows]
+            terms *= (root := np.sqrt(data.weight[rows] * data.size))[:, None]
+            gram, pull = gram + terms.T @ terms, pull + (root * target[rows]) @ terms
         prior, noise = np.full(len(sizes), 0.1), 1.0
         for _ in range(ROUNDS):
             prior[0], used = 1e3, np.flatnonzero(prior[group] + (group == 0))
@@ -116,10 +132,13 @@ class AdditiveProcess:
 
 def fit_additive(data: Data, target: Floats, names: Sequence[str]) -> AdditiveProcess:
     """Rows count by the inverse of their variance, which a first fit's residuals give."""
-    sizes = np.abs(target - AdditiveProcess(data, target, names).held_out)
-    if not (usual := float(data.weight @ sizes)):
+    rows = np.sort(stream(0, "variances").permutation(len(data))[:MOST_VARIANCE_ROWS])
+    part = data.taken(rows, data.weight[rows], data.size * data.weight[rows].sum())
+    sizes = np.abs(target[rows] - AdditiveProcess(part, target[rows], names).held_out)
+    if not (usual := float(part.weight @ sizes)):
         return AdditiveProcess(data, target, names)
-    spread = AdditiveProcess(data, sizes, names).held_out
+    spread = (fit := AdditiveProcess(part, sizes, names))(data.values, len(data))
+    spread[rows] = fit.held_out
     return AdditiveProcess(data, target, names, np.maximum(spread / usual, LEAST_SPREAD) ** -2.0)
 
 

@@ -19,7 +19,7 @@ from pyrobound.solution import EVERYTHING, ConditionalScores, Interval, Unsuitab
 from pyrobound.subgroups.cells import Answer, Bins, Cells, Grouping, groupings, occupied
 from pyrobound.subgroups.regression import ScoreRegression
 from pyrobound.subgroups.scores import arms_of, conditional_scores
-from pyrobound.subgroups.support import in_gaps, within_ranges
+from pyrobound.subgroups.support import Gaps, within_ranges
 
 # So few subgroups are each solved even where there are scores, as they then agree with a query's `given=`.
 FEW_SUBGROUPS = 8
@@ -95,22 +95,25 @@ def unit_limits(problem: Problem) -> Interval:
 class BoundFunction:
     problem: Problem
     method: Cells | ScoreRegression
+    limits: Interval  # those of a unit of which nothing is known
+    gaps: Gaps | None = None  # where a regression would extrapolate
 
     @classmethod
     def of(cls, result: Answer, names: Sequence[str], bins: Bins) -> BoundFunction:
         with isolated(result._problem.device):
             problem, found = result._problem, scores_or_groups(result, names, bins)
             if isinstance(found, ConditionalScores):
-                return cls(problem, ScoreRegression(found, names, arms_of(problem, found), problem.fitting))
-            return cls(problem, Cells(result, found))
+                regression = ScoreRegression(found, names, arms_of(problem, found), problem.fitting)
+                return cls(problem, regression, unit_limits(problem), Gaps(problem.data, names))
+            return cls(problem, Cells(result, found), unit_limits(problem))
 
     def __call__(self, values: Values, level: float | None = None, simultaneous: bool = False) -> Floats:
         """By end and row. Where the data say nothing, these are the limits of any unit."""
-        data, method, limits = self.problem.data, self.method, unit_limits(self.problem)
+        data, method, limits = self.problem.data, self.method, self.limits
         known = within_ranges(data, values, len(next(iter(values.values()))))
-        if isinstance(method, ScoreRegression):
-            known[known] = ~in_gaps(data, {name: each[known] for name, each in values.items()})
-        else:
+        if self.gaps:
+            known[known] = ~self.gaps({name: each[known] for name, each in values.items()})
+        if isinstance(method, Cells):
             # An effect that is the same for every unit needs no covariate.
             known |= not method.groups
             # A number between two levels belongs to neither.

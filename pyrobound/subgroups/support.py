@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,17 +30,16 @@ def encode(frame: pd.DataFrame, columns: Sequence[Column]) -> dict[str, Floats]:
 
 
 def _encoded(series: pd.Series, column: Column) -> Floats:
-    blank = (series.isna() | series.astype(str).str.strip().eq("")).to_numpy(bool)
     if column.labelled or not column.ordered:
         codes = dict(zip(column.levels, column.points.tolist(), strict=True))
         values, wanted = series.astype(object).map(codes.get), f"one of {list(column.levels)[:20]}"
     else:
         values, wanted = pd.to_numeric(series.astype(object), errors="coerce"), "a number"
     found = values.to_numpy(float, na_value=np.nan)
-    if (unread := np.isnan(found) & ~blank).any():
+    unread = series[np.isnan(found)].dropna()
+    for value in unread[unread.astype(str).str.strip().ne("").to_numpy(bool)].head(1).tolist():
         raise ValueError(
-            f"Column {column.name!r} holds {series.tolist()[unread.argmax()]!r}, which is not {wanted}. Correct it, or "
-            "leave it missing."
+            f"Column {column.name!r} holds {value!r}, which is not {wanted}. Correct it, or leave it missing."
         )
     return found
 
@@ -54,19 +54,27 @@ def within_ranges(data: Data, values: Values, rows: int) -> NDArray[np.bool_]:
     return np.asarray(np.all(found, axis=0))
 
 
-def in_gaps(data: Data, values: Values) -> NDArray[np.bool_]:
-    """The rows whose values each lie within range, and yet are unlike any row's together."""
+class Gaps:
+    """Finds the rows whose values each lie within range, and yet are unlike any row's together."""
 
-    def scaled(source: Values) -> Floats:
-        ordered = (each for name in values if (each := data.columns[name]).ordered)
-        parts = [source[each.name] / (each.high - each.low or 1) for each in ordered]
-        return np.transpose([np.zeros(len(source[next(iter(values))])), *parts])
+    def __init__(self, data: Data, names: Sequence[str]) -> None:
+        self._columns = [data.columns[name] for name in names]
+        seen = self._scaled(data.values)
+        self._seen = np.unique(seen[~np.isnan(seen).any(1)], axis=0)
+        self._some = spatial.KDTree(stream(0, "gaps").permutation(self._seen)[:MOST_ROWS])
+        self._reach = max(GAP * self._some.query(self._some.data, [2])[0].max(initial=0), BEYOND)
 
-    seen, asked = scaled(data.values), scaled(values)
-    seen = np.unique(seen[~np.isnan(seen).any(1)], axis=0)
-    some = spatial.KDTree(stream(0, "gaps").permutation(seen)[:MOST_ROWS])
-    reach = max(GAP * some.query(some.data, [2])[0].max(initial=0), BEYOND)
-    far = some.query(asked)[0] > reach
-    if far.any():
-        far[far] = spatial.KDTree(seen).query(asked[far])[0] > reach
-    return np.asarray(far)
+    def _scaled(self, values: Values) -> Floats:
+        parts = [values[each.name] / (each.high - each.low or 1) for each in self._columns if each.ordered]
+        return np.transpose([np.zeros(len(values[self._columns[0].name])), *parts])
+
+    @functools.cached_property
+    def _all(self) -> spatial.KDTree:
+        return spatial.KDTree(self._seen)
+
+    def __call__(self, values: Values) -> NDArray[np.bool_]:
+        asked = self._scaled(values)
+        far = self._some.query(asked)[0] > self._reach
+        if far.any():
+            far[far] = self._all.query(asked[far])[0] > self._reach
+        return np.asarray(far)
