@@ -2,14 +2,16 @@
 
 With terms b(v) and scores s, the estimate at v is b(v)' G⁻¹ E[b(V) s], where G = E[b(V) b(V)']. The number of terms
 is the one that predicts best. That one's bias can be as large as its noise, so a band also spans that of a larger one.
+No spline follows a jump. So where a step predicts better, a band also spans a fit with that step, wherever it may be.
 """
 
 from __future__ import annotations
 
+import copy
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +19,7 @@ from scipy import interpolate, special
 
 from pyrobound.data import Column, Data, Floats, Values, quantiles, stream
 from pyrobound.inference.noise import OUTWARD
+from pyrobound.subgroups.jumps import Jump, likeliest_jump
 
 # The numbers of terms that are tried for an ordered covariate: alone, and beside another.
 SIZES, PAIRED_SIZES = (1, 2, 3, 4, 5, 7, 9, 12, 16, 22), (1, 2, 3, 5, 8, 12)
@@ -35,6 +38,10 @@ MORE_ROWS = 4
 MOST_TERMS = 1000
 # Far below the weight of one row, so that it matters only for terms that no row has.
 RIDGE = 1e-12
+# A jump must gain this many times its noise. One that is not there costs only width, so this is low.
+JUMP_PRICE = 8.0
+# Each further jump takes as long to seek as the spline did.
+MOST_JUMPS = 4
 # Draws of the largest error over a band.
 DRAWS = 10_000
 
@@ -54,12 +61,23 @@ class Basis:
         if len(self.knots) == 1 < size:
             self.knots = np.unique([column.low, column.high])
         self.size = len(column.levels) if self.by_level else len(self.knots)
+        self.jumps: Sequence[Jump] = ()
+
+    def with_jumps(self, jumps: Sequence[Jump]) -> Basis:
+        """With a further term for each of these that is in its covariate."""
+        found = copy.copy(self)
+        found.jumps = [each for each in jumps if each.name == self.column.name]
+        return found
 
     def inside(self, values: Floats) -> Floats:
         """The nearest values between the outer knots."""
         return values if self.by_level else values.clip(self.knots[0], self.knots[-1])
 
-    def __call__(self, values: Floats) -> Floats:
+    def __call__(self, values: Floats, side: int = 0) -> Floats:
+        """A `side` of -1 or 1 puts each jump as low or as high as it may be."""
+        return np.column_stack([self._smooth(values), *(values > each.places[1 + side] for each in self.jumps)])
+
+    def _smooth(self, values: Floats) -> Floats:
         if self.by_level:
             return 1.0 * (self.column.index(values)[:, None] == np.arange(self.size))
         if self.size == 1:
@@ -100,11 +118,18 @@ class LeastSquares:
         fitted = np.einsum("eiej,ij->e", self.covariance, (terms.T * data.weight) @ terms)
         self.risks = residuals**2 @ data.weight + 2 * fitted
 
-    def terms(self, values: Values) -> Floats:
-        first, *rest = (basis(values[basis.column.name]) for basis in self.bases)
+    def terms(self, values: Values, side: int = 0) -> Floats:
+        first, *rest = (basis(values[basis.column.name], side) for basis in self.bases)
         for other in rest:
             first = (first[:, :, None] * other[:, None]).reshape(len(first), -1)
         return first
+
+    def jumps(self) -> Iterator[tuple[int, Jump]]:
+        """For each end, the likeliest further jump in each covariate that has a spline."""
+        terms, names = self.terms(self.data.values), [each.column.name for each in self.bases if not each.by_level]
+        for name, (end, residuals) in itertools.product(names, enumerate(self._residuals)):
+            if jump := likeliest_jump(self.data, name, terms, self.inverse, residuals):
+                yield end, jump
 
     @functools.cached_property
     def _sandwiches(self) -> list[Floats]:
@@ -163,20 +188,39 @@ class Series:
             )
         room = min(data.size / ROWS_PER_TERM, MOST_NUMBERS / len(data))
 
-        def fit(steps: Sequence[int]) -> LeastSquares:
-            bases = [each[min(step, len(each) - 1)] for each, step in zip(ladders, steps, strict=True)]
-            return LeastSquares(data, bases, scores, arms)
-
         def affordable(steps: Sequence[int]) -> bool:
             return (
                 not any(steps) or math.prod(each[step].size for each, step in zip(ladders, steps, strict=True)) <= room
             )
 
+        self._data, self._scores, self._arms, self._ladders = data, scores, arms, ladders
         tried = filter(affordable, itertools.product(*(range(len(each)) for each in ladders)))
-        risks = {steps: fit(steps).risks for steps in tried}
-        chosen = np.max([min(risks, key=lambda steps: risks[steps][end]) for end in range(2)], axis=0)
+        risks = {steps: self._fit(steps).risks for steps in tried}
+        self._chosen = chosen = np.max([min(risks, key=lambda steps: risks[steps][end]) for end in range(2)], axis=0)
         larger = chosen + STEPS if len(names) == 1 else np.clip(PAIRED_ENOUGH, chosen + 1, chosen + STEPS)
-        self._best, self._larger = fit(chosen), fit(larger)
+        self._best, self._larger = self._fit(chosen), self._fit(larger)
+
+    def _fit(self, steps: Iterable[int], jumps: Sequence[Jump] = ()) -> LeastSquares:
+        bases = [each[min(step, len(each) - 1)] for each, step in zip(self._ladders, steps, strict=True)]
+        return LeastSquares(self._data, [each.with_jumps(jumps) for each in bases], self._scores, self._arms)
+
+    @functools.cached_property
+    def _jumping(self) -> LeastSquares | None:
+        """The fit with all the jumps that pay their price, if any does."""
+        found, sizes = list[Jump](), None
+        while len(found) < MOST_JUMPS and (further := self._further_jump(found)):
+            sizes = further[0]
+            found.append(further[1])
+        return None if sizes is None else self._fit(sizes, found)
+
+    def _further_jump(self, found: Sequence[Jump]) -> tuple[Sequence[int], Jump] | None:
+        """A spline grows to follow a jump, so each smaller one is tried with it."""
+        least, tried = np.full(2, np.inf), []
+        for steps in itertools.product(*map(range, self._chosen + 1)):
+            least = np.minimum(least, (fit := self._fit(steps, found)).risks)
+            tried += [(fit.risks[end] - at.gain + JUMP_PRICE * at.noise, end, steps, at) for end, at in fit.jumps()]
+        better = [each for each in tried if each[0] < least[each[1]]]
+        return min(better, key=lambda each: each[0] - least[each[1]])[2:] if better else None
 
     def __call__(
         self, values: Values, level: float | None = None, simultaneous: bool = False, more_rows: int = MORE_ROWS
@@ -188,5 +232,8 @@ class Series:
             held = {each.column.name: each.inside(values[each.column.name]) for each in self._larger.bases}
             fits = ((self._best, values), (self._larger, values), (self._larger, held))
             bands = [fit.band(fit.terms(at), level, simultaneous, more_rows) for fit, at in fits]
+            if fit := self._jumping:
+                band = fit.band(own := fit.terms(values), level, simultaneous, more_rows)
+                bands += [band + fit.coefficients @ (fit.terms(values, side) - own).T for side in (-1, 1)]
             found = OUTWARD * np.max(OUTWARD * bands, axis=0)
         return np.where(self._best.rows_near(terms).min(0) < FEWEST_ROWS, np.nan, found)
