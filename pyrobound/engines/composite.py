@@ -19,6 +19,7 @@ from pyrobound.engines.intersection import STATUSES
 from pyrobound.engines.shares import InLimits, InQuery, Share, shares_in
 from pyrobound.engines.windows import near_points
 from pyrobound.estimated import trimming
+from pyrobound.estimated.rare import with_rare_values
 from pyrobound.inference.joining import Added
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Combined, Expression, Mean, Query
@@ -104,8 +105,9 @@ class Composite(Staged):
         return self._restated(near_points(problem), self._event)
 
     def _event(self, problem: Problem) -> Work:
-        restated = as_outcome(problem)
-        return self._restated(restated, self._query) if restated and self._restating(problem) else self._query(problem)
+        if (restated := as_outcome(problem)) and self._restating(problem):
+            return with_rare_values(problem, (yield from self._restated(restated, self._query)))
+        return (yield from self._query(problem))
 
     def _limit(self, problem: Problem, comparison: Compared) -> Generator[str, None, Mean]:
         """A single mean with the sign of the problem's query."""

@@ -18,6 +18,7 @@ import numpy as np
 from pyrobound.data import Floats
 from pyrobound.engines.arithmetic import Attained, assemble, combine, is_point, replayed
 from pyrobound.engines.intersection import intersect
+from pyrobound.estimated.rare import possible
 from pyrobound.inference.joining import Within, tightest_end
 from pyrobound.inference.noise import Draws, Noise
 from pyrobound.problem import Problem
@@ -168,7 +169,7 @@ def ratio(problem: Problem, solve: Solver, top: Expression, bottom: Expression, 
     )
     recheck, sampling = (
         functools.partial(proves_within, apart.proves, limits),
-        Within(apart.sampling, limits.hull(answer)),
+        Within(apart.sampling, possible(problem).hull(answer)),
     )
     apart = replace(apart, answer=answer, outer=outer, recheck=recheck, sampling=sampling)
     if not joint:
@@ -179,7 +180,7 @@ def ratio(problem: Problem, solve: Solver, top: Expression, bottom: Expression, 
     read = functools.partial(_read, sought, apart)
     answer = read(attrgetter("answer"))
     parts, ends = [each.steps[-1][1] for each in sought], [each.attained(problem, answer) for each in sought]
-    sampling = Within(Roots(sought, trial, answer, apart), limits.hull(answer))
+    sampling = Within(Roots(sought, trial, answer, apart), possible(problem).hull(answer))
     found = assemble(parts, answer, read(attrgetter("outer")), ends, functools.partial(read, Solution.proves), sampling)
     zero = "The condition or the denominator may be zero. The bounds are over the models in which it is not."
     return replace(found, identified=apart.identified, notes=(*found.notes, *[zero] * (bottoms.answer.lower <= ZERO)))

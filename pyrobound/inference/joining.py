@@ -111,6 +111,22 @@ class Added:
 
 
 @dataclass(frozen=True, eq=False)
+class OneMoreRow:
+    """Cautious draws that go at least as far as a further row would, which moves each of the `ends` by its `reach`."""
+
+    sampling: Sampling
+    ends: Sequence[float]
+    reach: Sequence[float]
+
+    def __call__(self, noise: Noise) -> Draws:
+        draws, reach = noise(self.sampling), np.array(self.reach)[:, None]
+        if not noise.cautious:
+            return draws
+        further = np.array(self.ends)[:, None] + OUTWARD * reach * noise.one_more_row
+        return np.where((reach > 0) & (OUTWARD * further > OUTWARD * draws), further, draws)
+
+
+@dataclass(frozen=True, eq=False)
 class Within:
     """Draws that cannot pass limits that hold whatever the data."""
 

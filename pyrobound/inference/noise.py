@@ -64,7 +64,7 @@ class Noise:
         return np.roll(_shuffled(self.count, self.seed)[0], next(self._turns))
 
     @cached_property
-    def _one_more_row(self) -> Floats:
+    def one_more_row(self) -> Floats:
         """The weight of a further row. For a proportion, adding it gives Clopper and Pearson's interval."""
         return np.roll(_shuffled(self.count, self.seed)[1], next(self._turns))
 
@@ -87,7 +87,7 @@ class Noise:
                 drawn += self._ratio(ratio, sign)
             drawn += sign * error.bias * self.cautious
             if self.cautious and error.unseen:
-                drawn += sign * error.unseen * self._one_more_row
+                drawn += sign * error.unseen * self.one_more_row
             for rival in error.near_binding if self.cautious else ():
                 drawn[:] = sign * np.maximum(sign * drawn, sign * (end + self.linear(rival)))
         return draws if self.cautious else np.sort(draws, axis=0)
