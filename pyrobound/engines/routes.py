@@ -13,6 +13,7 @@ from pyrobound.engines.intersection import Found, intersect, intersection_bounds
 from pyrobound.engines.records import contaminated, damaged, filled_outcomes
 from pyrobound.estimated import coupling, dose_sensitivity, g_computation, partial_r2, sensitivity
 from pyrobound.estimated.adjustment import Adjustment
+from pyrobound.estimated.rare import with_rare_values
 from pyrobound.exact import coarse
 from pyrobound.exact.branching import QUICK
 from pyrobound.exact.reduction import TableReduction
@@ -322,7 +323,7 @@ class Routed(Staged):
             relaxations = [using(each, "slopes") for each in single_studies(problem)]
             found += [Found(relaxation, manski.solve(relaxation)) for relaxation in relaxations]
             found = found or [Found(using(problem), _exact(using(problem)).solution(stopped))]
-        solution = intersection_bounds(problem, found)
+        solution = with_rare_values(problem, intersection_bounds(problem, found))
         if not self.done:
             # The solvers that would have used an assumption may not have had their turn.
             return replace(solution, unused={}).cut_short(stopped)

@@ -14,12 +14,13 @@ from pyrobound.compiler.model import CausalModel
 from pyrobound.compiler.neural import NeuralModel
 from pyrobound.compiler.tabulated import Population, tabulate, worlds_of
 from pyrobound.data import Data
+from pyrobound.estimated.rare import possible
 from pyrobound.inference.joining import Within
 from pyrobound.inference.margins import Margins
 from pyrobound.inference.noise import Noise, Sampling
 from pyrobound.isolation import isolated
 from pyrobound.problem import Problem
-from pyrobound.query import Mean, Query
+from pyrobound.query import Query
 from pyrobound.report import binding, plots
 from pyrobound.report.bounds import Bounds, Refuted
 from pyrobound.report.diagnostics import Diagnostics
@@ -28,7 +29,7 @@ from pyrobound.report.posterior import CHAINS, Posterior, as_tree, predictive_gr
 from pyrobound.report.subgroups import SubgroupBounds
 from pyrobound.report.summary import LEVEL, Summary, list_assumptions, summarise
 from pyrobound.report.verification import Verification, verify
-from pyrobound.solution import EVERYTHING, End, Interval, Progress, Solution
+from pyrobound.solution import End, Interval, Progress, Solution
 from pyrobound.subgroups.cells import Bins
 
 if TYPE_CHECKING:
@@ -115,9 +116,7 @@ class Solved(Bounds):
 
     @property
     def _sampling(self) -> Sampling:
-        query, solution = self._problem.encoded, self._solution
-        limits = self._problem.span(query.expression) if isinstance(query, Mean) else EVERYTHING
-        return Within(solution.sampling, limits.hull(solution.answer))
+        return Within(self._solution.sampling, possible(self._problem).hull(self._solution.answer))
 
     @cached_property
     def _margins(self) -> Margins:
