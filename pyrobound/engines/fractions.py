@@ -217,12 +217,12 @@ class Roots:
         (guess, solution), (least, most) = secants.steps[-1], noise(secants.bottoms.sampling)
         if math.isinf(found) or math.isinf(sum(solution.answer)):
             return sign * noise(self.apart.sampling)[side]
-        trials = [(guess, sign * noise(solution.sampling)[side])]
+        trials = [(guess, sign * noise.end(solution.sampling, side))]
         # Chords lie above a convex curve, so they can only widen. Further trials keep them close where it matters.
         steps = np.quantile(np.abs(trials[0][1]), REACHED, method="higher") / secants.slope
         inward = [] if noise.cautious else [guess - steps[0]]
         for further in [*inward, *guess + steps] if 0 < steps[-1] < math.inf else ():
-            trials.append((further, sign * noise(finish(self.trial(sign * further)).sampling)[side]))
+            trials.append((further, sign * noise.end(finish(self.trial(sign * further)).sampling, side)))
         trials.sort(key=lambda each: each[0])
         with np.errstate(divide="ignore", invalid="ignore"):
             (first, lowest), (last, beyond) = trials[0], trials[-1]

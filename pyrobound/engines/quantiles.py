@@ -59,6 +59,8 @@ REACHED_BY, PILOT_DRAWS = (0.965, 0.995, 1.0), 2**13
 ROUGHLY = 0.4
 # The outermost is sought again if its own noise reaches further, up to this many times in all.
 OUTERMOST_TRIES = 3
+# Noise does not cross bounds on F that are this far apart, over the root of the units: ten rough standard errors.
+APART = 5.0
 
 
 class DistributionBounds:
@@ -330,7 +332,10 @@ class Inverted:
 
     def _draws(self, cut: float, end: End, noise: Noise) -> Floats:
         """Where data and assumptions conflict, the bounds on F cross. Sorting gives each end its margin still."""
-        return np.sort(noise(self._copy.trials[cut].sampling), axis=0)[int(end == "lower")].clip(0, 1)
+        trial, side = self._copy.trials[cut], int(end == "lower")
+        if np.ptp(trial.answer) * math.sqrt(self.curve.problem.data.size) > APART:
+            return noise.end(trial.sampling, side).clip(0, 1)
+        return np.sort(noise(trial.sampling), axis=0)[side].clip(0, 1)
 
     def _one_more_row(self, heights: Floats, noise: Noise) -> Floats:
         """Draws of the weight of a row beyond all the others, among as many rows as would give F this noise."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from pyrobound.data import Floats, Ints
 from pyrobound.inference.errors import InfluenceFunction
-from pyrobound.inference.noise import OUTWARD, Draws, Noise, Sampling
+from pyrobound.inference.noise import OUTWARD, Draws, EndByEnd, Noise, Sampling
 
 # A rival can be the tighter bound if its lowest draws, this share of them, pass the highest of the best.
 NEAR = 0.005
@@ -19,22 +19,25 @@ FAR = 3.0
 
 
 @dataclass(frozen=True, eq=False)
-class Tightest:
+class Tightest(EndByEnd):
     """Several bounds that all hold. Each is given with its estimate."""
 
     near_binding: Sequence[tuple[Sequence[float], Sampling]]
 
     def __call__(self, noise: Noise) -> Draws:
-        found = []
-        for side, sign in enumerate(OUTWARD[:, 0]):
-            (best, first), *rest = sorted(
-                ((sign * ends[side], each) for ends, each in self.near_binding), key=lambda at: at[0]
-            )
-            draws = [sign * noise(first)[side]]
-            reach = _quantile(draws[0], 1 - NEAR) - best if np.isfinite(best) else 0.0
-            draws += [sign * noise(each)[side] for end, each in rest if end < best + FAR * reach]
-            found.append(sign * tightest_end(draws, noise))
+        found = [self._end(noise, side, lambda each, side: noise(each)[side]) for side in range(2)]
         return np.array(found) if noise.cautious else np.sort(found, axis=0)
+
+    def end(self, noise: Noise, side: int) -> Floats:
+        return self._end(noise, side, noise.end)
+
+    def _end(self, noise: Noise, side: int, draw: Callable[[Sampling, int], Floats]) -> Floats:
+        sign = OUTWARD[side, 0]
+        (best, first), *rest = sorted(((sign * ends[side], at) for ends, at in self.near_binding), key=lambda at: at[0])
+        draws = [sign * draw(first, side)]
+        reach = _quantile(draws[0], 1 - NEAR) - best if np.isfinite(best) else 0.0
+        draws += [sign * draw(each, side) for end, each in rest if end < best + FAR * reach]
+        return sign * tightest_end(draws, noise)
 
 
 def tightest_end(near_binding: Sequence[Floats], noise: Noise) -> Floats:

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
-from operator import add
 
 import numpy as np
 from scipy import special
@@ -25,7 +25,7 @@ Sampling = Callable[["Noise"], Draws]
 OUTWARD = np.array([[-1.0], [1.0]])
 # A part of an error below this share of it is rounding.
 ROUNDED = 1e-7
-# Student's quantiles are worked out at these, and joined by lines.
+# An error's quantiles are worked out at these, and joined by lines.
 NORMAL_SCORES = np.linspace(-6, 6, 241)
 
 
@@ -36,12 +36,18 @@ def _shuffled(count: int, seed: int) -> tuple[Floats, Floats]:
     return special.ndtri(shares), -np.log(shares)
 
 
-def _student(normal: Floats, freedom: float) -> Floats:
-    """Student's quantiles at these normal scores. The knots are evenly spaced, which spares `np.interp`'s search."""
-    knots = special.stdtrit(freedom, special.ndtr(NORMAL_SCORES))
+def _interpolated(normal: Floats, knots: Floats) -> Floats:
+    """A function with these values at `NORMAL_SCORES`. Those are evenly spaced, which spares `np.interp`'s search."""
     place = ((normal - NORMAL_SCORES[0]) / (NORMAL_SCORES[1] - NORMAL_SCORES[0])).clip(0, len(knots) - 1)
     below = place.astype(int)
-    return knots[below] + (place - below) * np.diff(knots, append=knots[-1])[below]
+    return knots.take(below) + (place - below) * np.diff(knots, append=knots[-1]).take(below)
+
+
+class EndByEnd(ABC):
+    """A sampling that can give cautious draws of one end without those of the other."""
+
+    @abstractmethod
+    def end(self, noise: Noise, side: int) -> Floats: ...
 
 
 @dataclass(eq=False)
@@ -74,23 +80,30 @@ class Noise:
             self._drawn[sampling] = sampling(self)
         return self._drawn[sampling]
 
+    def end(self, sampling: Sampling, side: int) -> Floats:
+        """The draws of one end, for a root search that has no use for the other."""
+        alone = self.cautious and isinstance(sampling, EndByEnd) and sampling not in self._drawn
+        return sampling.end(self, side) if alone else self(sampling)[side]  # type: ignore[attr-defined]
+
     def around(self, ends: Sequence[float], errors: Sequence[InfluenceFunction]) -> Draws:
         """Draws of two ends that have these errors."""
-        loose, draws = self.normal(), np.zeros((2, self.count))
-        for drawn, sign, end, error in zip(draws, OUTWARD[:, 0], ends, map(add, errors, self.added), strict=True):
-            drawn += end
-            if math.isinf(end) or math.isinf(error.variance):
-                drawn[:] = end if math.isinf(end) else sign * math.inf
-                continue
-            drawn += self.linear(error) + math.sqrt(error.variance) * loose
-            for ratio in error.ratios:
-                drawn += self._ratio(ratio, sign)
-            drawn += sign * error.bias * self.cautious
-            if self.cautious and error.unseen:
-                drawn += sign * error.unseen * self.one_more_row
-            for rival in error.near_binding if self.cautious else ():
-                drawn[:] = sign * np.maximum(sign * drawn, sign * (end + self.linear(rival)))
+        loose = self.normal()
+        draws = np.array([self.around_end(side, ends[side], errors[side], loose) for side in range(2)])
         return draws if self.cautious else np.sort(draws, axis=0)
+
+    def around_end(self, side: int, end: float, error: InfluenceFunction, loose: Floats) -> Floats:
+        """`loose` has normal draws, for the noise that is tied to no row."""
+        sign, error = OUTWARD[side, 0], error + self.added[side]
+        if math.isinf(end) or math.isinf(error.variance):
+            return np.full(self.count, end if math.isinf(end) else sign * math.inf)
+        drawn = self.linear(error) + math.sqrt(error.variance) * loose + (end + sign * error.bias * self.cautious)
+        for ratio in error.ratios:
+            drawn += self._ratio(ratio, sign)
+        if self.cautious and error.unseen:
+            drawn += sign * error.unseen * self.one_more_row
+        for rival in error.near_binding if self.cautious else ():
+            drawn = sign * np.maximum(sign * drawn, sign * (end + self.linear(rival)))
+        return drawn
 
     def linear(self, error: InfluenceFunction) -> Floats:
         """Draws of the part of an error that is a sum over rows."""
@@ -114,14 +127,16 @@ class Noise:
             return np.zeros(self.count)
         each = totals / (repeats * size)
         normal, skew = self._projected(units, each * np.sqrt(repeats)), float(repeats @ (each**2 * each))
+        knots = NORMAL_SCORES
         if self.cautious:
             # Satterthwaite's degrees of freedom, for the part of the variance's noise that skew does not account for.
             by_kurtosis = 2 / max(repeats @ np.square(each**2) - skew**2 - 1 / count, 1 / count**2)
-            normal = _student(normal, max(min(freedom, count - 1, by_kurtosis), 1)) * math.sqrt(count / (count - 1))
+            freedom = max(min(freedom, count - 1, by_kurtosis), 1)
+            knots = special.stdtrit(freedom, special.ndtr(knots)) * math.sqrt(count / (count - 1))
         # Wilson and Hilferty's cube, multiplied out so that it holds at no skew too.
         bend = skew / 3
-        centred = normal - bend
-        return size * centred * (1 + bend * centred + (bend * centred) ** 2 / 3)
+        centred = knots - bend
+        return _interpolated(normal, size * centred * (1 + bend * centred + (bend * centred) ** 2 / 3))
 
     def _projected(self, units: Units, direction: Floats) -> Floats:
         """Each axis of the basis has its own turn of the shuffled list."""
@@ -139,7 +154,7 @@ class Noise:
 
 
 @dataclass(frozen=True, eq=False)
-class Around:
+class Around(EndByEnd):
     """The sampling of an engine that can give each end's error. It works those out once, when first asked."""
 
     ends: Sequence[float]
@@ -151,3 +166,6 @@ class Around:
 
     def __call__(self, noise: Noise) -> Draws:
         return noise.around(self.ends, self.errors)
+
+    def end(self, noise: Noise, side: int) -> Floats:
+        return noise.around_end(side, self.ends[side], self.errors[side], noise.normal())
