@@ -23,8 +23,8 @@ from pyrobound.query.expressions import COMPARISONS, EXTREMES, monomials
 from pyrobound.query.spans import span
 from pyrobound.solution import EVERYTHING, Interval, Solution
 
-# With this many rows past a threshold, their own spread measures their noise.
-FEW_ROWS = 5
+# With this many rows past a threshold, their own spread measures their noise. With fewer it covers only about 90%.
+FEW_ROWS = 10
 
 
 def _thresholds(part: Any) -> Iterator[tuple[Var, float]]:

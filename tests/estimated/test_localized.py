@@ -7,9 +7,12 @@ from scipy import special
 
 from pyrobound.data import Study, read_studies
 from pyrobound.estimated.localized import localized
+from pyrobound.fitting.regressions import fit_distribution
 from pyrobound.fitting.scores import Adjusted, Propensity
 from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.problem import Trials
+
+SETTINGS = CrossFitting(repeats=1)
 
 
 def table(seed=0, rows=2000):
@@ -20,7 +23,7 @@ def table(seed=0, rows=2000):
 
 
 def adjusted(data, event):
-    return Adjusted(Propensity(data, "x", ("c",), CrossFitting(repeats=1)), 1.0 * event, np.ones(len(data)), {1.0: 1.0})
+    return Adjusted(Propensity(data, "x", ("c",), SETTINGS), 1.0 * event, np.ones(len(data)), {1.0: 1.0})
 
 
 @pytest.fixture(scope="module")
@@ -48,3 +51,21 @@ def test_a_far_event_an_unrelated_one_and_other_rows_get_their_own_regressions(d
     other = table(seed=1)
     for rows, event in ((data, data.values["y"] <= 2), (data, data.values["y"] > 1), (other, other.values["y"] <= 1)):
         assert localized(adjusted(rows, event), trials).borrowed is None
+
+
+def with_distribution(data):
+    return Trials(level=0.5, distribution=fit_distribution(data, "y", data.ordered("cx"), SETTINGS, moved=["x"]))
+
+
+def test_a_fitted_distribution_gives_the_regression_of_any_event(data):
+    trials = with_distribution(data)
+    for cut in (-0.5, 1.0, 2.5):
+        found = localized(adjusted(data, data.values["y"] > cut), trials)
+        error = found.fits[1.0][1] - special.ndtr(1 + data.values["c"] - cut)
+        assert np.sqrt(np.mean(error**2)) < 0.045
+    assert not trials.pilots
+
+
+def test_a_distribution_that_heavy_tails_have_spoilt_is_not_used(data):
+    rows = data.with_column("y", data.values["c"] + np.random.default_rng(1).standard_cauchy(len(data)) ** 3)
+    assert localized(adjusted(rows, rows.values["y"] > 0), with_distribution(rows)).borrowed is None

@@ -6,6 +6,7 @@ import pytest
 from scipy import special, stats
 
 import pyrobound as pb
+from pyrobound.data import Study, read_studies
 from pyrobound.subgroups.series import Series
 
 EFFECT = pb.ace("x", "y")
@@ -276,3 +277,19 @@ def test_sensitivity_does_not_hold_given_a_variable_that_is_no_parent():
     result = pb.bound("{a b} -> {x y}; {c x} -> y; x <-> y", cohort(300), EFFECT, assume=pb.Sensitivity("x", 2))
     with pytest.raises(ValueError, match="no edge c -> x"):
         result.by("c")
+
+
+@pytest.mark.parametrize("jumps", [[0.37], [-0.8, 0.75]])
+def test_a_band_holds_on_both_sides_of_a_jump_and_stays_narrow_away_from_it(jumps):
+    def truth(values):
+        return values / 2 + 2.5 * np.searchsorted(jumps, values)
+
+    grid, held = np.append(np.add.outer(jumps, [-0.01, 0.01]), 1.5), 0
+    for seed in range(5):
+        rng = np.random.default_rng(seed)
+        data = read_studies([Study(pd.DataFrame({"a": rng.uniform(-2, 2, 1000)}))], ["a"], {}, {}, 0)[0]
+        scores = truth(data.values["a"]) + rng.normal(size=1000)
+        lower, upper = Series(data, ["a"], np.array([scores, scores]))({"a": grid}, 0.95, True)
+        held += ((lower <= truth(grid)) & (truth(grid) <= upper)).all()
+        assert upper[-1] - lower[-1] < 1.2
+    assert held >= 4
