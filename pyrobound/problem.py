@@ -21,9 +21,7 @@ from pyrobound.query.spans import span
 from pyrobound.solution import Interval
 
 if TYPE_CHECKING:
-    # These load torch, which checking a graph does not need.
-    from pyrobound.fitting.regressions import MeanAndResidual
-    from pyrobound.nuisance.means import ConditionalMean
+    from pyrobound.nuisance.means import ConditionalMean  # it loads torch, which checking a graph does not need
 
 
 @dataclass(frozen=True)
@@ -45,7 +43,7 @@ class Trials:
     pilots: list[ConditionalMean] = field(default_factory=list)  # regressions of events, which nearby events borrow
     unreplayed: bool = False  # a programme has not replayed its witnesses, so the search must replay those it keeps
     level: float | None = None  # that of the quantile, if the search is for one
-    distribution: MeanAndResidual | None = None  # the outcome's, if the closed form of `Sensitivity` has fitted it
+    distribution: Any = None  # the outcome's `MeanAndResidual`, if the closed form of `Sensitivity` has fitted it
 
 
 @dataclass(frozen=True, eq=False)
