@@ -174,12 +174,15 @@ class Composite(Staged):
         means, both = with_means_for_quantiles(query) if two_quantiles else None, None
         sides: list[Any] = []
         for side in (left, right):
+            if not isinstance(side, Query):
+                sides.append(side)
+                continue
             if isinstance(side, Quantile) and isinstance(means, Mean):
                 # The whole query is replayed, in the witnesses of the means.
                 found = yield from quantiles.solve(replace(problem, encoded=side), self._query, self._event, False)
             else:
-                found = (yield from self._query(replace(problem, encoded=side))) if isinstance(side, Query) else None
-            sides.append(side if found is None else (side, found))
+                found = yield from self._query(replace(problem, encoded=side))
+            sides.append((side, found))
         if not two_quantiles:
             return combine(problem, query.symbol, *sides)
         if isinstance(means, Mean) and not all(is_point(found.answer) for _, found in sides):

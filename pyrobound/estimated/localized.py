@@ -87,7 +87,7 @@ def localized(adjusted: Adjusted, trials: Trials | None) -> Adjusted:
     distribution, cut = trials.distribution, _cut(trials.distribution, adjusted)
     # Each event has a table of its own, which differs from the distribution's only in the outcome.
     data = distribution.data if distribution and cut is not None else adjusted.data
-    adjusted = replace(adjusted, propensity=SharedPropensity(**vars(adjusted.propensity) | {"data": data}))
+    adjusted = replace(adjusted, propensity=SharedPropensity(**vars(replace(adjusted.propensity, data=data))))
     if len(np.unique(adjusted.outcome)) != 2:
         return adjusted
     if distribution and cut is not None and trials.level:

@@ -25,6 +25,8 @@ from pyrobound.solution import EVERYTHING, Interval, Solution
 
 # With this many rows past a threshold, their own spread measures their noise. With fewer it covers only about 90%.
 FEW_ROWS = 10
+# So it does in a small sample where this share of them pass, as it would for the mean of the outcome itself.
+COMMON = 0.2
 
 
 def _thresholds(part: Any) -> Iterator[tuple[Var, float]]:
@@ -36,7 +38,7 @@ def _thresholds(part: Any) -> Iterator[tuple[Var, float]]:
         named = {repr(each): each for each in variables(side)}
         if part.symbol in (*COMPARISONS, *EXTREMES) and isinstance(number, Real) and len(named) == 1:
             origin, step = evaluate(side, lambda _: np.array([0.0, 1.0]))
-            if step != origin and np.isfinite(number):
+            if step != origin and np.isfinite(float(number)):
                 yield named.popitem()[1], float((number - origin) / (step - origin))
 
 
@@ -87,15 +89,16 @@ def _reach(problem: Problem, term: Expression, variable: Var, tried: Floats) -> 
     inside = changes.any(0)
     shown = arm & inside
     if shown.any():
-        passing = data.weight @ (shown & (np.nan_to_num(by_row(data.values[name]) - usual) != 0))
+        passing = shown & (np.nan_to_num(by_row(data.values[name]) - usual) != 0)
     else:
         row = {key: values[inside.argmax()] for key, values in data.values.items()}
         own = evaluate(term, lambda each: data.values[name] if each.name == name else row[each.name])
-        passing = data.weight @ (arm & (own != usual[inside.argmax()]))
-    if not inside.any() or passing * data.size >= FEW_ROWS:
+        shown, passing = arm, arm & (own != usual[inside.argmax()])
+    share = float(data.weight @ shown)
+    if not inside.any() or data.weight @ passing >= min(FEW_ROWS / data.rows, COMMON * share):
         return np.zeros(2)
     furthest = np.maximum([-changes.min(0), changes.max(0)], 0) @ data.weight
-    return furthest / (data.size * (data.weight @ (shown if shown.any() else arm)))
+    return furthest / (data.size * share)
 
 
 def with_rare_values(problem: Problem, found: Solution) -> Solution:
