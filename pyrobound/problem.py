@@ -42,6 +42,8 @@ class Trials:
     dichotomised: str | None = None  # an outcome of which they see only whether it passes a threshold
     pilots: list[ConditionalMean] = field(default_factory=list)  # regressions of events, which nearby events borrow
     unreplayed: bool = False  # a programme has not replayed its witnesses, so the search must replay those it keeps
+    level: float | None = None  # that of the quantile, if the search is for one
+    distribution: Any = None  # the outcome's `MeanAndResidual`, if the closed form of `Sensitivity` has fitted it
 
 
 @dataclass(frozen=True, eq=False)

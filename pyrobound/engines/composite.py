@@ -19,6 +19,7 @@ from pyrobound.engines.intersection import STATUSES
 from pyrobound.engines.shares import InLimits, InQuery, Share, shares_in
 from pyrobound.engines.windows import near_points
 from pyrobound.estimated import trimming
+from pyrobound.estimated.rare import with_rare_values
 from pyrobound.inference.joining import Added
 from pyrobound.problem import Problem
 from pyrobound.query import Apply, Combined, Expression, Mean, Query
@@ -104,8 +105,9 @@ class Composite(Staged):
         return self._restated(near_points(problem), self._event)
 
     def _event(self, problem: Problem) -> Work:
-        restated = as_outcome(problem)
-        return self._restated(restated, self._query) if restated and self._restating(problem) else self._query(problem)
+        if (restated := as_outcome(problem)) and self._restating(problem):
+            return with_rare_values(problem, (yield from self._restated(restated, self._query)))
+        return (yield from self._query(problem))
 
     def _limit(self, problem: Problem, comparison: Compared) -> Generator[str, None, Mean]:
         """A single mean with the sign of the problem's query."""
@@ -168,17 +170,24 @@ class Composite(Staged):
         alike = isinstance(left, Mean) and isinstance(right, Mean) and repr(left.given) == repr(right.given)
         if query.symbol == "/" and alike and (left.given is None or not self._restating(problem)):
             return (yield from ratio(problem, self._mean, left.numerator, right.numerator, not self._stopped))
-        sides = []
+        two_quantiles = has_quantile(left) and has_quantile(right)
+        means, both = with_means_for_quantiles(query) if two_quantiles else None, None
+        sides: list[Any] = []
         for side in (left, right):
-            found = (yield from self._query(replace(problem, encoded=side))) if isinstance(side, Query) else None
-            sides.append(side if found is None else (side, found))
-        if not (has_quantile(left) and has_quantile(right)):
+            if not isinstance(side, Query):
+                sides.append(side)
+                continue
+            if isinstance(side, Quantile) and isinstance(means, Mean):
+                # The whole query is replayed, in the witnesses of the means.
+                found = yield from quantiles.solve(replace(problem, encoded=side), self._query, self._event, False)
+            else:
+                found = yield from self._query(replace(problem, encoded=side))
+            sides.append((side, found))
+        if not two_quantiles:
             return combine(problem, query.symbol, *sides)
-        # The models that push a difference of means furthest tend to push both its quantiles too.
-        means, both = with_means_for_quantiles(query), None
         if isinstance(means, Mean) and not all(is_point(found.answer) for _, found in sides):
-            both = yield from self._query(replace(problem, encoded=means))
-        return quantiles.within_shapes(problem, combine(problem, query.symbol, *sides, both=both))
+            both = yield from self._query(replace(problem, encoded=means).in_trials())
+        return quantiles.paired(problem, query.symbol, sides, both)
 
     def _folded(self, problem: Problem) -> Generator[str, None, Query]:
         """The query, with each condition whose probability the data fix written as a number, if it has several."""
