@@ -5,6 +5,7 @@ Binning the instrument or the outcome only drops constraints. Binning the treatm
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 
@@ -14,6 +15,8 @@ from scipy import sparse, special
 
 from pyrobound.data import Floats
 from pyrobound.estimators.dependence import randomised
+from pyrobound.exact.block import Block, Columns, View
+from pyrobound.exact.worlds import EquationCopy
 from pyrobound.fitting.covariance_measure import Finding, groups
 from pyrobound.fitting.records import Inapplicable, Records
 from pyrobound.graphs.testable import Inequality
@@ -48,7 +51,7 @@ def instrumental(records: Records, inequality: Inequality) -> Finding:
 
     # Pearl's inequalities for pairs of levels are tested most sharply. They are all there is with two levels of each.
     probability, whole = _pairs(shares, units), shape[0] * shape[1] * shape[2] * shape[3] ** shape[2] <= MOST_COLUMNS
-    excess = _programme if whole else _pearl
+    excess = functools.partial(_programme, _covering_types(shape)) if whole else _pearl
     size = max(excess(shares), 0)
     if shape[1:3] != (2, 2):
         notes += [] if whole else ["Pearl's inequality only"]
@@ -98,19 +101,15 @@ def _pearl(shares: Floats) -> float:
     return float(shares.max(1).sum(-1).max() - 1)
 
 
-def _programme(shares: Floats) -> float:
-    """The least total weight of response types that can cover the shares at every level of the instrument, less one.
+def _covering_types(shape: tuple[int, ...]) -> Columns:
+    """The response types of the treatment and the outcome in each stratum, with an entry for each cell of the table."""
+    parents = {"treatment": ("stratum", "instrument"), "outcome": ("stratum", "treatment")}
+    view = View(tuple(EquationCopy(name, name, {each: each for each in of}) for name, of in parents.items()))
+    return Block(parents, dict(zip(view.axes.values(), shape, strict=True)), [view], []).all_columns()
 
-    A type gives an outcome for each treatment. At each level its weight may be dealt among the treatments in any way.
-    """
-    strata, levels, doses, outcomes = shares.shape
-    types = np.array(list(itertools.product(range(outcomes), repeat=doses)))
-    cell = (np.arange(doses) * outcomes + types).ravel()
-    covers = sparse.csr_array((np.ones(cell.size), (cell, np.arange(cell.size))))
-    deals, each = sparse.kron(sparse.eye_array(len(types)), np.ones((1, doses))), sparse.eye_array(levels)
-    shared = sparse.kron(np.ones((levels, 1)), sparse.eye_array(len(types)))
-    block = sparse.block_array([[None, -sparse.kron(each, covers)], [-shared, sparse.kron(each, deals)]])
-    costs = np.tile(np.arange(block.shape[1]) < len(types), strata)
-    limits = np.hstack([-shares.reshape(strata, -1), np.zeros((strata, levels * len(types)))])
-    solved = scipy.optimize.linprog(costs, sparse.kron(sparse.eye_array(strata), block), limits.ravel())
-    return float((solved.x * costs).reshape(strata, -1).sum(1).max() - 1)
+
+def _programme(types: Columns, shares: Floats) -> float:
+    """The least total weight of response types that can cover the shares at every level of the instrument, less one."""
+    balanced = np.zeros(types.links.shape[0])
+    solved = scipy.optimize.linprog(types.totals.sum(0), -types.entries, -shares.ravel(), types.links, balanced)
+    return float((types.totals @ solved.x).max() - 1)
