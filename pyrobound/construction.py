@@ -195,7 +195,8 @@ class Source:
         reading = _with_recorded_nodes(self.reading(studies), proxies, flags)
 
         def prepared(study: Study) -> Study:
-            frame = study.frame.rename(columns=str)
+            named = all(isinstance(label, str) for label in study.frame.columns.tolist())
+            frame = study.frame if named else study.frame.rename(columns=str)
             inside = {name: frame[name].astype(float).clip(*ends) for name, ends in clipped.items() if name in frame}
             assigned = [resolve(reading, name, "randomized=") for name in study.assigned]
             return replace(study, frame=frame.assign(**inside) if inside else frame, randomized=assigned)

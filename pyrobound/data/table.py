@@ -234,9 +234,8 @@ def read_rows(
             raise ValueError(f"{option}={name!r} is not a column. The columns are {list(frame.columns)}.")
         if name in names and option != "cluster":
             raise ValueError(f"{option}={name!r} is also a variable of the model. Give one of them another name.")
-    if twice := [
-        name for name in frame.columns[frame.columns.duplicated()] if name in (*names, counts, weights, cluster)
-    ]:
+    repeated = () if frame.columns.is_unique else frame.columns[frame.columns.duplicated()]
+    if twice := [name for name in repeated if name in (*names, counts, weights, cluster)]:
         raise ValueError(f"The frame has two columns named {twice[0]!r}. Drop or rename one.")
     count, survey = read_amounts(frame, "counts", counts), read_amounts(frame, "weights", weights)
     weight = count * survey

@@ -129,7 +129,7 @@ class Graph:
             return self._first_observed(node) if node in self.hidden else frozenset([node])
 
         found = {node: reach(node) for node in self.hidden}
-        cliques = list(itertools.islice(nx.find_cliques(nx.Graph(self.bidirected)), MOST_CLIQUES + 1))
+        cliques = list(itertools.islice(nx.find_cliques(nx.from_edgelist(self.bidirected)), MOST_CLIQUES + 1))
         if len(cliques) > MOST_CLIQUES:
             raise ValueError(
                 f"The <-> edges form more than {MOST_CLIQUES:,} cliques. Name each hidden cause as a node."
