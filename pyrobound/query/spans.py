@@ -60,11 +60,19 @@ def span(expression: Any, value_of: Callable[[Var], Span], gap: Callable[[Var, V
                 shared = min(first[0], -second[0])
                 first[0], second[0] = first[0] - shared, second[0] + shared
                 total = plus(total, times((shared, shared), gap(first[1], second[1])))
+    # Written as (a + k) b, the sum a b + k b gives b one value and not two. A conditional mean's trials have this form.
+    for entry in (each for each in parts.values() if each[0] and _is_product(each[1])):
+        if not _is_product(factor := entry[1].right) and (same := parts.get(repr(factor))) and same[0]:
+            entry[1], same[0] = Apply("*", entry[1].left + same[0] / entry[0], factor), 0.0
     for weight, part in parts.values():
         if weight:
             ends = [weight * end for end in _ends(_part(part, value_of, gap))]
             total = plus(total, _span(ends if weight > 0 else ends[::-1]))
     return total
+
+
+def _is_product(part: Any) -> bool:
+    return isinstance(part, Apply) and part.symbol == "*"
 
 
 def _part(part: Any, value_of: Callable[[Var], Span], gap: Callable[[Var, Var], Span] | None) -> Span:
