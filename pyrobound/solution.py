@@ -52,6 +52,10 @@ class Interval(NamedTuple):
     def holds(self, other: Interval, slack: float = 0.0) -> bool:
         return self.lower - slack <= other.lower and other.upper <= self.upper + slack
 
+    def moved_from(self, other: Interval) -> Floats:
+        """How far each end lies above the other's. An infinite end counts as not having moved."""
+        return np.subtract(self, other, out=np.zeros(2), where=np.isfinite(self) & np.isfinite(other))
+
     def __str__(self) -> str:
         return f"[{self.lower:.4g}, {self.upper:.4g}]"
 

@@ -45,8 +45,7 @@ class WithPolynomials(Staged):
         self._found = found
 
     def _solve(self, problem: Problem) -> Work:
-        search = self._engine(problem)
-        return (yield from search.completed())
+        return self._engine(problem).completed()
 
     def solution(self, stopped: str) -> Solution:
         return self._found or self._rest.solution(stopped).cut_short(stopped)

@@ -97,8 +97,7 @@ class InTrends:
     nudge: float
 
     def __call__(self, noise: Noise) -> Draws:
-        ends, moved = np.array(self.solution.answer), np.array(finish(self.moved(self.nudge)).answer)
-        slopes = np.subtract(moved, ends, out=np.zeros(2), where=np.isfinite(moved) & np.isfinite(ends)) / self.nudge
+        slopes = finish(self.moved(self.nudge)).answer.moved_from(self.solution.answer) / self.nudge
         own, alone, steps = OUTWARD * noise(self.solution.sampling), replace(noise, added=Noise.added), self.steps
         # How far each limit may lie outward of its estimate, if each earlier step and sign is the largest.
         limits = np.nan_to_num(steps.limits(self.relative, _answer), posinf=0, neginf=0)

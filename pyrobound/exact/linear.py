@@ -164,6 +164,13 @@ class LinearProgramme:
         self._in_play |= wanted
 
 
+def columns_near(block: Block, point: Point) -> Columns:
+    """Every column of a small block, and of a large one those of the types in use."""
+    if block.width <= SMALL_BLOCK:
+        return block.all_columns()
+    return block.columns(*np.unique(point.labels[:, :2], axis=0).T)
+
+
 def point_of(columns: list[Columns], masses: list[Floats]) -> Point:
     """A solver's masses are a distribution only within its tolerance. This is one exactly, as a model's must be."""
     totals = np.sum([each.totals @ mass for each, mass in zip(columns, masses, strict=True)], axis=0)

@@ -17,8 +17,8 @@ import numpy as np
 from scipy import sparse
 
 from pyrobound.data import Floats
-from pyrobound.exact.block import Block, Columns
-from pyrobound.exact.linear import SMALL_BLOCK, Point, point_of
+from pyrobound.exact.block import Columns
+from pyrobound.exact.linear import SMALL_BLOCK, columns_near, point_of
 from pyrobound.exact.polynomial import Fit, Points, System
 from pyrobound.simplex import Simplex
 
@@ -30,7 +30,7 @@ UNMET_COST = 1e4
 
 def refined(system: System, fit: Fit, points: Points, allowance: float) -> Points:
     """Distributions close to these with at most this misfit, if the steps find any. The caller must check."""
-    columns = {name: _movable(system.blocks[name], points[name]) for name in fit.blocks}
+    columns = {name: columns_near(system.blocks[name], points[name]) for name in fit.blocks}
     if sum(len(each.labels) for each in columns.values()) > 2 * SMALL_BLOCK:
         return points
     with contextlib.suppress(ArithmeticError):
@@ -40,13 +40,6 @@ def refined(system: System, fit: Fit, points: Points, allowance: float) -> Point
             if met:
                 break
     return points
-
-
-def _movable(block: Block, point: Point) -> Columns:
-    """Every column of a small block, and of a large one those of the types in use."""
-    if block.width <= SMALL_BLOCK:
-        return block.all_columns()
-    return block.columns(*np.unique(point.labels[:, :2], axis=0).T)
 
 
 def _stepped(system: System, fit: Fit, columns: Mapping[str, Columns], points: Points, allowance: float) -> Points:

@@ -17,7 +17,7 @@ import torch
 from scipy import sparse
 
 from pyrobound.data import Floats, Units, distinct, stream
-from pyrobound.exact.linear import SMALL_BLOCK, Constraints, LinearProgramme, Point
+from pyrobound.exact.linear import SMALL_BLOCK, Constraints, LinearProgramme, Point, columns_near
 from pyrobound.exact.polynomial import Fit, Points, System
 from pyrobound.exact.replay import Replay
 from pyrobound.exact.tables import MOST_ENTRIES, Array, Counted
@@ -56,8 +56,7 @@ class Tangent:
         target, objectives, moves, distributions = [own.target], [np.zeros(spare.shape[1])], [spare], [spare[:0]]
         for name in others:
             block, point = system.blocks[name], points[name]
-            used = np.unique(point.labels[:, :2], axis=0).T
-            columns = block.all_columns() if block.width <= SMALL_BLOCK else block.columns(*used)
+            columns = columns_near(block, point)
             slopes, objective = (
                 fit.constraints(name, block, points).matrix[self.kept],
                 sign * system.slopes(name, points)[0],
