@@ -79,10 +79,9 @@ class InLimits:
     solve: Callable[[Problem], Work]
 
     def __call__(self, noise: Noise) -> Draws:
-        draws, ends = noise(self.solution.sampling), np.array(self.solution.answer)
+        draws = noise(self.solution.sampling)
         for share in shares_in(*self.problem.limits):
-            moved = finish(self.solve(self._nudged(share))).answer
-            slopes = np.subtract(moved, ends, out=np.zeros(2), where=np.isfinite(moved) & np.isfinite(ends)) / NUDGE
+            slopes = finish(self.solve(self._nudged(share))).answer.moved_from(self.solution.answer) / NUDGE
             draws = draws + slopes[:, None] * share.growth(noise)
         return draws
 
