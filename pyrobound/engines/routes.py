@@ -225,6 +225,10 @@ def _refuse(reason: Unsuitable, problem: Problem) -> Solution:
     raise reason
 
 
+def _attained(solution: Solution) -> bool:
+    return solution.proven and solution.inner == solution.answer
+
+
 class Routed(Staged):
     """Takes each route that suits the problem, until one leaves nothing to gain, and intersects their bounds."""
 
@@ -279,10 +283,15 @@ class Routed(Staged):
 
     def _outdone(self, route: Route) -> bool:
         """Rounding the outcome, or fitting its equation again, adds nothing to an answer that is near sharp."""
-        return route.start in (coarse.solve, programme.solve_downstream, _identified) and any(
-            each.solution.exhaustive
-            and each.relaxation.samples == route.relaxation.samples
-            and (each.solution.identified or not each.ignored(route.relaxation))
+        if route.start not in (coarse.solve, programme.solve_downstream, _identified):
+            return False
+        relaxation = route.relaxation
+        # If the graph allows every witness however the gaps are filled, ends that witnesses attain cannot be narrowed.
+        saturated = route.start is coarse.solve and manski.rows_saturate(relaxation.with_data(relaxation.data.filled))
+        return any(
+            (each.solution.exhaustive or (saturated and _attained(each.solution)))
+            and each.relaxation.samples == relaxation.samples
+            and (each.solution.identified or not each.ignored(relaxation))
             for each in self._found
         )
 

@@ -1,7 +1,7 @@
 """Continuous problems on the exact engine, by steps that can only widen the bounds.
 
-An outcome that the query only averages is rounded to knots at random, which keeps its means. One that it compares is
-binned, and each bin pays its least and then its most. An instrument is binned. Other continuous variables are hidden.
+An outcome gets the programme's grid: knots, to which it is rounded at random, or bins, each of which pays its least and
+then its most. An instrument is binned. Other continuous variables are hidden.
 """
 
 from __future__ import annotations
@@ -9,13 +9,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import math
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Generator, Sequence
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
-from pyrobound.data import Column, Data, Floats, quantiles
+from pyrobound.assumptions import restrictions_of
+from pyrobound.data import Data, quantiles
 from pyrobound.exact.branching import Effort
 from pyrobound.exact.sampling import ExactSampling
 from pyrobound.exact.search import ExactSearch
@@ -24,10 +24,10 @@ from pyrobound.fitting.partition import bin_means, round_at_random
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.noise import Around
 from pyrobound.problem import Problem
-from pyrobound.query import Apply, Var, variables
-from pyrobound.query.expressions import COMPARISONS, bent
+from pyrobound.programme.types import LevelGrid, make_grid
+from pyrobound.query import variables
 from pyrobound.relaxations import hide, without_slopes
-from pyrobound.solution import ENDS, SIGNS, Interval, Solution, Unsuitable, Work
+from pyrobound.solution import ENDS, SIGNS, Interval, Solution, Unsuitable, Work, grade
 
 # An outcome gets about the root of the rows over this many levels, within these limits; more would fit noise.
 ROOT_ROWS_PER_LEVEL, FEWEST_LEVELS, MOST_LEVELS = 4, 3, 48
@@ -43,10 +43,10 @@ EFFORT = Effort(apart=0, columns=300, products=150, nodes=20)
 
 def coarse_relaxation(problem: Problem) -> Problem:
     """The problem with only those continuous variables that can be made discrete."""
-    graph, columns, expressions = problem.graph, problem.data.columns, [problem.expression, *problem.limits]
+    graph, expressions = problem.graph, [problem.expression, *problem.limits]
     named = [each for expression in expressions for each in variables(expression, nested=True)]
     read, held = {each.name for each in named}, {name for each in named for name, _ in each.settings}
-    continuous, causes = frozenset(k for k in graph.observed if not columns[k].discrete), graph.ancestors(*read, *held)
+    continuous, causes = _continuous(problem), graph.ancestors(*read, *held)
     for name in problem.data.ordered(continuous & (read | held)):
         if name in held or graph.children(name) & causes:
             raise Unsuitable(f"{name!r} is continuous, and other variables of the query depend on it")
@@ -84,12 +84,12 @@ def solve(problem: Problem) -> Work:
         correction = (outer - np.mean(halves or [outer], axis=0)) / (math.sqrt(2) - 1)
         limits = problem.span(problem.expression)
         outer = outer.hull(Interval(*np.clip(outer + correction * (correction * [-1, 1] > 0), *limits)))
-    rounded = [name for name in problem.graph.observed if not problem.data.columns[name].discrete]
+    rounded = problem.data.ordered(_continuous(problem))
     return replace(
         found,
         answer=outer,
         outer=outer,
-        status="sharp" if point else "certified",
+        status=grade(fitted=False, identified=point, attained=point),
         sampling=Around(outer, functools.partial(_errors, least, most, outer)),
         recheck=functools.partial(_proves, least, most),
         notes=(
@@ -141,61 +141,46 @@ def _errors(least: Solution, most: Solution, outer: Interval) -> list[InfluenceF
 
 
 def _coarsen(problem: Problem, count: int) -> tuple[Problem, Bins]:
-    data, expressions = problem.data, [problem.expression, *problem.limits]
-    continuous = data.ordered(name for name in problem.graph.observed if not data.columns[name].discrete)
-    binned = set().union(*(bent(expression, set(continuous)) for expression in expressions))
-    tables, edges = {each: each for each in (data, *(sample.data for sample in problem.samples))}, {}
-    for name in continuous:
-        (low, high), seen, instrument = (
-            problem.finite_range(name),
-            ~np.isnan(data.values[name]),
-            problem.graph.children(name),
-        )
-        shares = np.linspace(0, 1, 1 + (INSTRUMENT_BINS if instrument else count))
-        knots = quantiles(data.values[name][seen], data.weight[seen], shares)
-        if instrument:
-            points = np.unique([low, *knots[2:-1], high])
-            tables = {key: _binned(each, name, points, knots[1 : len(points)]) for key, each in tables.items()}
-        elif name in binned:
-            # A value that the query names, or that many rows share, gets a bin to itself.
-            exact = np.clip([high, *knots[1:][np.diff(knots) == 0], *_thresholds(expressions, name)], low, high)
-            tops = np.unique(np.clip([low, *knots[1:-1], *exact, *np.nextafter(exact, -np.inf)], low, high))
-            edges[name] = np.append(low, np.nextafter(tops[:-1], np.inf)), tops
-            points = bin_means(data.values[name][seen], data.weight[seen], *edges[name])
-            tables = {key: _binned(each, name, points, tops[:-1]) for key, each in tables.items()}
-        else:
-            tables = {key: _rounded(each, name, np.unique([low, *knots[1:-1], high])) for key, each in tables.items()}
+    data = problem.data
+    grids = {name: _grid(problem, name, count) for name in data.ordered(_continuous(problem))}
+    tables = {each: each for each in (data, *(sample.data for sample in problem.samples))}
+    for name, grid in grids.items():
+        tables = {key: _rounded(each, name, grid) for key, each in tables.items()}
     samples = tuple(replace(sample, data=tables[sample.data]) for sample in problem.samples)
-    return replace(problem, data=tables[data], samples=samples), Bins(edges)
+    # A grid already reaches the ends of its range, which would otherwise be levels of their own.
+    rest = problem.assuming(lambda each: grids.keys().isdisjoint(restrictions_of([each]).ranges))
+    discrete = replace(rest, data=tables[data], samples=samples, rangeless=problem.rangeless.difference(grids))
+    return discrete, Bins({k: grid.edges for k, grid in grids.items() if grid.edges and not problem.graph.children(k)})
 
 
-def _thresholds(parts: list[Any], name: str) -> Iterator[float]:
-    for part in parts:
-        if isinstance(part, Apply):
-            sides = [part.left, part.right]
-            if part.symbol in COMPARISONS and any(isinstance(side, Var) and side.name == name for side in sides):
-                yield from (side for side in sides if isinstance(side, float))
-            yield from _thresholds(sides, name)
+def _continuous(problem: Problem) -> frozenset[str]:
+    return frozenset(name for name in problem.graph.observed if not problem.data.columns[name].discrete)
 
 
-def _with_levels(data: Data, name: str, points: Floats, values: Floats) -> Data:
-    column: Column = replace(
+def _grid(problem: Problem, name: str, count: int) -> LevelGrid:
+    data, limits = problem.data, problem.finite_range(name)
+    seen = ~np.isnan(data.values[name])
+    sample = data.values[name][seen], data.weight[seen]
+    if not problem.graph.children(name):
+        # A quantile's trials would get two bins, and these witnesses must show the quantile itself.
+        whole, expressions = replace(problem, trials=None), [problem.expression, *problem.limits]
+        return make_grid(whole, name, [limits], count + 1, expressions, sample)
+    tops = np.unique(quantiles(*sample, np.arange(1, INSTRUMENT_BINS + 1) / INSTRUMENT_BINS))
+    edges = np.append(limits.lower, tops[:-1]), tops
+    return LevelGrid(bin_means(*sample, *edges), exact=False, edges=edges)
+
+
+def _rounded(data: Data, name: str, grid: LevelGrid) -> Data:
+    points, ranks, missing = grid.points, np.arange(len(grid)), np.isnan(data.values[name])
+    row, level, share = round_at_random(grid.place(np.where(missing, points[0], data.values[name])), ranks)
+    column = replace(
         data.columns[name],
         kind="ordinal",
         levels=tuple(points),
         points=points,
-        rank=np.arange(len(points)),
+        rank=ranks,
         low=points[0],
         high=points[-1],
     )
-    values = np.where(np.isnan(data.values[name]), np.nan, values)
+    data, values = data.taken(row, data.weight[row] * share, data.size), np.where(missing[row], np.nan, points[level])
     return replace(data, columns={**data.columns, name: column}, values={**data.values, name: values})
-
-
-def _binned(data: Data, name: str, points: Floats, tops: Floats) -> Data:
-    return _with_levels(data, name, points, points[np.searchsorted(tops, data.values[name])])
-
-
-def _rounded(data: Data, name: str, knots: Floats) -> Data:
-    row, knot, share = round_at_random(np.nan_to_num(data.values[name], nan=knots[0]), knots)
-    return _with_levels(data.taken(row, data.weight[row] * share, data.size), name, knots, knots[knot])
