@@ -1,4 +1,4 @@
-"""The front door: `bound`, and the stages before its search."""
+"""The main entry points: `bound`, `graph` and `compile`."""
 
 from __future__ import annotations
 
@@ -64,24 +64,24 @@ def bound(  # type: ignore[misc]
         weights: A column of survey weights.
         cluster: A column of cluster labels.
         kinds: How to read some columns: "binary", "categorical", "ordinal", "count" or "continuous".
-        confounded: Groups of variables that share a further hidden cause, as `[("educ", "wage")]`.
-        hidden: Nodes to treat as hidden though a column has that name, or nearly.
+        confounded: Groups of variables that share a further unmeasured confounder, as `[("educ", "wage")]`.
+        hidden: Nodes to treat as unmeasured although a column has the same or a similar name.
         inputs: The Pyro model's per-row arguments, from columns, as `{"X": ["age", "bmi"], "t": "statin"}`. A
             function of columns, as `lambda statin, age: statin * age`, gives a derived one. A dict gives a dict.
-        model_kwargs: Its other arguments.
-        engine: "auto" uses all that suit. "exact" and "adversarial" force one. "neural" trains networks as the
-            witnesses. "paper" carries no guarantee.
+        model_kwargs: The Pyro model's other arguments.
+        engine: "auto" uses every solver that applies. "exact" and "adversarial" force one. "neural" trains networks as
+            the witnesses. "paper" carries no guarantee.
         sharing: "cause" gives each hidden cause one latent site, and "component" each c-component.
-        learners: A scikit-learn regressor and classifier, which take the place of the default stack.
-        folds: Those of the cross-fitting.
-        repeats: How often the cross-fitting is repeated. By default an adjustment repeats it while the seed matters.
+        learners: A scikit-learn regressor and classifier, in place of the default ensemble.
+        folds: The number of cross-fitting folds.
+        repeats: The number of sample splits. By default, adjustment adds splits until their noise is small.
         seed: The same seed gives the same answer.
         time_limit: Seconds for the call. Where all the rows would take longer, the answer is that of a random
             subsample. `stopped` then says so, as it does after Ctrl-C.
         progress: Whether to show a progress bar. By default a terminal or a notebook gets one after a second.
         executor: Runs side by side the entries of a list, the diagrams of a PAG, or the fits of one large search. The
             numbers do not change.
-        device: "cuda" trains the neural engine on a GPU, and adds a network to the stack. The rest stays on the CPU.
+        device: "cuda" trains the neural engine on a GPU, and adds a network to the ensemble of learners.
 
     Raises:
         Refuted: The data contradict a constraint that the bound relies on.
@@ -149,7 +149,8 @@ def compile(
     claims = claims_in(assume)
     for each in (each for each in claims if not isinstance(each, Range | Linear | Additive | Polynomial | Sloped)):
         raise ValueError(
-            f"compile builds in ranges, shapes and equations, and not {each!r}. A witness of bound obeys it."
+            f"compile supports ranges, shape restrictions and equations, but not {each!r}. For a model that satisfies "
+            "it, use a witness from bound."
         )
     source = Source(model, data, counts, weights, None, kinds, confounded, hidden, inputs, model_kwargs, sharing, seed)
     with isolated():

@@ -391,7 +391,7 @@ def check_assumptions(problem: Problem) -> None:
     for variable, parent in (*restrictions.slopes, *restrictions.curvatures):
         if parent not in graph.parents(variable):
             raise ValueError(
-                f"An assumption says how {variable!r} moves with {parent!r}, which is not one of its parents "
+                f"An assumption restricts how {variable!r} responds to {parent!r}, which is not one of its parents "
                 f"{sorted(graph.parents(variable))}. The variable comes first, as in Monotone('outcome', 'treatment')."
             )
     for name, _ in restrictions.curvatures:
@@ -416,8 +416,8 @@ def check_assumptions(problem: Problem) -> None:
         rest = graph.subgraph(set(graph.observed) - {name})
         if not graph.component(name) & rest.ancestors(*set(problem.outcomes) - {name}):
             raise ValueError(
-                f"No hidden cause of {name!r} bears on the query, so Sensitivity({name!r}) has nothing to limit. "
-                f"Add one, as in confounded=[{(name, problem.outcomes[0])!r}]."
+                f"No unmeasured confounder of {name!r} affects the query, so Sensitivity({name!r}) has nothing to "
+                f"limit. Add one, as in confounded=[{(name, problem.outcomes[0])!r}]."
             )
     for trends in restrictions.trends:
         for name in (trends.variable, trends.treatment, *trends.before):
@@ -429,7 +429,7 @@ def check_assumptions(problem: Problem) -> None:
     for name in restrictions.partial_r2:
         if not graph.component(name) & graph.ancestors(*problem.outcomes) - {name}:
             raise ValueError(
-                f"No hidden cause of {name!r} bears on the query, so PartialR2({name!r}) has nothing to limit. "
+                f"No unmeasured confounder of {name!r} affects the query, so PartialR2({name!r}) has nothing to limit. "
                 f"Add one, as in confounded=[{(name, problem.outcomes[0])!r}]."
             )
     for name in restrictions.kept if problem.reading.program is None else ():

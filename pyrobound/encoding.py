@@ -165,7 +165,7 @@ class Encoder:
             return self._outcome(part)
         if not isinstance(part, Apply) or part.symbol not in (*COMPARISONS, *LOGIC):
             raise ValueError(
-                f"{part} is not an event. Compare it with something, and put brackets round each comparison."
+                f"{part} is not an event. Compare it with something, and put parentheses around each comparison."
             )
         return self._number(part)
 

@@ -46,7 +46,7 @@ class Loop:
         if engine == "paper" and sharing == "cause":
             raise ValueError("engine='paper' has one latent site for each c-component. Leave out sharing='cause'.")
         if engine == "paper" and str(options.get("device", "cpu")) != "cpu":
-            raise ValueError("engine='paper' runs on the processor alone. Leave out device=.")
+            raise ValueError("engine='paper' runs only on the CPU. Leave out device=.")
         return Source(model, data, sharing=sharing or ("component" if engine == "paper" else "cause"), **options)
 
     def step(self) -> Progress:
@@ -149,5 +149,5 @@ def _solve(engine: Engine, problem: Problem) -> Solution:
 
 def _solve_clipped(problem: Problem, engine: Engine) -> Solved:
     solution = _solve(engine, problem)
-    note = "Values outside a declared range were moved to its nearer end."
+    note = "Values outside a declared range were moved to its nearer limit."
     return Solved.of(problem, replace(solution, notes=(*solution.notes, note)), again=functools.partial(_solve, engine))

@@ -159,7 +159,7 @@ class Solution:
         """A witness that misses the data by so many standard deviations may miss the query by as many."""
         lower, upper = self.answer.lower - misfit * spread, self.answer.upper + misfit * spread
         answer = Interval(max(lower, self.outer.lower), min(upper, self.outer.upper))
-        note = f"A witness misses the data by {misfit:.2f} standard deviations, so each end was widened by as many."
+        note = f"A witness misses the data by {misfit:.2f} standard deviations, so each bound was widened by as many."
         sampling = Moved(self.sampling, self.answer, answer)
         return replace(self, answer=answer, sampling=sampling, status="searched", notes=(*self.notes, note))
 
@@ -205,7 +205,7 @@ def projection_note(moved: float, refuted: bool, claims: Sequence[str] = ()) -> 
     model = f"No model with {' and '.join(claims)}" if claims else "No model"
     return (
         f"{model} fits these rows exactly. The bounds are for the nearest data that do, with {moved:.2%} of the "
-        f"weight moved, which is {'more than' if refuted else 'within'} what noise explains."
+        f"probability mass moved, which is {'more than' if refuted else 'within'} what sampling error explains."
     )
 
 

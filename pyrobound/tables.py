@@ -137,7 +137,7 @@ def _labels(queries: Sequence[Query]) -> tuple[pd.Index, str]:
 def ladder(
     model: Any, data: Any, query: Query, steps: Iterable[Claim], *, assume: Claims = (), **options: Any
 ) -> BoundsTable:
-    """What each assumption buys: the bounds under `assume`, and then as each of `steps` is added in turn.
+    """How much each assumption narrows the bounds: those under `assume`, and then as each of `steps` is added in turn.
 
     The other arguments are those of `bound`.
 
@@ -359,9 +359,9 @@ def calibrate(
     assume: Claims = (),
     **options: Any,
 ) -> Calibration:
-    """How strong each observed covariate, and each of these named `groups` of them, would be as a hidden cause.
+    """How strong each observed covariate, and each of these named `groups` of them, would be as a confounder.
 
-    That is a cause of the query's treatment, or of `instrument`. Rows with missing values are left out, and
+    That is a confounder of the query's treatment, or of `instrument`. Rows with missing values are left out, and
     `Censored` and `MissingAtRandom` are refused. The other arguments are those of `bound`, and of the rest of `assume`
     only `Linear` matters.
 
@@ -378,5 +378,7 @@ def calibrate(
 
 def _one_diagram(session: Session, query: Query, assume: Claims) -> Problem:
     if isinstance(posed := session.pose(query, assume), Family):
-        raise ValueError("A partial R² is given the covariates, which a MAG or a PAG leaves open. Pass one diagram.")
+        raise ValueError(
+            "A partial R² is conditional on the covariates, which a MAG or a PAG leaves open. Pass one diagram."
+        )
     return posed

@@ -56,7 +56,7 @@ def test_each_assumption_gives_its_closed_form(assume, bounds):
 def test_the_flu_trial_slightly_breaks_no_defiers_and_says_so(claim):
     result = pb.bound(INSTRUMENT, FLU, ACE, assume=claim, counts="n")
     assert ends(result) == pytest.approx((-0.6420, 0.2390), abs=0.01)
-    assert any(repr(claim) in note and "within what noise explains" in note for note in result.notes)
+    assert any(repr(claim) in note and "within what sampling error explains" in note for note in result.notes)
     for end in ("lower", "upper"):
         assert (np.diff(responses(result.witness(end), "x", "z", [0, 1]), axis=0) >= 0).all()
 
@@ -100,9 +100,9 @@ def test_monotonicity_and_an_instrument_together_beat_each_alone_on_a_continuous
         ([pb.Range("y", 0, 1), pb.Range("y", 2, 3)], r"low=0.*and Range.*low=2.*contradict"),
         (
             [pb.P(X) <= 0.9, pb.Monotone("y", "x"), HARMED >= 0.1],
-            r"can meet Monotone\(.*\) and E\[y\(x=1\) < y\(x=0\)\] >= 0.1\.",
+            r"can satisfy Monotone\(.*\) and E\[y\(x=1\) < y\(x=0\)\] >= 0.1\.",
         ),
-        ([ACE >= 0.2, HARMED <= 0.5, ACE <= 0.1], r"can meet [^<]*>= 0.2 and [^<]*<= 0.1\."),
+        ([ACE >= 0.2, HARMED <= 0.5, ACE <= 0.1], r"can satisfy [^<]*>= 0.2 and [^<]*<= 0.1\."),
         ([pb.Monotone("x", "y")], "not one of its parents"),
         ([pb.Keep("y")], "needs a Pyro model"),
     ],

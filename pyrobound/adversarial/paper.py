@@ -214,10 +214,10 @@ class PaperSearch:
         found, wanted = len(self._feasible(end)), self.schedule.iterates
         if not found:
             return (
-                f"The search for the {end} end found no feasible iterate, so that end is the one that needs no "
-                "assumptions, and its witness need not fit the data."
+                f"The search for the {end} bound found no feasible iterate, so it is the no-assumptions bound, and its "
+                "witness need not fit the data."
             )
-        return f"The {end} end rests on {found} of {wanted} feasible iterates." if found < wanted else ""
+        return f"The {end} bound rests on {found} of {wanted} feasible iterates." if found < wanted else ""
 
 
 def _refuse_missing_outcomes(problem: Problem) -> None:

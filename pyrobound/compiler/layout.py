@@ -159,7 +159,10 @@ def check_shapes(graph: Graph, data: Data, restrictions: Restrictions) -> None:
                 f"{sorted(graph.parents(name))}. The variable comes first, as in Polynomial('outcome', 'treatment')."
             )
         for column in (data.columns[each] for each in (name, parent) if not data.columns[each].ordered):
-            raise ValueError(f"A shape needs an order, and {column.name!r} is {column.describe()}. Map it to numbers.")
+            raise ValueError(
+                f"A shape restriction needs ordered values, and {column.name!r} is {column.describe()}. Map it to "
+                "numbers."
+            )
 
 
 def _family(name: str, restrictions: Restrictions) -> Family:

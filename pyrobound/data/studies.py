@@ -20,7 +20,7 @@ BLOCK, FEW_DISTINCT = 2**17, 0.2
 
 @dataclass(frozen=True, eq=False)
 class Study:
-    """One sample. `randomized` names the variables that were assigned by lot; the other options are those of `bound`.
+    """One sample. `randomized` names the variables that were randomised; the other options are those of `bound`.
 
     >>> trial = Study(pd.DataFrame({"x": [0, 1], "y": [0, 1]}), randomized="x")
     """

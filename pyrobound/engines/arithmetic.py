@@ -162,13 +162,13 @@ def combine(problem: Problem, symbol: str, *sides: Side, replay: bool = True, bo
     proves = functools.partial(joined, Solution.proves)
     found = assemble(solutions, answer, joined(lambda each: each.outer), ends, proves, sampling)
     if symbol == "/" and solutions[-1].answer.lower < 0 < solutions[-1].answer.upper:
-        found = replace(found, notes=(*found.notes, "The denominator can have either sign, so the ratio has no limit."))
+        found = replace(found, notes=(*found.notes, "The denominator can have either sign, so the ratio is unbounded."))
     if not split:
         whole = Combined(symbol, *(side[0] if isinstance(side, tuple) else side for side in sides))
         estimated = found.status == "estimated" and len(parts) > 1
         witness = Calibrated(found.witness, whole, found.inner, problem.seed) if estimated else found.witness
         return replace(found, witness=witness)
-    note = f"The parts of the query were bounded on different rows, and the witnesses speak only for {asked}."
+    note = f"The parts of the query were bounded on different rows, and the witnesses apply only to {asked}."
     return replace(
         found,
         status="certified" if found.status == "sharp" and len(free) > 1 else found.status,

@@ -68,7 +68,9 @@ class Composite(Staged):
                 if (yield from self._contradictory(self.problem.assuming(rest.__contains__))):
                     members = rest
             named = " and ".join(map(repr, members))
-            raise Contradiction(f"No model of the graph and these data can meet {named}. Relax or drop one.") from None
+            raise Contradiction(
+                f"No model of the graph and these data can satisfy {named}. Relax or drop one."
+            ) from None
 
     def _contradictory(self, problem: Problem) -> Generator[str, None, bool]:
         try:
@@ -225,6 +227,6 @@ def _fraction(query: Query | float, comparison: Compared) -> tuple[Any, Any]:
     if query.symbol != "/" and not isinstance(query.right, Query):
         return OPERATIONS[query.symbol](top, other * bottom), bottom
     raise ValueError(
-        f"The assumption {comparison!r} has several conditions or denominators that the data do not fix. Multiply it "
-        "out, or compare under one condition."
+        f"The assumption {comparison!r} has several conditions or denominators that the data do not identify. Multiply "
+        "it out, or compare under one condition."
     )

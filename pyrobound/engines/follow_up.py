@@ -78,14 +78,22 @@ def _missing(problem: Problem) -> list[Completed]:
         return [Completed(rest)]
     name, stated = names[0], f"MissingAtRandom({names[0]!r})"
     if len(names) > 1:
-        raise Unused(f"{stated} cannot be used, because only one variable can be, and {names[1]!r} is too. Drop one.")
+        raise Unused(
+            f"{stated} cannot be used, because only one variable can be missing at random, and {names[1]!r} is too. "
+            "Drop one."
+        )
     if name in problem.restrictions.censored:
         raise Unused(f"{stated} cannot be used, because {name} is censored. Give those rows a time of 0, and no event.")
     dropout, gamma = _dropout(problem, name, frozenset(data.columns) - {name}, stated), odds[name]
     share = data.weight @ np.isnan(data.values[name])
-    notes: tuple[str, ...] = (f"{name} is missing in {share:.1%} of the data, and similar rows stand in for those.",)
+    notes: tuple[str, ...] = (
+        f"{name} is missing in {share:.1%} of the data, and similar rows are reweighted to represent those.",
+    )
     rows = data.once((dropout, gamma), lambda: reweighted(data, [replace(dropout.at_random, moved=1 / gamma)]))
-    free = f"Any values of {name} are allowed in {1 - 1 / gamma:.0%} of those rows, which is more than gamma allows."
+    free = (
+        f"In {1 - 1 / gamma:.0%} of those rows, {name} may take any value. That is a weaker assumption than the limit "
+        "gamma, so the sharp bounds may be narrower."
+    )
     partly = Completed(rest.with_data(rows), ENDS, dropout.fitted, gamma > 1, (*notes, *[free] * (gamma > 1)))
     direction = None if gamma == 1 or problem.restrictions.censored or problem.rangeless else directions(problem, name)
     if direction is None or not dropout.shows_tail(gamma):
@@ -102,7 +110,9 @@ def _missing(problem: Problem) -> list[Completed]:
     plain = using(rest, "gammas", "trends").assuming(moves_with_rows)
     dropped = [each for each in rest.assumptions if each not in plain.assumptions]
     weaker = bool(dropped) or (graph != problem.graph and any(hedge(graph, at, [name]) for at in problem.treatments))
-    notes += ("A witness of the limit on missing values need not obey instruments, shapes or comparisons.",) * weaker
+    notes += (
+        "Under this limit on missingness, a witness need not satisfy instruments, shape restrictions or comparisons.",
+    ) * weaker
     plain, found = replace(plain, graph=graph), [partly] * (weaker or bool(plain.restrictions.trends))
     for end in ENDS:
         rows = reweighted(data, [dropout.tilted(SIGNS[end] * direction, gamma)])

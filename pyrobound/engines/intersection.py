@@ -1,4 +1,9 @@
-"""Several valid answers to one question, as one: each end comes from the answer that is tightest there."""
+"""Intersection bounds (Chernozhukov, Lee and Rosen, 2013): several solvers' valid bounds on one query, as one.
+
+    lower = max over solvers k of lower_k,        upper = min over solvers k of upper_k
+
+Each bound has the witness of the solver that gave it.
+"""
 
 from __future__ import annotations
 
@@ -121,7 +126,7 @@ def intersection_bounds(problem: Problem, found: Sequence[Found]) -> Solution:
     if answer.lower > answer.upper + TIE * spread:
         notes.append(
             f"Some of the assumptions or studies give a lower bound of {answer.lower:.4g}, and others an upper bound "
-            f"of {answer.upper:.4g}. They cross, from noise or because they conflict, so the result spans them."
+            f"of {answer.upper:.4g}. They cross, because of sampling error or a conflict, so the result spans them."
         )
     inner = Interval(*(getattr(chosen[end].solution.inner, end) for end in ENDS))
     sides = ENDS if inner.lower <= inner.upper else ENDS[::-1]
@@ -181,7 +186,7 @@ def _left_out(problem: Problem, used: Sequence[Found], point: bool) -> list[str]
         hidden = sorted(set(problem.graph.observed) - set(each.relaxation.graph.observed))
         parts = [*map(repr, each.ignored(problem)), *(f"the column {name}" for name in hidden)]
         parts += ["the other studies"] * (len(each.relaxation.samples) < len(problem.samples))
-        note = f"{subject} without {', '.join(parts)}. The sharp bounds may be narrower."
+        note = f"{subject} not use {', '.join(parts)}. The sharp bounds may be narrower."
         # Nothing could narrow a point, and a formula such as the compliers' may have used the assumption already.
         notes += [f"The witnesses need not agree with {', '.join(parts)}." if point else note] * bool(parts)
     return notes

@@ -1,8 +1,8 @@
-"""A few rows that are missing values, are wrong, or were never recorded, as a cost on the answer for the others.
+"""A few incomplete, mismeasured or unrecorded rows, as a widening of the bounds from the other rows.
 
-An end is the mean of the rows' scores. Adding a share e of rows moves it by at most e times the greatest score that
-such a row can have, because a bound is concave in the added mass (Horowitz and Manski, 1995). That holds whatever the
-solver, so no assumption is lost to a damaged row.
+An end is the mean of the rows' scores. Adding a share e of rows moves it by at most e times the greatest score
+that such a row can have, because a bound is concave in the added mass (Horowitz and Manski, 1995). That holds whatever
+the solver, so no assumption is lost to such a row.
 """
 
 from __future__ import annotations
@@ -153,23 +153,23 @@ def contaminated(solve: Solver, problem: Problem, outcomes: bool = False) -> Wor
     """With `outcomes`, a row that lacks only an outcome counts as damaged too. Otherwise the solver takes it."""
     damage = Damage.of(problem, outcomes)
     if damage.share > MOST_DAMAGED:
-        raise Unsuitable(f"{damage.share:.0%} of the rows are missing values, wrong or unrecorded")
+        raise Unsuitable(f"{damage.share:.0%} of the rows are incomplete, mismeasured or unrecorded")
     found = yield from solve(damage.complete)
     if not damage.share:
         return found
     if found.scores is None:
-        raise Unsuitable("some rows are missing values, wrong or unrecorded")
+        raise Unsuitable("some rows are incomplete, mismeasured or unrecorded")
     ends = np.nan_to_num(OUTWARD[:, 0] * found.answer, posinf=0)
     rows, rest = damage.costs(found.scores, ends)
     answer = Interval(*(found.answer + OUTWARD[:, 0] * np.maximum(rows @ problem.data.weight + rest, 0)).tolist())
     errors = [InfluenceFunction.of_mean(problem.data, each) for each in OUTWARD * rows]
     within = Interval(*np.clip(answer, *problem.span(problem.expression).hull(found.answer)).tolist())
     note = (
-        f"{damage.share:.2%} of the rows are missing values, wrong or unrecorded. Each bound allows for the most that "
-        "such rows could move it. The witnesses describe the complete rows as they were recorded."
+        f"{damage.share:.2%} of the rows are incomplete, mismeasured or unrecorded. Each bound allows for the most "
+        "that such rows could move it. The witnesses describe the complete rows as they were recorded."
     )
     explained = bool(found.refuted) and damage.share > NEGLIGIBLE_DAMAGE / math.sqrt(problem.data.size)
-    note += " Those rows contradict the model, which the damage may explain." * explained
+    note += " Those rows contradict the model, which the missing or wrong values may explain." * explained
     conditional = None
     # Wrong and unrecorded rows could all lie in any one subgroup.
     if found.conditional and not damage.rates and damage.recorded == 1:

@@ -29,7 +29,7 @@ from pyrobound.programme.strata import NOISY_GROUP
 from pyrobound.relaxations import kinds, single_studies, using, without_slopes
 from pyrobound.solution import EVERYTHING, Interval, Solution, Staged, Unsuitable, Work
 
-NO_SOLVER = "no solver takes it together with this query and these data"
+NO_SOLVER = "no solver can use it with this query and these data"
 # A fitted answer that is within this many rough standard errors of a point leaves other solvers nothing to gain.
 NEAR_POINT = 0.25
 SHAPES = ("slopes", "curvatures")

@@ -41,8 +41,8 @@ def near_points(problem: Problem) -> Restated:
                 continue
             shown = " and ".join(f"from {low:.4g} to {high:.4g}" for _, low, high in windows)
             notes.append(
-                f"Few units or none have {event}, so those {shown} stand for them. This takes the answer to change "
-                "smoothly with that value."
+                f"Few or no units have {event}, so those {shown} are used instead. This assumes that the answer "
+                "changes smoothly with that value."
             )
             parts = []
             for weight, low, high in windows:

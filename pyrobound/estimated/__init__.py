@@ -1,1 +1,1 @@
-"""Engines that rest on fitted distributions: identified queries, the sensitivity model, and kept mechanisms."""
+"""Closed forms on fitted distributions: adjustment, g-computation, sensitivity models, trimming and transport."""

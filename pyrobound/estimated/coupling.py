@@ -1,8 +1,8 @@
 """A function of two potential outcomes whose distributions are identified given covariates (Ji, Lei and Spector, 2023).
 
-Take any duals for the two outcomes whose sum is never below the function. Their means, which the data identify, then
-add up to an upper bound. Fitted distributions only choose the duals, so a poor fit widens the bounds, and does not
-break them.
+Take any duals with u(y0, C) + v(y1, C) >= f(y0, y1) everywhere. Then E f(Y(0), Y(1)) <= E u(Y(0), C) + E v(Y(1), C),
+and the data identify both means. Fitted distributions only choose the duals, so a poor fit widens the bounds, and does
+not break them.
 """
 
 from __future__ import annotations

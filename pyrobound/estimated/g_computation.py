@@ -1,4 +1,10 @@
-"""A query that the data identify one equation at a time: run the fitted equations forward from the data's rows."""
+"""G-computation (Robins, 1986): run the fitted equations forward from the data's rows.
+
+    E f(V(a)) = E sum over v of  f(v) * product over j of p(v_j | what v_j's factor is given)
+
+Here j runs over the variables that the intervention a changes, and the outer mean is over the rows. Each factor p
+must be one that the intervention leaves alone (Tian and Pearl, 2002).
+"""
 
 from __future__ import annotations
 
@@ -73,7 +79,7 @@ class GComputation:
         self._runs: dict[WeightedPart, tuple[Kernels, tuple[ForwardRun, Ints]]] = {}  # under the last kernels
         self.order = causal_order(problem.graph, list(problem.data.columns))
         if not problem.plain or problem.data.incomplete & problem.relevant:
-            raise Unsuitable("some rows are missing values, wrong or unrecorded")
+            raise Unsuitable("some rows are incomplete, mismeasured or unrecorded")
         self.terms = [self._term(weight, part) for weight, part in monomials(problem.expression)]
 
     def _term(self, weight: float, part: Any) -> WeightedPart:
@@ -87,7 +93,7 @@ class GComputation:
             raise Unsuitable("a variable is set to a function of potential outcomes")
         seen = {copy.variable for copy in worlds.copies if copy.natural}
         if graph.descendants(*names) & seen:
-            raise Unsuitable("it reads a variable both as it is and as an intervention leaves it")
+            raise Unsuitable("it needs both the observed value and a potential outcome of one variable")
         term = WeightedPart(
             weight, part, worlds, tuple(moved), {copy: self._sources(copy, moved, worlds) for copy in moved}
         )

@@ -2,7 +2,11 @@
 
 Given the treatment's parents, an unseen potential outcome has the distribution of the seen one, reweighted by a factor
 between 1 / gamma and gamma. Its mean is greatest when all above one quantile gets the high weight. With any other cut
-the same formula gives a wider bound, so an error in the quantile leans outward.
+the same formula gives a wider bound, so an error in the quantile is conservative. For any cut k(C),
+
+    E[Y(a) | A != a, C]  <=  E[k + gamma max(Y - k, 0) + min(Y - k, 0) / gamma | A = a, C],
+
+with equality where k is the quantile at gamma / (1 + gamma).
 """
 
 from __future__ import annotations
@@ -39,8 +43,8 @@ from pyrobound.solution import ENDS, SIGNS, End, Interval, Unsuitable, Work, sco
 # Halvings that find a row's rank in its distribution, to a part in a thousand.
 RANK_STEPS = 10
 APART = (
-    "Each level was set against the rest by itself, so the witnesses obey Sensitivity for one potential outcome at a "
-    "time. The sharp bounds may be a little narrower."
+    "Each treatment level was compared with the rest separately, so the witnesses satisfy Sensitivity for one "
+    "potential outcome at a time. The sharp bounds may be a little narrower."
 )
 
 
@@ -242,7 +246,7 @@ def solve(problem: Problem) -> Work:
         raise Unsuitable("the query is not a mean or a difference of means under that treatment")
     data, treatment, outcome = problem.data, problem.treatment, problem.outcome
     if not problem.plain or problem.outcome in data.incomplete:
-        raise Unsuitable("some rows are missing values, wrong or unrecorded")
+        raise Unsuitable("some rows are incomplete, mismeasured or unrecorded")
     if problem.outcome not in problem.graph.descendants(treatment):
         raise Unsuitable("the treatment does not affect the outcome")
     parents = data.ordered(problem.graph.parents(treatment))

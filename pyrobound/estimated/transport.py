@@ -1,4 +1,9 @@
-"""Many small problems of optimal transport, solved side by side."""
+"""Many small problems of optimal transport, solved side by side by Sinkhorn's iterations (Cuturi, 2013).
+
+    maximise  sum of q(i, j) c(i, j)  +  smoothing * entropy(q)    over couplings q with the two given margins
+
+The duals u of one margin are then completed by v(j) = max over i of c(i, j) - u(i), so they bound c at any smoothing.
+"""
 
 from __future__ import annotations
 

@@ -5,8 +5,8 @@ P(S(0) | C) / P(S(1) | C) of those who are seen at level 1. For any cut q(C), th
 
     E[ S(1) max(Y(1) - q, 0) - S(0) (Y(0) - q) ] / E[ S(0) ].
 
-That is sharp where q leaves that share above it, so an error in the cut leans outward (Ji, Lei and Spector, 2023). Both
-means are adjusted for C by doubly robust scores.
+That is sharp where q leaves that share above it, so an error in the cut only widens it (Ji, Lei and Spector, 2023).
+Both means are adjusted for C by doubly robust scores.
 """
 
 from __future__ import annotations

@@ -1,6 +1,6 @@
 """The distributions that one hidden cause can give its children, as a polytope with few columns.
 
-Response types are listed for all the children but one. That one, the *free* child, is dealt a value for each of its
+Response types are listed for all the children but one. That one, the *free* child, is assigned a value for each of its
 inputs separately, which costs a sum where listing would cost a product. Inputs that all the children share split the
 polytope into *strata*, each with its own distribution of types.
 """

@@ -94,7 +94,7 @@ def solve(problem: Problem) -> Work:
         recheck=functools.partial(_proves, least, most),
         notes=(
             *found.notes,
-            *[f"{', '.join(rounded)} took only some of its values, in the witnesses too."] * bool(rounded),
+            *[f"Values of {', '.join(rounded)} were rounded to a grid, in the witnesses too."] * bool(rounded),
         ),
     )
 

@@ -1,4 +1,4 @@
-"""People list covariates without meaning that they are independent, so no answer may rest on that."""
+"""Edges between dependent variables that have no parents. Listing covariates does not claim their independence."""
 
 from __future__ import annotations
 

@@ -109,7 +109,7 @@ class ExactSearch(Staged):
             fit = system.fits[district]
             if misfit > GAP and not within_noise(misfit, fit, redrawn_errors(fit, self.problem.seed)):
                 self._notes.append(
-                    f"No model was found that fits the data with the causes of {listed(district)} apart."
+                    f"No model was found that fits the data with the confounders of {listed(district)} kept separate."
                 )
                 return
         yield from separated.improve()
@@ -162,7 +162,10 @@ class ExactSearch(Staged):
     def _remarks(self, sharp: bool) -> Generator[str]:
         solver, reduction = self._solver, self.reduction
         if not (sharp or self.faithful):
-            yield "Each c-component was given one hidden cause, in the witnesses too. The sharp bounds may be narrower."
+            yield (
+                "The unmeasured confounders of each c-component were merged into one, in the witnesses too. The sharp "
+                "bounds may be narrower."
+            )
         if not (sharp or reduction.whole):
             yield "Some variables that share a hidden cause with the query's were not used. They might narrow this."
         if reduction.identified and solver.outer.upper - solver.outer.lower > 2 * GAP * solver.scale:
@@ -170,7 +173,10 @@ class ExactSearch(Staged):
         misfits = [fit for key, fit in solver.system.fits.items() if solver.allowances[key] > GAP]
         moved = sum((fit.share * (fit.share != FIRM)) @ np.abs(fit.gaps(solver.points["lower"])) / 2 for fit in misfits)
         if moved > GAP / 10 and not solver.nearest:
-            yield f"No model was found that fits exactly, so the bounds allow {moved:.2%} of the weight to be moved."
+            yield (
+                f"No model was found that fits exactly, so the bounds allow {moved:.2%} of the probability mass to be "
+                "moved."
+            )
         elif moved > GAP / 10:
             yield projection_note(moved, bool(self._refuted), self._claims(frozenset().union(*solver.system.fits)))
 

@@ -228,7 +228,7 @@ class Solver:
             if self._linear:
                 self.points[end] = found
                 self._certify(end, programme.duals)
-            yield f"searching for the {end} end"
+            yield f"searching for the {end} bound"
         if self._linear:
             self.points[end] = self._mended(district, found)
         else:

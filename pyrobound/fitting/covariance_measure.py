@@ -160,7 +160,7 @@ class Conditioning:
         records, left = self.records, (self._features(first), self._features(second))
         statistic, freedom = association(records, *left, self._leverage)
         if not freedom:
-            raise Inapplicable(f"{first!r} and {second!r} never both vary among rows that are alike in what is given.")
+            raise Inapplicable(f"{first!r} and {second!r} never both vary within a stratum of the conditioning set.")
         if records.units < units_per_moment * (freedom + 1):
             raise Inapplicable(f"{records.units:,.0f} independent units are too few.")
         found = [p_value(statistic, freedom), *self._by_stratum(left, UNITS_PER_MOMENT * freedom)]

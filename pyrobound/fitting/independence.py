@@ -1,4 +1,4 @@
-"""Pearson's test, and the independences of a graph that the data clearly break."""
+"""Pearson's chi-squared test, and the independences of a graph that the data clearly break."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class Margins:
     def interval(self, level: float, cover: Cover) -> tuple[float, float]:
         require_level(level)
         if cover not in ("effect", "set"):
-            raise ValueError(f"cover={cover!r} is unknown. Choose 'effect', or 'set' for all that the bounds hold.")
+            raise ValueError(f"cover={cover!r} is unknown. Choose 'effect', or 'set' for the whole identified set.")
         # Imbens and Manski's equation: an effect at one end can be missed at the other only if the two are close.
         score = scipy.optimize.brentq(
             lambda at: special.ndtr(at + self.width) - special.ndtr(-at) - level, -1, SCORES[-1]

@@ -111,7 +111,7 @@ def fit_equations(problem: Problem) -> tuple[list[Equations], dict[str, str]]:
         fit: Callable[..., Shared] = fit_equation if linear else functools.partial(fit_curve, settings=problem.fitting)
         try:
             if not problem.plain:
-                raise NotIdentified("some rows are missing values, wrong or unrecorded")
+                raise NotIdentified("some rows are incomplete, mismeasured or unrecorded")
             found[name] = [
                 data.once(
                     (linear, graph, name, moved, problem.fitting), functools.partial(fit, graph, data, name, moved)

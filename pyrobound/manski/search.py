@@ -77,8 +77,8 @@ def solve(problem: Problem, damaged: Problem | None = None, given: Sequence[Equa
     ]
     if not (point or equations or saturated):
         notes.append(
-            "Each row was bounded by itself, as if one hidden cause acted on everything, and the witnesses are such "
-            "models. The graph claims more, so its sharp bounds may be narrower."
+            "These are Manski bounds: they and their witnesses let one unmeasured confounder affect every variable. "
+            "The graph assumes more, so its sharp bounds may be narrower."
         )
     moved = problem.graph.descendants(*problem.treatments) - problem.treatments
     relied_on += [
@@ -147,7 +147,10 @@ def _sampling(problem: Problem, choices: Sequence[Equations], answer: Interval, 
             claims = " and ".join(
                 repr(each) for each in problem.assumptions if getattr(each, "variable", "") in choices[0]
             )
-            return sampling, f"{claims}: the equation that fits gives {free}, which the shape rules out. Drop one"
+            return (
+                sampling,
+                f"{claims}: the equation that fits gives {free}, which the shape restriction rules out. Drop one",
+            )
     return sampling, ""
 
 

@@ -124,9 +124,7 @@ def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
         return KeptFit(critic, start)
     # The parameters that fit can then lie in far-apart regions, and a search that missed one would be too narrow.
     if critic.confounded and not critic.instrumented:
-        raise Unsuitable(
-            "a confounded parent has no instrument that clearly moves it, so no search of its parameters can be trusted"
-        )
+        raise Unsuitable("a confounded parent has no strong instrument, so no search of its parameters can be trusted")
     if critic.confounded and critic.column.kind != "continuous":
         raise Unsuitable("the variable is both confounded and discrete, so no search of its parameters can be trusted")
     # The start can be saturated, and zero is not.
@@ -226,7 +224,7 @@ class ParametricFamily:
 
     def push(self) -> Generator[str, None, dict[End, Reached]]:
         """From the best fit, and from outside as well if there can be other local optima."""
-        problem, critics, stage = self.chain.problem, [fit.critic for fit in self.fits], "searching for the ends"
+        problem, critics, stage = self.chain.problem, [fit.critic for fit in self.fits], "searching for the bounds"
         steering = Steering(problem.encoded, *(yield from _steering(problem, critics)), problem.spread)
         surface, rough = Surface(critics, steering=steering), Surface(critics, rough=True)
         best, tangent = surface.at(self.best), surface.tangent(self.best)
@@ -332,11 +330,11 @@ def solve(problem: Problem) -> Work:
     outer = widest(problem).hull(answer)
     trusted = [reached[end].rested for end in ENDS]
     notes = [
-        f"The search found no parameters of {name} that fit well, and may have missed some, so both ends are the outer "
-        "ones. Start them nearer, centre the columns, or change the mechanism."
+        f"The search found no parameters of {name} that fit well, and may have missed some, so both bounds are the "
+        "outer ones. Use better initial values, centre the columns, or change the mechanism."
         for name in failed
     ] + [
-        f"The search found no {end} limit, so that end is the outer one."
+        f"The search found no {end} limit, so that bound is the outer one."
         for end in ENDS
         if not (failed or reached[end].rested)
     ]

@@ -102,7 +102,7 @@ class PolynomialBound:
         self.inputs, degree = restrictions.polynomials[name]
         self.columns, self.powers = [data.columns[each] for each in self.inputs], exponents(len(self.inputs), degree)
         if data.incomplete & problem.relevant or not problem.plain:
-            raise Unsuitable("some rows are missing values, wrong or unrecorded")
+            raise Unsuitable("some rows are incomplete, mismeasured or unrecorded")
         self.range = Interval(*polynomial_range(data.columns[name], restrictions))
         self.centre, self.half = sum(self.range) / 2, (self.range.upper - self.range.lower) / 2
         if not math.isfinite(self.half):
@@ -154,7 +154,9 @@ class PolynomialBound:
             at: Values = {name: doses.get(name, data.values[name]) for name in self.inputs}
             if mediators := data.ordered(moved - set(doses)):
                 if np.ndim(scale) or any(map(np.ndim, doses.values())):
-                    raise Unsuitable(f"the query moves {mediators[0]}, and its doses or weights vary by unit")
+                    raise Unsuitable(
+                        f"the query moves {mediators[0]}, and its treatment levels or weights vary by unit"
+                    )
                 at = yield from self._pivot(outcome, scale, at, mediators)
             self.direction += self.half * np.reshape(scale, (-1, 1)) * self._terms(at)
 
@@ -310,7 +312,7 @@ def narrowed(problem: Problem, name: str, found: Solution, solve: Callable[[Prob
     sampling = WithRemainders(Around(means, functools.partial(list, errors)), remainders)
     outward = (sum(each.answer.upper for at, each in bound.remainders if at == end) for end in ENDS)
     own = Interval(*(mean + SIGNS[end] * more for end, mean, more in zip(ENDS, means, outward, strict=True)))
-    default = f"at the usual doses, each unit's polynomial keeps {name} within {bound.range}"
+    default = f"at typical treatment levels, each unit's polynomial keeps {name} within {bound.range}"
     answer, both = (
         Interval(max(own.lower, found.answer.lower), min(own.upper, found.answer.upper)),
         Tightest([(own, sampling), (found.answer, found.sampling)]),
@@ -333,7 +335,7 @@ def narrowed(problem: Problem, name: str, found: Solution, solve: Callable[[Prob
         for each in problem.assumptions
         if each.bears_on(problem) and not (kinds(each) == {"polynomials"} or used & {*restrictions_of([each]).slopes})
     ]
-    note = f"A critic that was scored on held-out rows bounds the polynomial of {name}. It need not be sharp."
+    note = f"The polynomial of {name} is bounded by a dual that was evaluated on held-out rows. That need not be sharp."
     return replace(
         found,
         answer=answer,
@@ -345,7 +347,7 @@ def narrowed(problem: Problem, name: str, found: Solution, solve: Callable[[Prob
         sampling=both,
         relied_on=found.relied_on + (default,) * (name not in problem.restrictions.ranges),
         ranges_used=tuple(dict.fromkeys([*found.ranges_used, name])),
-        notes=(note + f" That bound does without {', '.join(ignored)}." * bool(ignored),),
+        notes=(note + f" That bound does not use {', '.join(ignored)}." * bool(ignored),),
         exhaustive=False,
         scores=None,
         mixtures=None,

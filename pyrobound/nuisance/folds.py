@@ -1,4 +1,4 @@
-"""How the rows are dealt into folds, so that each is predicted by models that did not see it."""
+"""How the rows are split into folds, so that each is predicted by models that did not see it."""
 
 from __future__ import annotations
 

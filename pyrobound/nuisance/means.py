@@ -1,4 +1,4 @@
-"""The one door to a conditional mean: cell means where the data fill a table, and repeated stacks where they do not."""
+"""Conditional means: cell means where the data fill a table, and repeated stacks where they do not."""
 
 from __future__ import annotations
 

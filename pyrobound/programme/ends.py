@@ -50,9 +50,9 @@ UNLIMITED = (
     "instrument that acts on the outcome only through the treatment"
 )
 RELAXED = (
-    "The programme lets one hidden cause act on all the variables whose equations are not identified, and lets the "
-    "treatment act on each of its effects directly. The witnesses do the same. The graph claims more, so its sharp "
-    "bounds may be narrower."
+    "The linear programme lets one unmeasured confounder affect all the variables whose equations are not identified, "
+    "and lets the treatment act on each of its effects directly. The witnesses do the same. The graph assumes more, "
+    "so its sharp bounds may be narrower."
 )
 CURVED = (
     "Where a unit's rows at different levels of the instruments lie on no one concave or convex curve, its witness "

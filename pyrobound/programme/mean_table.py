@@ -59,7 +59,7 @@ def usable_orders(problem: Problem, outcome: Var) -> list[MeanOrder]:
 def require_groups(problem: Problem, orders: Sequence[MeanOrder]) -> None:
     restrictions, samples = problem.restrictions, problem.samples
     if not orders:
-        raise Unsuitable("the query holds no potential outcome that it speaks of, with the treatment set to a number")
+        raise Unsuitable("the query has no potential outcome that it restricts, with the treatment set to a number")
     if restrictions.selected or restrictions.error_rates or len(samples) > 1 or samples[0].randomized:
         raise Unsuitable("it needs one observed sample, with no wrong or unrecorded rows")
 

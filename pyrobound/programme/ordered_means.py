@@ -6,7 +6,7 @@ A m <= b of `MeanTable`, and the query's weights c,
     primal   maximise  c . m   subject to  A m <= b
     dual     minimise  y . b   subject to  A' y = c,  y >= 0.
 
-Any dual gives a valid bound. The best for the sample takes the luckiest of many noisy limits, and so is too narrow
+Any dual gives a valid bound. The best for the sample takes the tightest of many noisy limits, and so is too narrow
 (Chernozhukov, Lee and Rosen, 2013). So the dual is found on one half of the rows, with each limit moved out by some of
 its standard errors, and is scored on the other half. Where the same dual is always best, that is the closed form.
 """
@@ -111,7 +111,7 @@ def solve(problem: Problem) -> Work:
     widened = [limits + at + (least + ROBUSTNESS) * errors for at, least in zip(_halves(table), misfits, strict=True)]
     maxima, ends, responses = [], [], []
     for end, sign in SIGNS.items():
-        yield f"searching for the {end} end"
+        yield f"searching for the {end} bound"
         duals = Duals(matrix, sign * (table.shares[:, None] * table.weights).ravel())
         own, nearest = duals.solve(limits + misfit * errors + ROOM)
         found, primal = map(np.array, zip(*map(duals.solve, widened), strict=True))
@@ -161,19 +161,21 @@ def _notes(table: MeanTable, misfit: float, refuted: bool, disorder: float) -> I
     if misfit:
         yield (
             f"The sample's means are out of order by {misfit:.2g} of their standard errors, which is "
-            f"{'more than' if refuted else 'within'} what noise explains. The witnesses reproduce those means."
+            f"{'more than' if refuted else 'within'} what sampling error explains. The witnesses reproduce those means."
         )
     elif disorder > ROUNDED:
-        yield f"A witness's means are out of order by up to {disorder * table.column.spread:.2g} at some dose."
+        yield (
+            f"A witness's means are out of order by up to {disorder * table.column.spread:.2g} at some treatment level."
+        )
     if not table.whole:
         yield (
-            "The witnesses' means are in order at a grid of doses, among groups of rows that have like values of "
-            f"{', '.join(dict.fromkeys(grouping))}."
+            "The witnesses' means are in order on a grid of treatment levels, among groups of rows with similar "
+            f"values of {', '.join(dict.fromkeys(grouping))}."
         )
     if not rows_saturate(table.problem):
         yield (
-            "The witnesses let one hidden cause act on everything, and the treatment act on the outcome directly. The "
-            "graph claims more, so its sharp bounds may be narrower."
+            "The witnesses let one unmeasured confounder affect every variable, and the treatment act on the outcome "
+            "directly. The graph assumes more, so its sharp bounds may be narrower."
         )
 
 

@@ -103,7 +103,7 @@ def make_plan(problem: Problem) -> Generator[str, None, Plan]:
         yield f"fitting {factor.variable}"
         downstream.append(factor_kernel(problem, factor, mean_matters=factor.variable == outcome))
     downstream += [linear[name] for name in causal_order(graph, order) if name in last]
-    unused += ["it cannot be chained to the treatment or to the outcome"] * bool(set(linear) - first - last)
+    unused += ["no linear path links it to the treatment or the outcome"] * bool(set(linear) - first - last)
     plan = Plan(head.subgraph(set(head.observed) - first), confounded, tuple(downstream), data)
     if confounded:
         outcomes = [Var(name).do({treatment: problem.doses[0]}) for name in confounded]
@@ -117,7 +117,7 @@ def make_plan(problem: Problem) -> Generator[str, None, Plan]:
         except NoOverlap:
             notes.append(
                 f"The graph identifies the distribution of {', '.join(confounded)} under the intervention, but the "
-                "data lack combinations of values that the formula needs. The bounds do without it."
+                "data lack combinations of values that the formula needs. The bounds do not use it."
             )
     notes += [equation.weakness for equation in plan.equations if equation.weakness]
     return replace(plan, notes=tuple(notes), unused=tuple(unused))

@@ -119,7 +119,7 @@ def _solve(problem: Problem, programme: Programme, payoff: Payoff) -> Work:
     scale = float(max(np.ptp(typed) for typed, _ in parts)) or problem.spread
     for end, (typed, observed) in zip(ENDS, parts, strict=True):
         objective = Objective(programme, SIGNS[end] * typed / scale, SIGNS[end] * observed / scale, end, problem.seed)
-        maxima[end] = yield from _staged(f"searching for the {end} end", objective.solve())
+        maxima[end] = yield from _staged(f"searching for the {end} bound", objective.solve())
     ends = Ends(problem, programme, payoff, maxima, scale)
     if "refuted" not in programme.found:
         doubtful = ends.broken > FIT_SLACK * programme.strata.fitted and payoff.testable

@@ -39,8 +39,8 @@ def covariates_of(problem: Problem, asked: Sequence[str]) -> tuple[str, ...]:
             )
         if name in later or name in problem.outcomes:
             raise ValueError(
-                f"{name!r} is a treatment, an outcome or an effect of a treatment, and so no covariate. Put it in the "
-                "query's given=."
+                f"{name!r} is a treatment, an outcome or an effect of a treatment, so it is not a covariate. Put it in "
+                "the query's given=."
             )
         if asked.count(name) > 1:
             raise ValueError(f"{name!r} is named twice. Name it once.")

@@ -124,8 +124,8 @@ def learn(result: Answer, names: Sequence[str], bins: Bins, choice: Choice, dept
         raise ValueError("A policy is learnt from one table, and these data are several studies. Pass one of them.")
     if problem.data.size < 2 * FEWEST_UNITS:
         raise ValueError(
-            f"A policy needs {2 * FEWEST_UNITS} independent rows or clusters, and these data are worth "
-            f"{problem.data.size:.0f}. Collect more."
+            f"A policy needs {2 * FEWEST_UNITS} independent rows or clusters, and these data have an effective sample "
+            f"size of {problem.data.size:.0f}. Collect more."
         )
     choosing, judging = map(problem.with_data, problem.data.split(stream(problem.seed, "policy")))
     rules = _choose(result._report(choosing, result._solve(choosing)), names, bins, choice.sign, int(depth))

@@ -41,7 +41,7 @@ def why_no_scores(problem: Problem, names: Sequence[str]) -> str:
     if not isinstance(problem.encoded, Mean) or problem.encoded.given is not None:
         return "the query is a ratio, a quantile or has a condition"
     for each in (each for each in problem.assumptions if not kinds(each) <= WITHIN_SUBGROUPS):
-        return f"{each!r} speaks of the whole population"
+        return f"{each!r} is a limit on the whole population"
     if not problem.one_sample:
         return "the data are not one observed sample"
     for name, limited in itertools.product(names, problem.restrictions.gammas):
@@ -50,7 +50,7 @@ def why_no_scores(problem: Problem, names: Sequence[str]) -> str:
     for name in instruments_of(problem).intersection(names):
         return f"{name} is an instrument"
     for name in {*names} - problem.relevant:
-        return f"{name} is no cause of the outcome"
+        return f"{name} is not a cause of the outcome"
     return ""
 
 

@@ -61,7 +61,7 @@ def test_conditional_effects_on_a_continuous_covariate():
         assert ends(found[name]) == pytest.approx([truth] * 2, abs=0.1), name
         assert found[name].status == "estimated", name
         assert found[name].verify(), name
-    assert "stand for them" in found["point"].notes[0]
+    assert "are used instead" in found["point"].notes[0]
 
 
 def test_confounded_conditional_effects_keep_the_whole_samples_range():

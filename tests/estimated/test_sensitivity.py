@@ -59,7 +59,8 @@ def test_uneven_noise_matches_the_gaussian_closed_form_for_the_effect_and_for_th
 
 
 @pytest.mark.parametrize(
-    ("graph", "name", "message"), [("c -> {x y}; x -> y", "x", "No hidden cause"), (GRAPH, "c", "nothing to limit")]
+    ("graph", "name", "message"),
+    [("c -> {x y}; x -> y", "x", "No unmeasured confounder"), (GRAPH, "c", "nothing to limit")],
 )
 def test_it_is_refused_where_it_has_no_meaning(graph, name, message):
     with pytest.raises(ValueError, match=message):

@@ -97,5 +97,5 @@ def test_what_cannot_be_used_is_refused():
         pb.bound(BOW, data.assign(y=data.z), query, assume=CONCAVE)
     with pytest.raises(ValueError, match="cannot be built into them"):
         pb.bound(BOW, data, query, assume=CONCAVE, engine="neural")
-    with pytest.raises(ValueError, match="and not Concave"):
+    with pytest.raises(ValueError, match="but not Concave"):
         pb.compile(BOW, data, assume=CONCAVE)

@@ -84,7 +84,7 @@ def test_a_hidden_cause_that_could_hide_any_slope_leaves_no_confident_answer():
 
     u, noise = np.random.default_rng(0).normal(size=(2, 2000))
     data = pd.DataFrame({"x": u + noise, "y": 3 * u + noise})
-    with pytest.raises(pb.Unused, match="has no instrument"):
+    with pytest.raises(pb.Unused, match="has no strong instrument"):
         pb.bound(model, data, pb.ace("x", "y", 1, 0), assume=pb.Keep("y"))
 
 
@@ -158,7 +158,7 @@ def test_a_weak_instrument_leaves_a_wide_answer_and_a_dead_one_none():
     weak = bound(0.1)
     assert weak.lower < 2 < weak.upper
     assert weak.upper - weak.lower > 0.16
-    with pytest.raises(pb.Unused, match="clearly moves it"):
+    with pytest.raises(pb.Unused, match="has no strong instrument"):
         bound(0.0)
 
 

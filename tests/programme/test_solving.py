@@ -155,7 +155,7 @@ def test_data_that_break_the_instrument_inequality_refute_it():
 
 def test_a_violation_within_noise_is_projected_and_reported():
     result = bound(INSTRUMENT, table([[[6, 2], [1, 1]], [[2, 5], [2, 1]]]), ACE, counts="n")
-    assert "within what noise explains" in result.notes[0]
+    assert "within what sampling error explains" in result.notes[0]
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -187,7 +187,7 @@ def test_ends_that_the_graph_may_forbid_are_not_called_sharp():
     data = trial().assign(m=lambda frame: frame.c > 0)
     result = bound("x -> m -> y; x <-> m; m <-> y", data, ACE)
     assert result.status == "certified"
-    assert "The graph claims more" in result.notes[0]
+    assert "The graph assumes more" in result.notes[0]
 
 
 def test_a_noisy_dual_under_poor_overlap_does_not_narrow_the_answer():

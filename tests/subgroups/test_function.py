@@ -4,9 +4,9 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy import special, stats
+from truth import read_data
 
 import pyrobound as pb
-from pyrobound.data import Study, read_studies
 from pyrobound.subgroups.series import Series
 
 EFFECT = pb.ace("x", "y")
@@ -257,7 +257,7 @@ def test_a_linear_effect_is_the_same_for_everyone():
     ("ask", "message"),
     [
         (lambda found: found.by("age"), "not a measured variable"),
-        (lambda found: found.by("y"), "no covariate"),
+        (lambda found: found.by("y"), "not a covariate"),
         (lambda found: found.by("a", "a"), "twice"),
         (lambda found: found.by("a", bins=1), "two or more"),
         (lambda found: found.by("a", bins={"b": 3}), "not among the covariates"),
@@ -287,7 +287,7 @@ def test_a_band_holds_on_both_sides_of_a_jump_and_stays_narrow_away_from_it(jump
     grid, held = np.append(np.add.outer(jumps, [-0.01, 0.01]), 1.5), 0
     for seed in range(5):
         rng = np.random.default_rng(seed)
-        data = read_studies([Study(pd.DataFrame({"a": rng.uniform(-2, 2, 1000)}))], ["a"], {}, {}, 0)[0]
+        data = read_data(pd.DataFrame({"a": rng.uniform(-2, 2, 1000)}), ["a"])
         scores = truth(data.values["a"]) + rng.normal(size=1000)
         lower, upper = Series(data, ["a"], np.array([scores, scores]))({"a": grid}, 0.95, True)
         held += ((lower <= truth(grid)) & (truth(grid) <= upper)).all()
