@@ -24,7 +24,7 @@ from pyrobound.assumptions import (
 from pyrobound.data import Data, Kind, Sample, Study
 from pyrobound.data.censoring import check_event, with_floors
 from pyrobound.data.derived import functions_of
-from pyrobound.data.studies import Records
+from pyrobound.data.studies import StudyColumns
 from pyrobound.data.subsample import Subsamples
 from pyrobound.encoding import Encoder, rename_mean, require_order, resolve, same_value
 from pyrobound.graphs.mixed import Graph
@@ -208,7 +208,7 @@ class Source:
             ready = list(map(prepared, studies))
             events, observed = _events(censored, reading, ready), reading.graph.observed
             names = list(dict.fromkeys([*observed, *events.values()]))
-            records, note = self._drawn(key, functools.partial(Records.of, ready, names, kinds, supports))
+            records, note = self._drawn(key, functools.partial(StudyColumns.of, ready, names, kinds, supports))
             data, samples = records.read(self.seed)
             if events:
                 data = with_floors(data, events, observed)
@@ -216,7 +216,7 @@ class Source:
             self._tables[key] = Read(reading, graph, data, samples, note, self._subsamples[key].ends if note else {})
         return self._reads.setdefault(key, replace(self._tables[key], reading=reading, graph=graph))
 
-    def _drawn(self, key: Hashable, records: Callable[[], Records]) -> tuple[Records, str]:
+    def _drawn(self, key: Hashable, records: Callable[[], StudyColumns]) -> tuple[StudyColumns, str]:
         """The records to read, and the note if they are a subsample."""
         if key not in self._subsamples:
             if self._rows is None:

@@ -33,7 +33,7 @@ GROWTH_POWER, MOST_GROWTH = 2, 4
 
 
 @dataclass
-class Schedule:
+class Subsampling:
     """The first searches choose the rows. Later ones, such as a sweep's halvings, use the same."""
 
     source: Source

@@ -34,7 +34,7 @@ from pyrobound.report.plots import confidence_label
 from pyrobound.report.solved import Solved
 from pyrobound.report.table import BoundsTable, Contour, Sweep
 from pyrobound.solution import Contradiction, Interval
-from pyrobound.subsampling import Schedule
+from pyrobound.subsampling import Subsampling
 
 Entries = dict[Any, Bounds | Refuted]
 
@@ -73,8 +73,8 @@ class Session:
             return self.source.pose(query, assume)
 
     @functools.cached_property
-    def _schedule(self) -> Schedule:
-        return Schedule(self.source, self.runner)
+    def _schedule(self) -> Subsampling:
+        return Subsampling(self.source, self.runner)
 
     def bound(self, posed: Problem | Family) -> Bounds:
         if isinstance(found := self.solve([posed])[0], Refuted):

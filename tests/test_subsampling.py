@@ -9,7 +9,7 @@ from scipy import sparse
 from truth import BOW, ends, manski, trial
 
 import pyrobound as pb
-from pyrobound.data.studies import Records
+from pyrobound.data.studies import StudyColumns
 from pyrobound.data.subsample import Subsamples
 from pyrobound.deadline import OutOfTime, until
 from pyrobound.simplex import Simplex
@@ -21,20 +21,20 @@ START = 1e9
 @pytest.fixture(autouse=True)
 def sizes(monkeypatch):
     """Those that were read, each in a second for 5,000 rows."""
-    found, read = [], Records.read
+    found, read = [], StudyColumns.read
 
     def slowly(records, seed):
         found.append(round(sum(part.count.sum() for part in records.parts)))
         return read(records, seed)
 
-    monkeypatch.setattr(Records, "read", slowly)
+    monkeypatch.setattr(StudyColumns, "read", slowly)
     monkeypatch.setattr(time, "time", lambda: START + sum(found) / 5000)
     return found
 
 
 def drawn(frame, rows, seed=0, **options):
     names = [name for name in frame if name not in options.values()]
-    return Subsamples(Records.of([pb.Study(frame, **options)], names, {}, {})).draw(rows, seed)[0].read(0)[0]
+    return Subsamples(StudyColumns.of([pb.Study(frame, **options)], names, {}, {})).draw(rows, seed)[0].read(0)[0]
 
 
 def test_a_short_limit_is_kept_and_gives_a_subsamples_answer_in_the_whole_range(sizes, tmp_path):
@@ -105,7 +105,7 @@ def test_subsamples_of_counts_and_weights_are_unbiased_and_as_noisy_as_their_siz
     rng = np.random.default_rng(0)
     y = rng.random(3000)
     frame = pd.DataFrame({"y": y, "n": rng.poisson(50 * y), "w": 1 + 3 * y})
-    subsamples = Subsamples(Records.of([pb.Study(frame, counts="n", weights="w")], ["y"], {}, {}))
+    subsamples = Subsamples(StudyColumns.of([pb.Study(frame, counts="n", weights="w")], ["y"], {}, {}))
     found = [subsamples.draw(200, seed)[0].read(0)[0] for seed in range(200)]
     truth = np.average(y, weights=frame.n * frame.w)
     errors = [(at.weight @ at.values["y"] - truth) * at.size**0.5 / at.columns["y"].spread for at in found]

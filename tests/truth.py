@@ -7,7 +7,7 @@ import pandas as pd
 from scipy.optimize import linprog
 from scipy.special import expit
 
-from pyrobound.data.studies import Records, Study
+from pyrobound.data.studies import Study, StudyColumns
 
 BOW = "x -> y; x <-> y"
 INSTRUMENT = "z -> x -> y; x <-> y"
@@ -24,7 +24,7 @@ def table(counts, names="zxy"):
 
 
 def read_data(frame, names, kinds=None, **options):
-    return Records.of([Study(frame, **options)], names, kinds or {}, {}).read(0)[0]
+    return StudyColumns.of([Study(frame, **options)], names, kinds or {}, {}).read(0)[0]
 
 
 def manski(x, y, low, high):

@@ -19,7 +19,7 @@ from pyrobound.compiler.neural import Perceptron, normal
 from pyrobound.compiler.neural_columns import encode, straight_through
 from pyrobound.graphs.identify import hedge
 from pyrobound.manski.outer import widest
-from pyrobound.neural.loop import Game, Iterate, Loop, Settings, Training, one_end
+from pyrobound.neural.loop import Game, Iterate, Settings, Training, TrainingLoop, one_end
 from pyrobound.problem import Problem
 from pyrobound.solution import ENDS, SIGNS, End, Interval, Solution
 
@@ -157,7 +157,7 @@ class PaperSearch:
         _refuse_missing_outcomes(problem)
         self.problem, self.schedule, self._game = problem, schedule, PaperGame(problem, schedule)
         counts = {name: getattr(schedule, name) for name in ("settling", "updates", "rounds")}
-        self._loop = Loop(self._game, replace(PUBLISHED, **counts))
+        self._loop = TrainingLoop(self._game, replace(PUBLISHED, **counts))
 
     def _feasible(self, end: End) -> list[Iterate]:
         return self._loop.feasible(end)[: self.schedule.iterates]

@@ -81,7 +81,7 @@ def _merged(study: Study, names: Sequence[str]) -> tuple[Study, Ints]:
 
 
 @dataclass(frozen=True, eq=False)
-class Records:
+class StudyColumns:
     """The studies' columns before they are read, and what their rows stand for."""
 
     frames: Sequence[pd.DataFrame]
@@ -99,7 +99,7 @@ class Records:
         names: Sequence[str],
         kinds: Mapping[str, Kind],
         supports: Mapping[str, Sequence[float]],
-    ) -> Records:
+    ) -> StudyColumns:
         merged = [_merged(each, names) for each in studies]
         places = [pd.Series(at, each.frame.index, copy=False) for each, (_, at) in zip(studies, merged, strict=True)]
         studies = [each for each, _ in merged]

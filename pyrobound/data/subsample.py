@@ -17,7 +17,7 @@ import pandas as pd
 from pyrobound.data.columns import MOST_LABELS, Ints, Kind, parse, read_column
 from pyrobound.data.sorting import distinct
 from pyrobound.data.streams import stream
-from pyrobound.data.studies import BLOCK, Records
+from pyrobound.data.studies import BLOCK, StudyColumns
 from pyrobound.data.table import Rows
 
 # With fewer clusters, a confidence interval leans on their means being near normal.
@@ -27,7 +27,7 @@ FEWEST_CLUSTERS = 20
 class Subsamples:
     """Goes through all the records once, however many samples are drawn."""
 
-    def __init__(self, records: Records) -> None:
+    def __init__(self, records: StudyColumns) -> None:
         self.records = records
 
     @cached_property
@@ -66,7 +66,7 @@ class Subsamples:
         """Each column's least and greatest value in all the records."""
         return self._survey[2]
 
-    def draw(self, rows: int, seed: int) -> tuple[Records, str]:
+    def draw(self, rows: int, seed: int) -> tuple[StudyColumns, str]:
         """About so many rows of each study, and a note that says so. It is empty if nothing was left out."""
         records, (shown, kinds, _), rng = self.records, self._survey, stream(seed, "subsample")
         frames, parts, places, start = [], [], [], 0

@@ -42,7 +42,7 @@ def covariates(problem: Problem, trends: ParallelTrends) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True, eq=False)
-class Steps:
+class TrendSteps:
     """The mean of the last step's Δ(0) T, and the earlier ones' gaps. Each step is measured from its mean."""
 
     treated: Expression
@@ -51,7 +51,7 @@ class Steps:
     earlier: Sequence[Solution]
 
     @classmethod
-    def of(cls, problem: Problem, trends: ParallelTrends, engine: Engine) -> Generator[str, None, Steps]:
+    def of(cls, problem: Problem, trends: ParallelTrends, engine: Engine) -> Generator[str, None, TrendSteps]:
         data, name, restrictions = problem.data, trends.treatment, problem.restrictions
         if not problem.one_sample:
             raise Unsuitable("it needs one observed sample, with no selection or errors in its records")
@@ -91,7 +91,7 @@ class InTrends:
     """Delta method: each end moves with the limit that binds it, at a slope that solving again gives."""
 
     solution: Solution
-    steps: Steps
+    steps: TrendSteps
     relative: float
     moved: Callable[[float], Work]  # the answer with both limits moved up by so much
     nudge: float
@@ -138,9 +138,9 @@ class WithTrends(Staged):
 
     def _bound(self) -> Work:
         problem, trends = self.problem, self.trends
-        steps = yield from Steps.of(problem, trends, self._engine)
+        steps = yield from TrendSteps.of(problem, trends, self._engine)
         limits, parts = steps.limits(trends.relative, _answer), [steps.last, *steps.earlier]
-        found = yield from (within := Within(self._engine, self._rest, trends, steps, limits))(0.0)
+        found = yield from (within := UnderComparisons(self._engine, self._rest, trends, steps, limits))(0.0)
         if found.refuted:
             limits = steps.limits(trends.relative, self._confidence)
             found = yield from (within := replace(within, limits=limits))(0.0)
@@ -168,13 +168,13 @@ class WithTrends(Staged):
 
 
 @dataclass(frozen=True, eq=False)
-class Within:
+class UnderComparisons:
     """Solves the problem under the two comparisons."""
 
     engine: Engine
     problem: Problem
     trends: ParallelTrends
-    steps: Steps
+    steps: TrendSteps
     limits: Interval
 
     def __call__(self, shift: float) -> Work:

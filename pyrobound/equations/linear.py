@@ -29,7 +29,7 @@ WEAK_INSTRUMENT = 10
 
 
 @dataclass(frozen=True, eq=False)
-class Equation(Distribution):
+class LinearEquation(Distribution):
     """A sum of slopes times the parents that an intervention moves, plus a remainder that it does not."""
 
     slopes: Sequence[tuple[Column, Floats]]
@@ -50,7 +50,7 @@ class Equation(Distribution):
         pulls = np.abs(form.instruments @ form.probes[:, :count]).T / np.sqrt(form.weight)
         return float(pulls.max(1) @ (np.abs(form.variables[:, 1 : 1 + count]).T / np.sqrt(form.weight)).max(1))
 
-    def errors(self, values: Callable[[Equation], Floats]) -> list[InfluenceFunction]:
+    def errors(self, values: Callable[[LinearEquation], Floats]) -> list[InfluenceFunction]:
         """The errors that the slopes bring to some values, which are given for any slopes."""
         cuts = np.cumsum([len(slope) for _, slope in self.slopes])[:-1]
 
@@ -84,7 +84,7 @@ class Roles:
     controls: tuple[str, ...]
 
 
-def fit_equation(graph: Graph, data: Data, variable: str, moved: frozenset[str], remainder: str = "") -> Equation:
+def fit_equation(graph: Graph, data: Data, variable: str, moved: frozenset[str], remainder: str = "") -> LinearEquation:
     """The slopes of `variable` on its parents in `moved`."""
     roles = find_roles(graph, data, variable, moved)
     # A confounded parent that the instruments cannot move would use one of them up on noise, so it is taken as its own.
@@ -132,7 +132,7 @@ def _identified_in_general(
     return bool(ranks[0] - ranks[1] == len(slopes))
 
 
-def two_stage(data: Data, variable: str, roles: Roles, remainder: str) -> Equation:
+def two_stage(data: Data, variable: str, roles: Roles, remainder: str) -> LinearEquation:
     slopes, others, valid, controls = astuple(roles)
 
     def terms(names: Sequence[str]) -> list[Floats]:
@@ -165,7 +165,7 @@ def two_stage(data: Data, variable: str, roles: Roles, remainder: str) -> Equati
         "sampling error, which the bounds leave out."
     )
     parts = np.split(form.slopes * column.spread, np.cumsum([block.shape[1] for block in terms(slopes)]))
-    return Equation(
+    return LinearEquation(
         slopes=[(data.columns[name], part) for name, part in zip(slopes, parts[:-1], strict=True)],
         remainder=remainder,
         weakness=weakness if strength < WEAK_INSTRUMENT else "",

@@ -18,7 +18,7 @@ import numpy as np
 from scipy import special
 
 from pyrobound.data import Floats
-from pyrobound.equations.linear import Equation
+from pyrobound.equations.linear import LinearEquation
 from pyrobound.equations.reduced_form import ReducedForm
 from pyrobound.equations.slope_errors import SlopeErrors
 from pyrobound.inference.errors import RATIO_SCORES
@@ -44,7 +44,7 @@ def bias_factor(treatment: float, outcome: float) -> float:
 class OmittedVariable:
     """`fit` has just enough instruments. A change is in `contrast` times its slopes, in the outcome's spreads."""
 
-    fit: Equation
+    fit: LinearEquation
     contrast: Floats
     factor: float
 
@@ -86,7 +86,7 @@ class OmittedVariable:
         sizes = np.linalg.norm([self._residuals @ [1, -change], change * self._residuals[:, 1]], axis=1)
         return float(abs(change) / np.linalg.norm(self._mix) / max(*sizes, TINY))
 
-    def equation(self, change: float) -> Equation:
+    def equation(self, change: float) -> LinearEquation:
         """The equation at a change within those, with the sampling error of the nearer end."""
         ((column, slopes),), errors = self.fit.slopes, self.fit.sampling
         if not self.form.exact:

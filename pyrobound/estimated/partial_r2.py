@@ -18,7 +18,7 @@ import numpy as np
 
 from pyrobound.assumptions import Assumption, restrictions_of
 from pyrobound.data import Floats
-from pyrobound.equations.linear import Equation, NotIdentified, Roles, two_stage
+from pyrobound.equations.linear import LinearEquation, NotIdentified, Roles, two_stage
 from pyrobound.equations.omitted_variable import OmittedVariable, bias_factor
 from pyrobound.estimated import g_computation
 from pyrobound.estimated.representers import NOT_A_MEAN, Representer, representers
@@ -86,7 +86,7 @@ def solve(problem: Problem, damaged: Problem | None = None) -> Work:
         raise Unused(f"{stated!r} cannot be used, because {reason}. Change that, or leave it out.") from None
 
 
-def fit_short(problem: Problem, name: str, given: Sequence[str]) -> tuple[Equation, Floats]:
+def fit_short(problem: Problem, name: str, given: Sequence[str]) -> tuple[LinearEquation, Floats]:
     """The linear equation as if `name` were unconfounded given these, and the query's gradient in its slopes."""
     data, (treatment,) = problem.data, problem.treatments
     if len(problem.moved) > 1:
@@ -113,7 +113,7 @@ def fit_short(problem: Problem, name: str, given: Sequence[str]) -> tuple[Equati
     return fit, gradient / np.abs(gradient).max() if gradient.any() else np.ones(len(slopes))
 
 
-def value_under(problem: Problem, equation: Equation) -> float:
+def value_under(problem: Problem, equation: LinearEquation) -> float:
     """The query, if the one variable that it moves has this equation."""
     units = row_bounds(problem, problem.data, dict.fromkeys(problem.moved, equation), shaped=False)
     return greatest_mean(units, problem.expression)

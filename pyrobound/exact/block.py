@@ -76,7 +76,7 @@ def mixed_radix(digits: Sequence[Ints | int], sizes: Sequence[int]) -> Ints:
 
 
 @dataclass(frozen=True, eq=False)
-class Shape:
+class BlockLayout:
     """How a block is laid out. `inputs` leaves out the variables that make the strata."""
 
     sizes: Mapping[str, int]
@@ -91,7 +91,7 @@ class Shape:
         sizes: Mapping[str, int],
         views: Sequence[View],
         steps: Sequence[Step],
-    ) -> Shape:
+    ) -> BlockLayout:
         """A view or a step that holds two values of a variable needs their joint distribution, which stays whole."""
         torn = {name for view in views for name, found in sources_of(view.copies).items() if len(found) > 1}
         torn |= {step.parent for step in steps}
@@ -174,7 +174,7 @@ class Block:
         views: Sequence[View],
         steps: Sequence[Step],
     ) -> None:
-        self.shape = shape = Shape.choose(parents, sizes, views, steps)
+        self.shape = shape = BlockLayout.choose(parents, sizes, views, steps)
         self.allowed = shape.obeying(steps)
         lengths = [shape_size(sizes, view.axes.values()) for view in views]
         self.offsets, self.size = dict(zip(views, np.cumsum([0, *lengths]).tolist(), strict=False)), sum(lengths)

@@ -8,7 +8,7 @@ import numpy as np
 
 from pyrobound.data import Ints
 from pyrobound.encoding import ROUNDING
-from pyrobound.exact.block import Block, Shape, Step, View, mixed_radix
+from pyrobound.exact.block import Block, BlockLayout, Step, View, mixed_radix
 from pyrobound.exact.constraints import ConstraintSet
 from pyrobound.exact.latents import LatentSplit
 from pyrobound.exact.polynomial import Fit, Monomials, Polynomials, Sketch, System
@@ -84,7 +84,7 @@ class Builder:
             fits(implied=True),
         )
 
-    def _guess(self, latent: str, shape: Shape) -> Array:
+    def _guess(self, latent: str, shape: BlockLayout) -> Array:
         """The data's distribution of roots; else one where each variable follows the data at each input apart."""
         tables, distribution = self.reduction.tables, np.ones(shape.types)
         if not any(shape.inputs.values()):
@@ -149,7 +149,7 @@ def _expand(sketch: Sketch, blocks: Mapping[str, Block], rows: Ints) -> Monomial
     return Monomials(row[row >= 0], values[values != 0][row >= 0], entries, sketch, rows)
 
 
-def _owned_table(latent: str, shape: Shape, variable: str) -> Array:
+def _owned_table(latent: str, shape: BlockLayout, variable: str) -> Array:
     """One where the variable takes the level that the finite-support latent's value gives it at these inputs."""
     names = (latent, *shape.inputs[variable], variable)
     kind, *levels, level = np.indices([shape.types, *(shape.sizes[name] for name in names[1:])], sparse=True)

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from pyrobound.exact.block import Shape
+from pyrobound.exact.block import BlockLayout
 
 # The programme has a product for each combination of the finite-support latents' values, and past this many it does not
 # finish.
@@ -20,11 +20,11 @@ MOST_COMBINATIONS = 256
 
 @dataclass(frozen=True, eq=False)
 class LatentSplit:
-    """`parents` gives the inputs of each member, latents included. Each latent's `Shape` lists the members it owns."""
+    """`parents` gives the inputs of each member, latents included. Each latent's layout lists the members it owns."""
 
     hub: str
     parents: Mapping[str, tuple[str, ...]]
-    latents: Mapping[str, Shape]
+    latents: Mapping[str, BlockLayout]
 
     @property
     def unseen(self) -> list[str]:
@@ -47,7 +47,9 @@ def latent_splits(
         grown, inputs, latents = dict(sizes), dict(parents), {}
         for place, cause in reversed(list(enumerate(order))[1:]):
             earlier = frozenset().union(*(causes[other] for other in order[:place]))
-            shape = Shape(grown, {name: inputs[name] for name in parents if name in causes[cause] - earlier}, (), None)
+            shape = BlockLayout(
+                grown, {name: inputs[name] for name in parents if name in causes[cause] - earlier}, (), None
+            )
             if shape.log_types > math.log2(MOST_COMBINATIONS):
                 break
             latents[cause], grown[cause] = shape, shape.types

@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from pyrobound.exact.block import Shape, View
+from pyrobound.exact.block import BlockLayout, View
 from pyrobound.exact.building import Builder, ConstraintSets, steps_of
 from pyrobound.exact.constraints import (
     ConstraintSet,
@@ -92,7 +92,7 @@ def tied_constraint_sets(reduction: TableReduction, treatments: frozenset[str]) 
             ]
             # Refuses now what would be too large when the witness is asked for.
             parents, views = _merged(reduction, district).parents, [View(at.products[0][0]) for at in found[district,]]
-            Shape.choose(parents, reduction.sizes, views, steps_of(reduction, parents))
+            BlockLayout.choose(parents, reduction.sizes, views, steps_of(reduction, parents))
     return found
 
 

@@ -20,7 +20,7 @@ from pyrobound.compiler.fitted import (
 )
 from pyrobound.compiler.model import CausalModel, Latent, Mechanism, Part, Tensors, natural
 from pyrobound.data import Floats, Ints
-from pyrobound.exact.block import Shape
+from pyrobound.exact.block import BlockLayout
 from pyrobound.exact.latents import LatentSplit
 from pyrobound.exact.linear import Point
 from pyrobound.exact.reduction import TableReduction
@@ -38,7 +38,7 @@ class SolvedBlock:
     """A district's hidden causes, with a distribution for each."""
 
     latent_split: LatentSplit
-    shape: Shape  # the hub's
+    shape: BlockLayout  # the hub's
     point: Point  # the hub's
     distributions: Mapping[str, Floats]  # each finite-support latent's
 

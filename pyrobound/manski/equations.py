@@ -18,7 +18,7 @@ import numpy as np
 from pyrobound.assumptions import Ends
 from pyrobound.data import Floats, Values, quantiles
 from pyrobound.equations.additive import Curve, fit_curve
-from pyrobound.equations.linear import Equation, NotIdentified, fit_equation
+from pyrobound.equations.linear import LinearEquation, NotIdentified, fit_equation
 from pyrobound.fitting.partition import hats
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.problem import Problem
@@ -37,7 +37,7 @@ class Corner:
     """A linear equation with some slopes at their limits. `rest` has the others that an intervention moves."""
 
     slopes: Mapping[str, float]  # of the parents that an intervention moves
-    rest: Equation | None
+    rest: LinearEquation | None
     endless: bool  # one of them stands in for an infinite limit
     contradiction: str = ""  # spare instruments can reject a corner, and not the slopes within
 
@@ -96,7 +96,7 @@ def shaped(problem: Problem, name: str, equation: Shared | None) -> Shared | Sha
     return data.once(key, lambda: ShapedCurve(equation, np.unique(knots), slopes))
 
 
-Shared = Equation | Curve | Corner
+Shared = LinearEquation | Curve | Corner
 Equations = Mapping[str, Shared]
 
 

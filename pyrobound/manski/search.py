@@ -18,7 +18,7 @@ import numpy as np
 from pyrobound.assumptions import Restrictions
 from pyrobound.data import Floats
 from pyrobound.equations.additive import Curve
-from pyrobound.equations.linear import Equation
+from pyrobound.equations.linear import LinearEquation
 from pyrobound.inference.errors import InfluenceFunction
 from pyrobound.inference.joining import Widest
 from pyrobound.inference.margins import Margins
@@ -73,7 +73,7 @@ def solve(problem: Problem, damaged: Problem | None = None, given: Sequence[Equa
     notes = [
         each.weakness
         for at in equations.values()
-        if isinstance(each := getattr(at, "rest", at), Equation) and each.weakness
+        if isinstance(each := getattr(at, "rest", at), LinearEquation) and each.weakness
     ]
     if not (point or equations or saturated):
         notes.append(
@@ -211,7 +211,7 @@ def _stretch(problem: Problem, equations: Equations) -> float:
     share = data.weight @ np.isnan([data.values[name] for name in wider]).any(0)
     share += sum(restrictions.error_rates.get(name, 0) for name in wider)
     share += 1 - restrictions.selected.shares[0] if restrictions.selected else 0
-    lines = [each for at in equations.values() if isinstance(each := getattr(at, "rest", at), Equation)]
+    lines = [each for at in equations.values() if isinstance(each := getattr(at, "rest", at), LinearEquation)]
     stretch = math.prod(sorted(wider.values())[-2:])
     cancelled = share * stretch * max((each.leverage for each in lines), default=0.0)
     return stretch / (1 - cancelled) if cancelled < 1 else math.inf

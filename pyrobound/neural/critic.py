@@ -28,7 +28,7 @@ RIDGE = 0.02
 MOST_ROWS = 100_000
 
 
-class Basis(torch.nn.Module):
+class RampBasis(torch.nn.Module):
     """One variable's ramps between knots, or its one-hot vector; and its factor in each product."""
 
     places: torch.Tensor
@@ -80,7 +80,7 @@ class MomentCritic(torch.nn.Module):
         waved |= (rng.random(waved.shape) < 0.4) & (place > count) & np.isin(order, judged)[:, None] & (len(judged) < 6)
         self.order, self.judged = list(order), set(judged)
         self.bases = torch.nn.ModuleList(
-            Basis(data, name, waved[at], place == at + 1, rng) for at, name in enumerate(order)
+            RampBasis(data, name, waved[at], place == at + 1, rng) for at, name in enumerate(order)
         )
         rows = rng.permutation(len(data))[:MOST_ROWS]
         weight = torch.tensor(data.weight[rows] / data.weight[rows].sum(), dtype=torch.float32)
@@ -95,10 +95,10 @@ class MomentCritic(torch.nn.Module):
             for at, own, earlier in self._features(values)
         )
 
-    def _features(self, values: Tensors) -> list[tuple[Basis, torch.Tensor, torch.Tensor]]:
+    def _features(self, values: Tensors) -> list[tuple[RampBasis, torch.Tensor, torch.Tensor]]:
         found, products = [], None
         for name, basis in zip(self.order, self.bases, strict=True):
-            assert isinstance(basis, Basis)
+            assert isinstance(basis, RampBasis)
             ramps = basis(values[name])
             if name in self.judged:
                 constant = torch.ones_like(values[name], dtype=torch.float32).unsqueeze(-1)

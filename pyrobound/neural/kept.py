@@ -38,7 +38,17 @@ from pyrobound.manski.outer import widest
 from pyrobound.manski.search import widest_sampling
 from pyrobound.neural.kept_critic import KeptCritic
 from pyrobound.neural.kept_distribution import KeptResponse
-from pyrobound.neural.kept_game import FIRST_RADIUS, Point, Searched, Steering, Surface, Tangent, Walk, misfit, run
+from pyrobound.neural.kept_game import (
+    FIRST_RADIUS,
+    GamePoint,
+    Linearisation,
+    Searched,
+    Steering,
+    Surface,
+    Walk,
+    misfit,
+    run,
+)
 from pyrobound.neural.start import START_UNITS, Start
 from pyrobound.neural.units import PartialModel, closure, sample_rows
 from pyrobound.problem import Problem
@@ -155,7 +165,7 @@ def _fit(critic: KeptCritic, seed: int) -> Generator[str, None, KeptFit]:
     return KeptFit(critic, theta, close, refuted, lost)
 
 
-def _bent(surface: Surface, best: Point, tangent: Tangent, width: float) -> bool:
+def _bent(surface: Surface, best: GamePoint, tangent: Linearisation, width: float) -> bool:
     """Whether the query is far from linear over the parameters that fit."""
     # Each constraint has two sides, of which one is broken.
     spreads, turns = np.linalg.eigh(tangent.slopes.T @ tangent.slopes / 2)

@@ -16,7 +16,7 @@ from pyrobound.compiler.model import CausalModel, Part, Tensors
 from pyrobound.data import Floats
 from pyrobound.neural.kept_critic import Binding, KeptCritic
 from pyrobound.neural.kept_frame import NUDGE, STRAIGHT, Frame, frame
-from pyrobound.neural.loop import Game, Loop, Settings
+from pyrobound.neural.loop import Game, Settings, TrainingLoop
 from pyrobound.neural.objective import query_value
 from pyrobound.neural.units import batch_of
 from pyrobound.query import Query
@@ -45,14 +45,14 @@ def misfit(gaps: Floats) -> float:
     return float(np.square(gaps.clip(min=0)).sum())
 
 
-class Point(NamedTuple):
+class GamePoint(NamedTuple):
     theta: Floats
     value: float
     gaps: Floats
 
 
 @dataclass(frozen=True, eq=False)
-class Tangent:
+class Linearisation:
     """The gaps and the query to first order, along the axes of a `Frame`."""
 
     origin: Floats
@@ -167,12 +167,12 @@ class Surface:
 
     @torch.no_grad()
     @pyro.validation_enabled(False)
-    def at(self, theta: Floats) -> Point:
-        return Point(theta, self.value(theta), self._gaps(theta, self._bind(theta)))
+    def at(self, theta: Floats) -> GamePoint:
+        return GamePoint(theta, self.value(theta), self._gaps(theta, self._bind(theta)))
 
     @torch.no_grad()
     @pyro.validation_enabled(False)
-    def tangent(self, theta: Floats, last: Frame | None = None) -> Tangent:
+    def tangent(self, theta: Floats, last: Frame | None = None) -> Linearisation:
         near = last if last and last.length(theta - last.origin) < FRAME_NEAR else self._frame(theta, last)
         axes, bindings = near.axes, self._bind(theta)
         smooth = all(critic.differentiable for critic, _ in self._searched(theta))
@@ -189,7 +189,7 @@ class Surface:
         else:
             gradient = differences(lambda at: np.array(self.value(at)))
         slopes = differences(lambda at: self._gaps(at, bindings, smooth=True))
-        return Tangent(theta, near, slopes, np.nan_to_num(gradient, posinf=0, neginf=0))
+        return Linearisation(theta, near, slopes, np.nan_to_num(gradient, posinf=0, neginf=0))
 
 
 @dataclass(eq=False)
@@ -202,8 +202,8 @@ class Walk:
     """
 
     surface: Surface
-    point: Point
-    tangent: Tangent
+    point: GamePoint
+    tangent: Linearisation
     sign: float = 0.0
     most: float = 0.0
     slack: float = 0.0
@@ -242,7 +242,7 @@ class Walk:
             return max(self.sign * float(self.tangent.gradient @ step), 0.0)
         return misfit(gaps) - misfit(gaps + self.tangent.slopes @ step)
 
-    def gain(self, point: Point) -> float:
+    def gain(self, point: GamePoint) -> float:
         if not self.sign:
             return misfit(self.point.gaps) - misfit(point.gaps)
         return self.sign * (point.value - self.point.value) if misfit(point.gaps) <= self.most else -math.inf
@@ -256,7 +256,7 @@ class Walk:
             self.rested, self.radius, self.swept = self.swept <= 2 * self.negligible, FIRST_RADIUS, 0.0
         return not self.rested and (self.way < OPEN_ENDED if self.sign else misfit(self.point.gaps) > self.most)
 
-    def take(self, points: Sequence[Point]) -> None:
+    def take(self, points: Sequence[GamePoint]) -> None:
         """Move to the best of these, if it gains, and judge the radius by how much."""
         best = max([self.point, *points], key=self.gain)
         gain, promised = self.gain(best), self.promise(self.radius)
@@ -293,7 +293,7 @@ class KeptGame(Game):
         return shown.relu().square().sum(-1)
 
 
-class GaussNewton(Loop):
+class GaussNewton(TrainingLoop):
     """The loop, with each step and its multiplier solved for on the tangent, moved to meet the gaps last seen."""
 
     game: KeptGame

@@ -80,7 +80,7 @@ class Game(torch.nn.Module, ABC):
         return values * values.new_tensor([SIGNS[end] for end in ENDS]) / self.unit
 
 
-class Loop:
+class TrainingLoop:
     """Trains a copy of the game's weights for each end, and keeps those from the end of each round."""
 
     def __init__(self, game: Game, settings: Settings, starts: Sequence[Mapping[str, torch.Tensor]] = ()) -> None:

@@ -26,7 +26,7 @@ from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import dependent
 from pyrobound.inference.joining import Moved
 from pyrobound.neural.critic import MomentCritic
-from pyrobound.neural.loop import Game, Iterate, Loop, Settings, Training, gradients
+from pyrobound.neural.loop import Game, Iterate, Settings, Training, TrainingLoop, gradients
 from pyrobound.neural.objective import query_value
 from pyrobound.neural.start import START_UNITS, Start
 from pyrobound.neural.units import PartialModel, batch_of, closure, sample_rows
@@ -172,7 +172,7 @@ class NeuralSearch(Staged):
         self.trained = data.ordered(closure(graph, graph.descendants(*graph.children(*settings)) | {*problem.outcomes}))
         self._found: Solution | None = None
         self._models: dict[End, NeuralModel] = {}
-        self._loop: Loop | None = None
+        self._loop: TrainingLoop | None = None
         self._solution: Solution | None = None
 
     @property
@@ -197,7 +197,7 @@ class NeuralSearch(Staged):
         for _ in self._start(found):
             yield "starting the networks"
         games = [NeuralGame(self.problem, self.query, self._models[end], self.trained, found.answer) for end in ENDS]
-        loop = Loop(games[0], SETTINGS, [dict(game.named_parameters()) for game in games])
+        loop = TrainingLoop(games[0], SETTINGS, [dict(game.named_parameters()) for game in games])
         loop.check()
         if all(abs(loop.iterates[end][0].value - getattr(found.answer, end)) <= REACH * loop.game.unit for end in ENDS):
             loop.settings = replace(SETTINGS, rate=POLISHING_RATE, decay=1.0)

@@ -26,7 +26,7 @@ FURTHEST = 3.0
 
 
 @dataclass(frozen=True, eq=False)
-class Training:
+class TrainingSet:
     """What a learner is fitted to. `weight` counts rows. A `target` that is not `binary` has a spread of about one."""
 
     features: Features
@@ -34,8 +34,8 @@ class Training:
     weight: Floats
     binary: bool
 
-    def __getitem__(self, rows: Ints) -> Training:
-        return Training(self.features[rows], self.target[rows], self.weight[rows], self.binary)
+    def __getitem__(self, rows: Ints) -> TrainingSet:
+        return TrainingSet(self.features[rows], self.target[rows], self.weight[rows], self.binary)
 
     @staticmethod
     def inverse_link(index: Floats, binary: bool) -> Floats:
@@ -91,7 +91,7 @@ def gram_matrix(terms: Floats, weight: Floats) -> Floats:
     return rooted @ rooted.T
 
 
-def fit_line(training: Training, free: Ints) -> Line:
+def fit_line(training: TrainingSet, free: Ints) -> Line:
     """Each penalty is that of empirical Bayes (MacKay, 1992). The numbers in `free` have next to none."""
     features, share = training.features, 1.0 if training.binary else UNDERSMOOTHING
     terms = np.vstack([np.ones(len(features)), features.numbers])
@@ -141,7 +141,7 @@ def _varying_slopes(features: Features, scores: Floats) -> list[tuple[int, int]]
     return sorted(found, key=lambda pair: -found[pair])[:MOST_VARYING]
 
 
-def principal_bend(training: Training, line: Line, assigned: Ints) -> Floats:
+def principal_bend(training: TrainingSet, line: Line, assigned: Ints) -> Floats:
     """The direction among the numbers in which the line's residuals bend most (Li, 1992)."""
     numbers, share = training.features.numbers.clip(-FURTHEST, FURTHEST), training.weight / training.weight.sum()
     centred = (numbers - (numbers @ share)[:, None]) * ~np.isin(np.arange(len(numbers)), assigned)[:, None]

@@ -14,7 +14,7 @@ from pyrobound.deadline import check_deadline
 from pyrobound.isolation import DEVICE
 from pyrobound.nuisance.features import FEW_LABELS, FeatureEncoder, Features
 from pyrobound.nuisance.folds import CrossFitting
-from pyrobound.nuisance.lines import Line, Training, fit_line, principal_bend
+from pyrobound.nuisance.lines import Line, TrainingSet, fit_line, principal_bend
 from pyrobound.nuisance.network import fit_network
 from pyrobound.nuisance.terms import Curves, Terms, fit_terms
 from pyrobound.nuisance.trees import Splits, Trees, fit_trees
@@ -31,7 +31,7 @@ MOST_TURNED, LEAST_INTERACTION = 4, 0.03
 
 
 class Constant:
-    def __init__(self, whole: Training, splits: Splits) -> None:
+    def __init__(self, whole: TrainingSet, splits: Splits) -> None:
         parts = (whole[taught] if len(taught) else whole for taught, _ in splits)
         self._means = [float(part.mean(np.array(part.start))) for part in parts]
 
@@ -47,7 +47,7 @@ class Lines:
     binary: bool
 
     def __call__(self, fold: int, features: Features) -> Floats:
-        return Training.inverse_link(self.lines[fold](features), self.binary)
+        return TrainingSet.inverse_link(self.lines[fold](features), self.binary)
 
     def extended(self, fold: int, features: Features) -> Floats:
         """For later members: the numbers, the covariates' index, each column's random effects, and the bend's index."""
@@ -70,10 +70,10 @@ class Boosted:
         numbers, start = self.lines.extended(fold, features), self.starts[fold]
         index = start(numbers) if isinstance(start, Terms) else start
         index = index + (self.trees[fold](_turned(numbers, self.pairs)) if self.trees else 0)
-        return Training.inverse_link(np.asarray(index), self.lines.binary)
+        return TrainingSet.inverse_link(np.asarray(index), self.lines.binary)
 
 
-def default_members(whole: Training, splits: Splits, assigned: Ints, seed: int, trees: bool) -> Iterator[Member]:
+def default_members(whole: TrainingSet, splits: Splits, assigned: Ints, seed: int, trees: bool) -> Iterator[Member]:
     """A line; chosen terms; trees on those; and trees alone, on the numbers that matter. Each is fitted on demand."""
     fitted = [fit_line(whole[taught], assigned) for taught, _ in splits]
     bends = [principal_bend(whole[taught], line, assigned) for (taught, _), line in zip(splits, fitted, strict=True)]
@@ -129,7 +129,7 @@ class Networks:
     networks: Sequence[Callable[[Floats], Floats]]
 
     def __call__(self, fold: int, features: Features) -> Floats:
-        return Training.inverse_link(self.networks[fold](self.lines.extended(fold, features)), self.lines.binary)
+        return TrainingSet.inverse_link(self.networks[fold](self.lines.extended(fold, features)), self.lines.binary)
 
 
 @dataclass(frozen=True, eq=False)
@@ -153,7 +153,7 @@ class Estimators:
 
 
 def user_member(
-    whole: Training,
+    whole: TrainingSet,
     values: Floats,
     splits: Splits,
     settings: CrossFitting,

@@ -10,7 +10,7 @@ from torch import nn
 
 from pyrobound.data import Floats, Ints
 from pyrobound.isolation import DEVICE
-from pyrobound.nuisance.lines import Training
+from pyrobound.nuisance.lines import TrainingSet
 
 # Two layers of this width fit interactions among tens of covariates.
 WIDTH, BATCH, LEARNING_RATE = 64, 1024, 0.01
@@ -29,7 +29,7 @@ class Network:
             return self.layers(torch.as_tensor(numbers.T))[:, 0].double().numpy()
 
 
-def fit_network(whole: Training, taught: Ints, held: Ints, seed: int) -> Network:
+def fit_network(whole: TrainingSet, taught: Ints, held: Ints, seed: int) -> Network:
     torch.default_generator.manual_seed(seed)
     device, rng = DEVICE.get(), np.random.default_rng(seed)
     sizes = (len(whole.features.numbers), WIDTH), (WIDTH, WIDTH)

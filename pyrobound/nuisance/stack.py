@@ -16,7 +16,7 @@ from pyrobound.data import Data, Floats, Values, distinct, stream
 from pyrobound.deadline import check_deadline
 from pyrobound.nuisance.features import FeatureEncoder, Features
 from pyrobound.nuisance.folds import CrossFitting, deal, splits_clusters
-from pyrobound.nuisance.lines import Training
+from pyrobound.nuisance.lines import TrainingSet
 from pyrobound.nuisance.members import Constant, Member, Splits, default_members, user_member
 from pyrobound.workers import Task
 
@@ -70,7 +70,7 @@ class Stack:
         # Rounding keeps a change of units from tipping a learner's choice.
         standard = ((values - centre) / spread).astype(np.float32).astype(float)
         features = encode({name: data.values[name][row] for name in inputs}, len(row))
-        whole = Training(features, standard, (weight * data.rows).astype(np.float32).astype(float), binary)
+        whole = TrainingSet(features, standard, (weight * data.rows).astype(np.float32).astype(float), binary)
         splits: Splits = [(np.flatnonzero(fold != at), np.flatnonzero(fold == at)) for at in range(len(self._shares))]
         varies = bool(inputs) and low < high
         few = data.size < FEWEST_FOR_TREES and len(features.distinct()[0]) < FEWEST_FOR_TREES
@@ -167,7 +167,7 @@ class Ensemble:
 
 
 def _fit(
-    whole: Training,
+    whole: TrainingSet,
     values: Floats,
     splits: Splits,
     encode: FeatureEncoder,
@@ -196,7 +196,7 @@ def _fit(
     return Ensemble(encode, scale, len(splits), kept, weights[used], intercept, _needed(whole, own, mixed)), mixed
 
 
-def _needed(whole: Training, each: Floats, mixed: Floats) -> int:
+def _needed(whole: TrainingSet, each: Floats, mixed: Floats) -> int:
     """The fewest members after the constant whose mix is nearly as good as this one of them all."""
     enough, count = _deviance(whole, mixed) + LEAST_DEVIANCE, len(each) - 1
     while count > 1:
@@ -207,7 +207,7 @@ def _needed(whole: Training, each: Floats, mixed: Floats) -> int:
     return count
 
 
-def _deviance(whole: Training, mean: Floats) -> float:
+def _deviance(whole: TrainingSet, mean: Floats) -> float:
     """Up to a constant. A target that is not binary is taken to be normal."""
     errors = np.abs(whole.target - mean)
     if whole.binary:
@@ -225,7 +225,7 @@ def _each(members: Sequence[Member], fold: int, features: Features) -> Floats:
     return found
 
 
-def _mix(whole: Training, each: Floats) -> tuple[Floats, float]:
+def _mix(whole: TrainingSet, each: Floats) -> tuple[Floats, float]:
     """Weights that are not negative, and an intercept. Means need not be averaged, so shrinkage can be undone."""
     share = whole.weight / whole.weight.sum()
     if len(each) == 1:

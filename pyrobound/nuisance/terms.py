@@ -9,7 +9,7 @@ import numpy as np
 
 from pyrobound.data import Floats, Ints
 from pyrobound.deadline import check_deadline
-from pyrobound.nuisance.lines import Training, gram_matrix
+from pyrobound.nuisance.lines import TrainingSet, gram_matrix
 
 # Where a number's steps and hinges lie, as quantiles; and its bumps, whose widths are these shares of a step's gap.
 STEPS, HINGES, BUMPS = np.arange(1, 12) / 12, np.arange(1, 6) / 6, np.arange(1, 18, 2) / 18
@@ -123,7 +123,7 @@ class Terms:
         return np.bincount(self.curves.column[self.factors[term, place]], self.weights[term] ** 2, width)
 
 
-def fit_terms(training: Training, curves: Curves, table: Floats, forced: Ints) -> Terms:
+def fit_terms(training: TrainingSet, curves: Curves, table: Floats, forced: Ints) -> Terms:
     """`table` holds each curve at the training rows. The numbers in `forced` are terms, and parents, from the start."""
     factors = np.zeros((1 + len(forced), MOST_FACTORS), int)
     factors[1:, 0] = 1 + forced
@@ -160,7 +160,7 @@ def fit_terms(training: Training, curves: Curves, table: Floats, forced: Ints) -
 
 
 def _best_cut(
-    training: Training, curves: Curves, table: Floats, factors: Ints, weights: Floats, index: Floats, step: int
+    training: TrainingSet, curves: Curves, table: Floats, factors: Ints, weights: Floats, index: Floats, step: int
 ) -> float:
     """Where a step fits best. On a fixed grid, two fits would miss the same sliver, and leave its confounding in."""
     holding, values = (factors == step).any(1), training.features.numbers[curves.column[step]]
@@ -245,7 +245,7 @@ def _stepwise(
     return np.flatnonzero(inside), swept[-1, :-1][inside]
 
 
-def _refit(training: Training, terms: Floats, *starts: Floats) -> Floats:
+def _refit(training: TrainingSet, terms: Floats, *starts: Floats) -> Floats:
     """Newton's method from the best of these weights. With a rare outcome, a whole step can overshoot."""
     penalty = np.append(1e-9, np.full(len(terms) - 1, 0.5 if training.binary else 1e-6))
 

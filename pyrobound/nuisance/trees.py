@@ -10,7 +10,7 @@ import numpy as np
 
 from pyrobound.data import Floats, Ints
 from pyrobound.deadline import check_deadline
-from pyrobound.nuisance.lines import Training
+from pyrobound.nuisance.lines import TrainingSet
 
 # For each fold, the rows that its model is taught and those that are held out.
 Splits = Sequence[tuple[Ints, Ints]]
@@ -44,7 +44,7 @@ class Trees:
         return np.bincount(self.columns, found, width)
 
 
-def fit_trees(whole: Training, splits: Splits, starts: Sequence[Floats], columns: Ints) -> list[Trees]:
+def fit_trees(whole: TrainingSet, splits: Splits, starts: Sequence[Floats], columns: Ints) -> list[Trees]:
     """Each fold has its own index at every row for the trees to start from. They see only these columns."""
     import lightgbm  # tables need no trees, and should not wait for it
 

@@ -14,7 +14,7 @@ from pyrobound.assumptions import Restrictions
 from pyrobound.compiler.fitted import EquationResponse, Fill, kernel_mechanism
 from pyrobound.compiler.model import MEASURED_UNITS, CausalModel, Latent, Mechanism, Part, draw_units
 from pyrobound.data import Floats, Ints, Values, distinct, stream
-from pyrobound.equations.linear import Equation
+from pyrobound.equations.linear import LinearEquation
 from pyrobound.fitting import held_out
 from pyrobound.fitting.critic import FIT_UNITS, MOST_MISFIT, distance
 from pyrobound.fitting.independence import broken_independences
@@ -255,7 +255,7 @@ class Downstream(Payoff):
         extremes = [self.fill[(weight > 0) == (end == "upper")] for weight in problem.effect.weights]
         open_ended = dict(zip(problem.doses, extremes, strict=True)) if self.unknown.any() else {}
         for kernel in self.plan.downstream:
-            if isinstance(kernel.distribution, Equation):
+            if isinstance(kernel.distribution, LinearEquation):
                 response = EquationResponse(kernel, kernel.distribution.remainder, self.plan.data.values)
                 found.append((None, Mechanism(kernel.variable, hypernetwork, response)))
             else:
@@ -308,7 +308,7 @@ class Downstream(Payoff):
             fills = np.array([self.fill[:: 1 if weight > 0 else -1] for weight in problem.effect.weights])[1 * dose]
             return np.where(((branches.doubt > self.trusted) | np.isnan(outcome))[:, None], fills, outcome[:, None])
 
-        def under(old: Equation, new: Equation, step: float = 0.0) -> Floats:
+        def under(old: LinearEquation, new: LinearEquation, step: float = 0.0) -> Floats:
             values = plan.data.values
             rest = values[old.remainder] + old.moved_part(values) - new.moved_part(values) + step
             kernels = tuple(

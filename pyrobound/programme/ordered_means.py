@@ -31,7 +31,7 @@ from pyrobound.manski.outer import conclude, row_units, widest
 from pyrobound.manski.search import rows_saturate
 from pyrobound.problem import Problem
 from pyrobound.programme.mean_table import MeanTable, WeightedDoses
-from pyrobound.programme.ordered_witness import Responses, build_witness, responses_near
+from pyrobound.programme.ordered_witness import OrderedResponses, build_witness, responses_near
 from pyrobound.relaxations import kinds
 from pyrobound.simplex import Simplex
 from pyrobound.solution import SIGNS, Interval, Solution, Unsuitable, Work, missing_note
@@ -125,7 +125,7 @@ def solve(problem: Problem) -> Work:
 
 
 def _solution(
-    table: MeanTable, ends: Interval, maxima: list[HeldOut], responses: list[Responses], misfit: float
+    table: MeanTable, ends: Interval, maxima: list[HeldOut], responses: list[OrderedResponses], misfit: float
 ) -> Solution:
     problem, (lower, upper) = table.problem, responses
     answer = Interval(*np.clip(ends, *widest(problem))).hull()

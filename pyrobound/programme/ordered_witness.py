@@ -33,7 +33,7 @@ DISORDER_COST = 100.0
 
 
 @dataclass(frozen=True, eq=False)
-class Responses:
+class OrderedResponses:
     table: MeanTable
     values: Floats  # by dose and row
 
@@ -50,14 +50,14 @@ class Responses:
         """The greatest step out of order, in spreads of the outcome."""
         return float((self.table.steps @ self._means).max(initial=0))
 
-    def toward(self, other: Responses, wanted: float) -> Responses:
+    def toward(self, other: OrderedResponses, wanted: float) -> OrderedResponses:
         """The average of the two whose value is nearest to this one. It obeys every shape that both do."""
         gap = other.attained - self.attained
         share = np.clip((wanted - self.attained) / gap, 0, 1) if gap else 0.0
-        return Responses(self.table, self.values + share * (other.values - self.values))
+        return OrderedResponses(self.table, self.values + share * (other.values - self.values))
 
 
-def responses_near(table: MeanTable, wanted: Floats) -> Responses:
+def responses_near(table: MeanTable, wanted: Floats) -> OrderedResponses:
     problem, data, doses, query = table.problem, table.data, table.doses, table.query
     rule, treatment = Rule.of(problem, query.outcome, None, finite=True), query.treatment
     rule = replace(rule, slopes={treatment: rule.slopes.get(treatment, ANY)}, levels=np.zeros(0))
@@ -71,7 +71,7 @@ def responses_near(table: MeanTable, wanted: Floats) -> Responses:
         least, most = (table.standardised(table.cell_means(each)) for each in (low, high))
         share = (_in_order(table, wanted[:, place], least, most) - least) / np.maximum(most - least, 1e-300)
         values[place] = low + share.clip(0, 1)[table.cell] * (high - low)
-    return Responses(table, np.array([values[place] for place in range(len(doses))]))
+    return OrderedResponses(table, np.array([values[place] for place in range(len(doses))]))
 
 
 def _in_order(table: MeanTable, wanted: Floats, least: Floats, most: Floats) -> Floats:
@@ -92,7 +92,7 @@ def _in_order(table: MeanTable, wanted: Floats, least: Floats, most: Floats) -> 
 class JoinedResponse(Part):
     """A discrete outcome is rounded to its levels by one uniform number, which keeps means and each unit's order."""
 
-    def __init__(self, responses: Responses, site: str) -> None:
+    def __init__(self, responses: OrderedResponses, site: str) -> None:
         super().__init__()
         table = responses.table
         query, values = table.query, table.data.values
@@ -112,7 +112,7 @@ class JoinedResponse(Part):
         return torch.as_tensor(found).reshape(row.shape)
 
 
-def build_witness(responses: Mapping[End, Responses], end: End) -> CausalModel:
+def build_witness(responses: Mapping[End, OrderedResponses], end: End) -> CausalModel:
     table = responses[end].table
     site = unused_name("rounding", table.data.columns)
     response = JoinedResponse(responses[end], site)

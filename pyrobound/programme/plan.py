@@ -15,7 +15,7 @@ import numpy as np
 
 from pyrobound.compiler.fitted import factor_kernel
 from pyrobound.data import Column, Data
-from pyrobound.equations.linear import Equation, NotIdentified, fit_equation
+from pyrobound.equations.linear import LinearEquation, NotIdentified, fit_equation
 from pyrobound.fitting.formula import Formula, NoOverlap, apply_formula
 from pyrobound.fitting.kernels import Kernel
 from pyrobound.graphs.factors import Factor, causal_order, peel
@@ -46,11 +46,11 @@ class Plan:
 
     @property
     def linear(self) -> list[str]:
-        return [kernel.variable for kernel in self.downstream if isinstance(kernel.distribution, Equation)]
+        return [kernel.variable for kernel in self.downstream if isinstance(kernel.distribution, LinearEquation)]
 
     @property
-    def equations(self) -> list[Equation]:
-        return [kernel.distribution for kernel in self.downstream if isinstance(kernel.distribution, Equation)]
+    def equations(self) -> list[LinearEquation]:
+        return [kernel.distribution for kernel in self.downstream if isinstance(kernel.distribution, LinearEquation)]
 
     @property
     def affine(self) -> bool:

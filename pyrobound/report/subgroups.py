@@ -16,7 +16,7 @@ from pyrobound.report.plots import draw_band, draw_intervals, draw_panels
 from pyrobound.report.policy import Policy
 from pyrobound.report.wording import Wording, describe
 from pyrobound.solution import ENDS
-from pyrobound.subgroups.cells import Answer, Bins, Cells
+from pyrobound.subgroups.cells import Answer, Bins, CellBounds
 from pyrobound.subgroups.function import BoundFunction, covariates_of
 from pyrobound.subgroups.regression import MOST_BANDED
 from pyrobound.subgroups.support import encode
@@ -56,7 +56,7 @@ class SubgroupBounds:
     def notes(self) -> tuple[str, ...]:
         """How the bounds were worked out, and what they rest on beyond the result's own assumptions."""
         method = self._function.method
-        if isinstance(method, Cells):
+        if isinstance(method, CellBounds):
             alike = "The equations are linear, so the effect is the same for every unit."
             return (
                 "Each subgroup was bounded by itself, and its bounds are for its average." if method.groups else alike,
@@ -105,7 +105,9 @@ class SubgroupBounds:
         if name in at:
             labels = pd.Index(np.atleast_1d(np.array(at[name], object)).tolist(), name=name)
             return labels, encode(labels.to_frame(), [column])[name]
-        for group in (each for each in (method.groups if isinstance(method, Cells) else ()) if each.column is column):
+        for group in (
+            each for each in (method.groups if isinstance(method, CellBounds) else ()) if each.column is column
+        ):
             return group.labels, group.points
         if column.discrete:
             return pd.Index(column.levels, name=name), column.points

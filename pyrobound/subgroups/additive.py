@@ -34,7 +34,7 @@ MOST_VARIANCE_ROWS = 2**14
 BLOCK = 2**14
 
 
-class Curves:
+class AdditiveTerms:
     """One covariate's terms. `groups` says which of them share a prior variance."""
 
     def __init__(self, data: Data, column: Column) -> None:
@@ -49,7 +49,7 @@ class Curves:
             self._maps[length] = axes[:, kept] / np.sqrt(spreads[kept])
         self.groups = np.repeat(np.arange(len(self._maps) + 1), [1, *(at.shape[1] for at in self._maps.values())])
 
-    def only(self, kept: NDArray[np.bool_]) -> Curves:
+    def only(self, kept: NDArray[np.bool_]) -> AdditiveTerms:
         """With just these terms, which are whole groups and include the first."""
         found = copy.copy(self)
         found._maps = dict(each for group, each in enumerate(self._maps.items(), 1) if group in self.groups[kept])
@@ -79,7 +79,7 @@ class AdditiveProcess:
         self.precision = precision = np.broadcast_to(precision / np.sum(data.weight * precision), len(data))
         own, data = np.minimum(data.weight * data.rows, 1), replace(data, weight=data.weight * precision)
         columns = (data.columns[name] for name in data.ordered(names))
-        curves = [Curves(data, each) for each in columns if len(each.levels) <= MOST_LABELS or each.ordered]
+        curves = [AdditiveTerms(data, each) for each in columns if len(each.levels) <= MOST_LABELS or each.ordered]
         self._centre = float(data.weight @ target)
         self._spread = float(data.weight @ (target - self._centre) ** 2) ** 0.5 or 1.0
         standard = (target - self._centre) / self._spread
@@ -99,10 +99,10 @@ class AdditiveProcess:
         self.held_out = target - self._spread * (standard - fitted) / (1 - leverage.clip(max=0.9))
 
     @staticmethod
-    def _terms(curves: Sequence[Curves], values: Values, rows: Floats) -> Floats:
+    def _terms(curves: Sequence[AdditiveTerms], values: Values, rows: Floats) -> Floats:
         return np.hstack([np.ones((len(rows), 1)), *(each(values[each.column.name][rows]) for each in curves)])
 
-    def _fit(self, data: Data, target: Floats, curves: Sequence[Curves]) -> tuple[Floats, Floats, float]:
+    def _fit(self, data: Data, target: Floats, curves: Sequence[AdditiveTerms]) -> tuple[Floats, Floats, float]:
         """The slopes, their covariance over the noise's variance, and the share of the variance that they explain."""
         sizes = [1, *(size for each in curves for size in np.bincount(each.groups))]
         group = np.repeat(np.arange(len(sizes)), sizes)

@@ -133,7 +133,7 @@ def among(query: Query, events: Sequence[Expression]) -> Query:
     return query.with_means(narrowed)
 
 
-class Cells:
+class CellBounds:
     """Gives NaN for a subgroup without rows. With no `groups`, every unit has the bounds of `result`."""
 
     banded, unrecorded = True, 0.0

@@ -16,7 +16,7 @@ from pyrobound.manski.outer import row_bounds
 from pyrobound.problem import Problem
 from pyrobound.query import Mean
 from pyrobound.solution import EVERYTHING, ConditionalScores, Interval, Unsuitable
-from pyrobound.subgroups.cells import Answer, Bins, Cells, Grouping, groupings, occupied
+from pyrobound.subgroups.cells import Answer, Bins, CellBounds, Grouping, groupings, occupied
 from pyrobound.subgroups.regression import ScoreRegression
 from pyrobound.subgroups.scores import arms_of, conditional_scores
 from pyrobound.subgroups.support import Gaps, within_ranges
@@ -94,7 +94,7 @@ def unit_limits(problem: Problem) -> Interval:
 @dataclass(frozen=True, eq=False)
 class BoundFunction:
     problem: Problem
-    method: Cells | ScoreRegression
+    method: CellBounds | ScoreRegression
     limits: Interval  # those of a unit of which nothing is known
     gaps: Gaps | None = None  # where a regression would extrapolate
 
@@ -105,7 +105,7 @@ class BoundFunction:
             if isinstance(found, ConditionalScores):
                 regression = ScoreRegression(found, names, arms_of(problem, found), problem.fitting)
                 return cls(problem, regression, unit_limits(problem), Gaps(problem.data, names))
-            return cls(problem, Cells(result, found), unit_limits(problem))
+            return cls(problem, CellBounds(result, found), unit_limits(problem))
 
     def __call__(self, values: Values, level: float | None = None, simultaneous: bool = False) -> Floats:
         """By end and row. Where the data say nothing, these are the limits of any unit."""
@@ -113,7 +113,7 @@ class BoundFunction:
         known = within_ranges(data, values, len(next(iter(values.values()))))
         if self.gaps:
             known[known] = ~self.gaps({name: each[known] for name, each in values.items()})
-        if isinstance(method, Cells):
+        if isinstance(method, CellBounds):
             # An effect that is the same for every unit needs no covariate.
             known |= not method.groups
             # A number between two levels belongs to neither.

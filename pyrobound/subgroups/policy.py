@@ -18,7 +18,7 @@ from pyrobound.problem import Problem
 from pyrobound.query import Expression, Mean, evaluate, summands, variables
 from pyrobound.query.expressions import as_observed
 from pyrobound.solution import ConditionalScores, Interval
-from pyrobound.subgroups.cells import Answer, Bins, Cells
+from pyrobound.subgroups.cells import Answer, Bins, CellBounds
 from pyrobound.subgroups.function import scores_or_groups
 from pyrobound.subgroups.trees import Feature, Leaf, TreeSearch
 
@@ -140,7 +140,7 @@ def _choose(result: Answer, names: Sequence[str], bins: Bins, sign: int, depth: 
     if isinstance(found, ConditionalScores):
         gains, caution = sign * found.values[side, recorded], CAUTION
     else:
-        gains, caution = sign * Cells(result, found)(data.values, CAUTIOUS_LEVEL)[side], 0.0
+        gains, caution = sign * CellBounds(result, found)(data.values, CAUTIOUS_LEVEL)[side], 0.0
         cuts = {each.column.name: each.cuts for each in found}
     worst = -WORST_LOSS * problem.spread
     gains = np.nan_to_num(gains, nan=worst, neginf=worst)

@@ -19,7 +19,7 @@ from pyrobound.nuisance.folds import CrossFitting
 from pyrobound.nuisance.stack import Stack
 from pyrobound.solution import ConditionalScores
 from pyrobound.subgroups.additive import fit_additive
-from pyrobound.subgroups.series import Arm, Series, rows_in
+from pyrobound.subgroups.series import Arm, SeriesRegression, rows_in
 
 # Splines take this many covariates, and give bands. More go to learners.
 MOST_BANDED = 2
@@ -29,7 +29,7 @@ DOUBT = 0.1
 NEGLIGIBLE = 0.005
 
 
-class Mixed:
+class StackedRegression:
     """The mix of an additive process and the stack of learners whose held-out predictions err least."""
 
     def __init__(self, data: Data, target: Floats, names: Sequence[str], settings: CrossFitting) -> None:
@@ -53,7 +53,9 @@ class Learnt:
     ) -> None:
         self._name, labelled = names[0], [name for name in names if not data.columns[name].ordered]
         self._seen = [(name, np.unique(data.values[name][rows])) for rows in rows_in(data, arms) for name in labelled]
-        self._fits = [Mixed(data, each, names, settings) for each in (scores.mean(0), np.diff(scores, axis=0)[0] / 2)]
+        self._fits = [
+            StackedRegression(data, each, names, settings) for each in (scores.mean(0), np.diff(scores, axis=0)[0] / 2)
+        ]
 
     def __call__(self, values: Values, level: float | None = None, simultaneous: bool = False) -> Floats:
         middle, reach = (fit(values, len(values[self._name])) for fit in self._fits)
@@ -84,7 +86,7 @@ class ScoreRegression:
         if scores.lacking[recorded].any():
             whole, marks = data.where(recorded), 1.0 * scores.lacking[recorded]
             self._share: Stack | None = Stack(whole, marks, names, settings)
-            self._share_band = Series(whole, names, np.array([marks, marks])) if self.banded else None
+            self._share_band = SeriesRegression(whole, names, np.array([marks, marks])) if self.banded else None
         else:
             self._share = self._share_band = None
 
@@ -99,7 +101,7 @@ class ScoreRegression:
             return _unknown
         part, finite = data if rows.all() else data.where(rows), np.nan_to_num(values[:, rows], posinf=0, neginf=0)
         if banded:
-            return Series(part, self._names, finite, arms)
+            return SeriesRegression(part, self._names, finite, arms)
         return Learnt(part, self._names, finite, arms, self._settings)
 
     def __call__(self, values: Values, level: float | None = None, simultaneous: bool = False) -> Floats:

@@ -173,7 +173,7 @@ class LeastSquares:
         return min(float(special.ndtr(-np.quantile(largest, level))), (1 - level) / 2)
 
 
-class Series:
+class SeriesRegression:
     """Gives NaN where it would only extrapolate, in any of the `arms`."""
 
     def __init__(self, data: Data, names: Sequence[str], scores: Floats, arms: Sequence[Arm] = ()) -> None:

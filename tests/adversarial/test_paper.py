@@ -9,7 +9,7 @@ import torch
 from pyrobound.adversarial.paper import PUBLISHED, PaperGame, PaperSearch, Schedule
 from pyrobound.assumptions import Linear
 from pyrobound.construction import Source
-from pyrobound.neural.loop import Loop, clipped_sum
+from pyrobound.neural.loop import TrainingLoop, clipped_sum
 from pyrobound.query.shorthands import ace
 
 BOW = "x -> y; x <-> y"
@@ -88,8 +88,8 @@ def test_a_linear_model_with_an_instrument_gives_about_the_ratio_of_covariances(
 @pytest.mark.usefixtures("all_feasible")
 def test_an_end_is_the_mean_of_its_iterates_moved_out_by_their_deviation(monkeypatch):
     effects, search = iter([[-0.9, 0.6], [-0.5, 0.9], [-0.7, 0.9]]), PaperSearch(bow(), TINY)
-    monkeypatch.setattr(Loop, "update", lambda _: None)
-    monkeypatch.setattr(Loop, "play", lambda *_, **__: (torch.tensor(next(effects)), torch.zeros(2)))
+    monkeypatch.setattr(TrainingLoop, "update", lambda _: None)
+    monkeypatch.setattr(TrainingLoop, "play", lambda *_, **__: (torch.tensor(next(effects)), torch.zeros(2)))
     while not (progress := search.step()).done:
         pass
     assert progress.interval == pytest.approx((-0.7 - math.sqrt(0.08 / 3), 0.8 + math.sqrt(0.02)))
@@ -98,7 +98,7 @@ def test_an_end_is_the_mean_of_its_iterates_moved_out_by_their_deviation(monkeyp
 @pytest.mark.parametrize(("distance", "rises"), [(0.002, True), (0.0005, False)])
 def test_the_multiplier_rises_only_while_the_distance_exceeds_the_slack(monkeypatch, distance, rises):
     distances(monkeypatch, distance)
-    loop = Loop(PaperGame(bow(), TINY), PUBLISHED)
+    loop = TrainingLoop(PaperGame(bow(), TINY), PUBLISHED)
     loop.update()
     assert (loop.multiplier > PUBLISHED.multiplier).tolist() == [rises] * 2
 

@@ -15,7 +15,7 @@ from pyrobound.compiler.layout import plan_layout
 from pyrobound.compiler.neural import NeuralModel
 from pyrobound.construction import Source
 from pyrobound.neural import search
-from pyrobound.neural.loop import Loop
+from pyrobound.neural.loop import TrainingLoop
 from pyrobound.solution import Interval
 
 ACE, Y = pb.ace("x", "y"), pb.Var("y")
@@ -126,6 +126,6 @@ def test_a_step_for_both_ends_keeps_every_tensor_on_its_device():
     layout = plan_layout(problem.graph, problem.data, problem.restrictions, problem.settings)
     model, trained = NeuralModel(layout, problem.data.columns).to("meta"), ["x", "d", "job", "y", "n"]
     game = search.NeuralGame(replace(problem, device="meta"), problem.encoded, model, trained, Interval(0, math.inf))
-    loop = Loop(game, search.SETTINGS)
+    loop = TrainingLoop(game, search.SETTINGS)
     loop.update()
     assert {each.device.type for each in (*loop.weights.values(), loop.multiplier)} == {"meta"}

@@ -7,7 +7,7 @@ from scipy import special, stats
 from truth import read_data
 
 import pyrobound as pb
-from pyrobound.subgroups.series import Series
+from pyrobound.subgroups.series import SeriesRegression
 
 EFFECT = pb.ace("x", "y")
 ADJUSTED = "{a b c} -> {x y}; x -> y"
@@ -112,7 +112,9 @@ def test_scores_have_one_mean_at_each_level_of_an_instrument():
 def test_a_band_covers_a_bend_too_slight_to_be_fitted():
     rng, data = np.random.default_rng(0), pb.bound(CONFOUNDED, cohort(500), EFFECT)._problem.data
     noisy = 0.085 * data.values["a"] ** 2 + rng.normal(size=(60, 500))
-    bands = np.array([Series(data, ["a"], np.array([each, each]))({"a": np.zeros(1)}, 0.95) for each in noisy])
+    bands = np.array(
+        [SeriesRegression(data, ["a"], np.array([each, each]))({"a": np.zeros(1)}, 0.95) for each in noisy]
+    )
     assert np.mean(bands[:, 0] > 0) < 0.1
 
 
@@ -289,7 +291,7 @@ def test_a_band_holds_on_both_sides_of_a_jump_and_stays_narrow_away_from_it(jump
         rng = np.random.default_rng(seed)
         data = read_data(pd.DataFrame({"a": rng.uniform(-2, 2, 1000)}), ["a"])
         scores = truth(data.values["a"]) + rng.normal(size=1000)
-        lower, upper = Series(data, ["a"], np.array([scores, scores]))({"a": grid}, 0.95, True)
+        lower, upper = SeriesRegression(data, ["a"], np.array([scores, scores]))({"a": grid}, 0.95, True)
         held += ((lower <= truth(grid)) & (truth(grid) <= upper)).all()
         assert upper[-1] - lower[-1] < 1.2
     assert held >= 4
