@@ -31,7 +31,7 @@ MARGIN = 1.0
 # A group's share is moved by this part of itself, to see how the ends move with it.
 NUDGE = 2e-3
 FEW_GROUPS = (
-    "The means were compared at the query's doses, among a few groups, and the witnesses obey no more of their order. "
+    "The means were ordered only at the query's treatment levels and among a few groups, in the witnesses too. "
     "The sharp bounds may be narrower."
 )
 
