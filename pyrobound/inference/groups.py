@@ -27,8 +27,8 @@ def error_within(data: Data, group: Ints, weight: Floats, scores: Floats) -> Inf
     """Each row's score is its residual times `weight`, which is its part in the estimate.
 
     >>> import pandas as pd
-    >>> from pyrobound.data.studies import Records, Study
-    >>> data, _ = Records.of([Study(pd.DataFrame({"y": [1.0, 2.0, 6.0]}))], ["y"], {}, {}).read(0)
+    >>> from pyrobound.data.studies import Study, StudyColumns
+    >>> data, _ = StudyColumns.of([Study(pd.DataFrame({"y": [1.0, 2.0, 6.0]}))], ["y"], {}, {}).read(0)
     >>> error = error_within(data, np.zeros(3, int), data.weight, data.weight * (data.values["y"] - 3))
     >>> round(error.spread**2, 4), round(error.freedom, 4)  # the sample variance over n, on n - 1 degrees of freedom
     (2.3333, 2.0)

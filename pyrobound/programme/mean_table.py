@@ -236,7 +236,7 @@ class MeanTable:
         if math.isinf(width):
             raise Unsuitable(f"{self.orders[order].by} has missing values, and {self.query.outcome} no finite range")
         each_move = sparse.eye_array(steps.shape[1])
-        reach = sparse.kron(np.diag(-width * shares[-1] / shares[:-1]), np.ones((len(self.doses), 1)))
+        reach = sparse.kron(sparse.diags_array(-width * shares[-1] / shares[:-1]), np.ones((len(self.doses), 1)))
         rows = [[each_move, reach], [-each_move, reach], [None, -sparse.eye_array(count)], [None, np.ones((1, count))]]
         limits = np.append(np.zeros(2 * steps.shape[1] + count), 1)
         return sparse.block_array(rows), limits, sparse.hstack([steps, sparse.coo_array((steps.shape[0], count))])

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from scipy import optimize, sparse
+from scipy import linalg, optimize, sparse
 
 from pyrobound.programme.blocks import BlockSimplex
 
@@ -13,7 +13,7 @@ def test_blocks_of_one_size_but_any_pattern_reach_the_optimum_and_its_dual(seed)
     # One block's basis is often singular in the next.
     parts = [np.vstack([np.ones(15), rng.integers(3, size=(size - 1, 15)) == 0]) for size in sizes]
     rows, columns = rng.permutation(sum(sizes)), rng.permutation(15 * len(sizes))
-    matrix = sparse.csc_array(sparse.block_diag(parts).toarray()[rows][:, columns])
+    matrix = sparse.csc_array(linalg.block_diag(*parts)[rows][:, columns])
     totals, solver = matrix @ rng.random(len(columns)), BlockSimplex(np.arange(len(sizes)).repeat(sizes)[rows])
     solver.add_rows(totals)
     solver.add_columns(np.zeros(len(columns)), matrix)
