@@ -7,14 +7,15 @@ the end of the range, with an exponential weight. For an event, that is Clopper 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
-from numbers import Real
 from typing import Any
 
 import numpy as np
 
-from pyrobound.data import Floats
+from pyrobound.data import Data, Floats
+from pyrobound.encoding import ROUNDING
 from pyrobound.inference.joining import OneMoreRow
 from pyrobound.inference.noise import OUTWARD
 from pyrobound.problem import Problem
@@ -29,17 +30,23 @@ FEW_ROWS = 10
 COMMON = 0.2
 
 
-def _thresholds(part: Any) -> Iterator[tuple[Var, float]]:
-    """Each variable that is compared with a number or clipped at one, and the value at which that tells."""
+def _thresholds(data: Data, part: Any) -> Iterator[tuple[Var, float]]:
+    """Each outcome that is compared with something observed or clipped at it, and its least and greatest cut."""
     if not isinstance(part, Apply):
         return
-    for side, number in ((part.left, part.right), (part.right, part.left)):
-        yield from _thresholds(side)
-        named = {repr(each): each for each in variables(side)}
-        if part.symbol in (*COMPARISONS, *EXTREMES) and isinstance(number, Real) and len(named) == 1:
-            origin, step = evaluate(side, lambda _: np.array([0.0, 1.0]))
-            if step != origin and np.isfinite(float(number)):
-                yield named.popitem()[1], float((number - origin) / (step - origin))
+    for side in (part.left, part.right):
+        yield from _thresholds(data, side)
+    named = {repr(each): each for each in variables(part)}
+    outcomes = [each for each in named.values() if each.settings] or list(named.values())
+    if part.symbol in (*COMPARISONS, *EXTREMES) and len(outcomes) == 1:
+        key, tried = repr(outcomes[0]), np.array([[0.0], [1.0]])
+        with np.errstate(divide="ignore", invalid="ignore"):
+            origin, step = evaluate(
+                part.left - part.right, lambda at: tried if repr(at) == key else data.values[at.name]
+            )
+            cuts = origin / (origin - step)
+        if len(cuts := cuts[np.isfinite(cuts)]):
+            yield from ((outcomes[0], float(each)) for each in (cuts.min(), cuts.max()))
 
 
 def _tried(problem: Problem, part: Any) -> Iterator[tuple[Var, Floats]]:
@@ -47,7 +54,7 @@ def _tried(problem: Problem, part: Any) -> Iterator[tuple[Var, Floats]]:
 
     A default range is only the sample's, so it is taken to go on for its own length beyond the data and the thresholds.
     """
-    found, restrictions = list(_thresholds(part)), problem.restrictions
+    found, restrictions = list(_thresholds(problem.data, part)), problem.restrictions
     for key, variable in {repr(each): each for each, _ in found}.items():
         column, name = problem.data.columns[variable.name], variable.name
         if column.labelled or len(column.levels) == 2 or (problem.treatments and not variable.settings):
@@ -77,19 +84,21 @@ def _reach(problem: Problem, term: Expression, variable: Var, tried: Floats) -> 
         found = evaluate(term, lambda each: value if each.name == name else data.values[each.name])
         return np.broadcast_to(found, len(data))
 
-    arm = ~np.isnan(data.values[name])
+    arm, odds = ~np.isnan(data.values[name]), 1.0
     for treatment, level in variable.settings:
         if data.discrete([treatment]) and not isinstance(level, Expression):
             arm &= data.values[treatment] == level
+            odds *= problem.restrictions.gammas.get(treatment, 1.0)
     if not arm.any():
         return np.zeros(2)
     usual = by_row(float(np.median(data.values[name][arm])))
     changes = np.nan_to_num([by_row(each) - usual for each in tried])
+    dust = ROUNDING * np.abs(changes).max()
     # A condition on the treatment, as in an effect on the treated, leaves it to the other arm to show the outcome.
     inside = changes.any(0)
     shown = arm & inside
     if shown.any():
-        passing = shown & (np.nan_to_num(by_row(data.values[name]) - usual) != 0)
+        passing = shown & (np.abs(np.nan_to_num(by_row(data.values[name]) - usual)) > dust)
     else:
         row = {key: values[inside.argmax()] for key, values in data.values.items()}
         own = evaluate(term, lambda each: data.values[name] if each.name == name else row[each.name])
@@ -98,17 +107,25 @@ def _reach(problem: Problem, term: Expression, variable: Var, tried: Floats) -> 
     if not inside.any() or data.weight @ passing >= min(FEW_ROWS / data.rows, COMMON * share):
         return np.zeros(2)
     furthest = np.maximum([-changes.min(0), changes.max(0)], 0) @ data.weight
-    return furthest / (data.size * share)
+    # Under `Sensitivity`, the other arm can have such values up to gamma times as often.
+    treated = float(data.weight @ arm)
+    return furthest * min((treated + (1 - treated) * odds) / (data.size * share), 1)
 
 
 def with_rare_values(problem: Problem, found: Solution) -> Solution:
     """The solution of one mean, with that allowance. A quantile makes its own."""
     if not isinstance(mean := problem.encoded, Mean) or (problem.trials and problem.trials.level):
         return found
-    reach = np.zeros(2)
+    reach, worlds = np.zeros(2), defaultdict[frozenset[str], list[Any]](list)
     for weight, term in monomials(mean.numerator):
-        if len({each.shown_settings for each in variables(term) if each.settings}) <= 1:
-            reach += sum(_reach(problem, weight * term, *each) for each in _tried(problem, term))
+        worlds[frozenset(each.shown_settings for each in variables(term) if each.settings)].append(weight * term)
+
+    def of(term: Any) -> Floats:
+        return sum((_reach(problem, term, *each) for each in _tried(problem, term)), np.zeros(2))
+
+    for terms in (terms for world, terms in worlds.items() if len(world) <= 1):
+        # Terms that each vary can still cancel short of a threshold, as y - minimum(y, c) does.
+        reach += np.maximum(sum(map(of, terms)), of(sum(terms)) if terms[1:] else 0)
     if not reach.any():
         return found
     if mean.given is not None:

@@ -136,8 +136,10 @@ class Ends:
         """
         problem = self.problem
         noise = TABLE_NOISE * problem.spread / math.sqrt(problem.data.size) / self.scale
-        floor = -math.inf if self.programme.strata.whole else -noise
-        bounds = self._interval([max(each.bound, each.attained + floor) for each in self.maxima.values()])
+        bounds = self._interval([each.bound for each in self.maxima.values()])
+        if not self.programme.strata.whole:
+            guarded = self._interval([max(each.bound, each.attained - noise) for each in self.maxima.values()])
+            bounds = bounds.hull(guarded)
         return Interval(*np.clip(bounds, *problem.span(problem.expression)))
 
     def _inner(self, faithful: bool) -> Interval:

@@ -10,7 +10,7 @@ from functools import cached_property
 import numpy as np
 from scipy import special
 
-from pyrobound.data import Floats, Ints, distinct, stream
+from pyrobound.data import Data, Floats, Ints, distinct, stream
 from pyrobound.fitting.bias import left_by_smoothing, too_faint_to_learn
 from pyrobound.fitting.critic import FALSE_ALARMS
 from pyrobound.inference.errors import InfluenceFunction
@@ -24,6 +24,8 @@ from pyrobound.solution import finish
 PENALTY = 20.0
 # A dual that is found on half of the rows has a lower cap, which keeps its noise on the other half small.
 HALF_PENALTY = 1.0
+# A dual at its cap has noise in proportion to it. These lower caps are tried, at a price of this many standard errors.
+LOWER_PENALTIES, PRICE_OF_NOISE = (1 / 3, 1 / 10, 1 / 30, 1 / 100), 2.0
 # Where constraints tie, one split of the rows is noisy. A programme with at most this many entries gets more.
 SMALL_PROGRAMME, SPLITS = 2000, 6
 # With fitted propensities, error in the fit alone can break the constraints by about this much.
@@ -46,6 +48,12 @@ class Scored:
     @property
     def bound(self) -> float:
         return float(self.master.fold.scored @ self.typed + self.master.fold.plain @ self.observed)
+
+    def cautious(self, data: Data) -> float:
+        """What the training rows attain, plus a margin for the noise in their scores."""
+        group, weight = self.master.fold.group, self.master.fold.trained
+        left = self.typed - (np.bincount(group, weight * self.typed) / np.bincount(group, weight))[group]
+        return self.optimum.value + PRICE_OF_NOISE * math.sqrt(np.sum((weight * left) ** 2 / data.weight) / data.rows)
 
     def by_row(self, worst: Floats | None = None) -> Floats:
         """A group's mean is the slope of the bound in its share, so these follow a row's own propensities too."""
@@ -96,14 +104,23 @@ class Objective:
         penalty = (PENALTY if whole else HALF_PENALTY) if self.typed.any() else 1.0
         return self.score(master, (yield from master.solve(self.typed, penalty, self.name, robust and not whole)))
 
+    def _for_other_rows(self, fold: Fold, broken: float) -> Generator[None, None, Scored]:
+        """Where a table breaks the constraints, duals reach their cap. Under a skewed payoff that is far too high."""
+        programme, found = self.programme, [(yield from self.on(fold))]
+        master, capped = found[0].master, broken > FIT_SLACK * programme.strata.fitted
+        for penalty in LOWER_PENALTIES if capped and not programme.types.exact else ():
+            found.append(self.score(master, (yield from master.solve(self.typed, penalty, self.name, True))))
+        return min(found, key=lambda each: each.cautious(programme.data)) if found[1:] else found[0]
+
     def solve(self) -> Generator[None, None, Maximum]:
         programme, primal, held_out = self.programme, [], []
         for master in programme.primal:
             primal.append((yield from self.on(master.fold, robust=False)))
         for place, fold in enumerate(programme.strata.folds if programme.cross_fitted else ()):
             # A table that was shrunk has little noise left, unless a constraint turns on its small cells.
-            steady = programme.strata.fitted and programme.reduction.gamma is None and not primal[place].optimum.broken
-            held_out.append(primal[place] if steady else (yield from self.on(fold)))
+            broken = primal[0 if programme.strata.whole else place].optimum.broken
+            steady = programme.strata.fitted and programme.reduction.gamma is None and not broken
+            held_out.append(primal[place] if steady else (yield from self._for_other_rows(fold, broken)))
         return Maximum(self, primal, held_out)
 
 

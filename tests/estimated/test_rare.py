@@ -53,3 +53,19 @@ def test_many_rows_past_the_threshold_leave_the_interval_as_their_spread_gives_i
     clipped = data.y[data.x == 1].clip(lower=1)
     found = pb.bound("x -> y", data, pb.E(pb.maximum(TREATED, 1)), assume=pb.Range("y", 0, 1000)).confidence()
     assert np.ptp(found) == pytest.approx(2 * special.ndtri(0.975) * clipped.sem(), rel=0.15)
+
+
+def test_the_other_arm_can_pass_a_threshold_gamma_times_as_often(data):
+    assume = [pb.Range("y", 0, 10), pb.Sensitivity("x", 10)]
+    found, treated = pb.bound("x -> y; x <-> y", data, pb.P(TREATED > 4), assume=assume), data.x.mean()
+    assert found.confidence().upper == pytest.approx(unseen_share(data) * (treated + 10 * (1 - treated)), rel=0.1)
+
+
+def test_an_excess_gets_the_allowance_however_it_is_written(data):
+    def limits(excess):
+        return pb.bound("c -> {x y}; x -> y", data, pb.E(excess), assume=pb.Range("y", 0, 10)).confidence()
+
+    assert limits(TREATED - pb.minimum(TREATED, 4)).upper == pytest.approx(6 * unseen_share(data), rel=0.1)
+    over_baseline = (6 - data.c.mean()) * unseen_share(data)
+    for excess in (pb.maximum(TREATED - pb.Var("c"), 4) - 4, pb.maximum(TREATED, pb.Var("c") + 4) - pb.Var("c") - 4):
+        assert limits(excess).upper == pytest.approx(over_baseline, rel=0.1)

@@ -198,3 +198,17 @@ def test_a_noisy_dual_under_poor_overlap_does_not_narrow_the_answer():
     shaped = pb.bound(graph, data, effect, repeats=1, assume=pb.Monotone("y", "train", False))
     assert shaped.upper > -1
     assert shaped.lower == pytest.approx(pb.bound(graph, data, effect, repeats=1).lower, abs=1)
+
+
+@pytest.mark.parametrize(("seed", "tilt"), [(2, 0), (1, 2.5)])
+def test_a_skewed_outcome_keeps_the_instrument_and_the_truth(seed, tilt):
+    """The shapes alone give [0, 1.2]. A dual that is capped by the outcome's range is mostly noise here."""
+    rng = np.random.default_rng(seed)
+    w = rng.normal(size=1500)
+    z, u = 1 * (rng.random(1500) < expit(tilt * w)), rng.normal(size=1500)
+    x = 1 * (2 * z + u > 1)
+    y = np.exp(w / 2 + 0.7 * u + rng.normal(size=1500) / 2) + x * (abs(u) < 1) * (w > 0)
+    data, shapes = pd.DataFrame({"w": w, "z": z, "x": x, "y": y}), [pb.Monotone("y", "x"), pb.Lipschitz("y", "x", 1.2)]
+    result = pb.bound(f"{INSTRUMENT}; w -> {{z x y}}", data, ACE, assume=shapes)
+    assert 0.1 < result.lower < math.erf(0.5**0.5) / 2 < result.upper < 1.05
+    assert result.confidence().lower > 0
