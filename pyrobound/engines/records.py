@@ -103,14 +103,12 @@ def filled_outcomes(solve: Solver, problem: Problem) -> Work:
 
 def joined_ends(problem: Problem, lower: Solution, upper: Solution) -> Solution:
     """The lower end of one solution, and the upper end of another."""
-    by_end: dict[End, Solution] = {"lower": lower, "upper": upper}
     answer, inner, outer = (
         Interval(getattr(lower, part).lower, getattr(upper, part).upper).hull() for part in ("answer", "inner", "outer")
     )
-    if lower.inner.lower > upper.inner.upper:
-        by_end = {"lower": upper, "upper": lower}
-    own = ENDS if by_end["lower"] is lower else ENDS[::-1]
-    sources = {end: (by_end[end], side) for end, side in zip(ENDS, own, strict=True)}
+    sides: list[tuple[Solution, End]] = [(lower, "lower"), (upper, "upper")]
+    crossed = lower.inner.lower > upper.inner.upper
+    sources = dict(zip(ENDS, sides[::-1] if crossed else sides, strict=True))
     return replace(
         upper,
         answer=answer.hull(inner),

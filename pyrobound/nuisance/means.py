@@ -49,7 +49,7 @@ class ConditionalMean:
     def stack(self, repeat: int) -> Stack:
         while len(self._stacks) <= repeat:
             # Repeats that the user did not ask for leave out the learners that added nothing to the first.
-            members = self._stacks[0].needed if self._stacks and not self.settings.repeats else None
+            members = self._stacks[0].ensemble.needed if self._stacks and not self.settings.repeats else None
             options = self.settings, self._assigned, len(self._stacks), self._within, members
             self._stacks.append(Stack(self.data, self.target, self.inputs, *options))
         return self._stacks[repeat]

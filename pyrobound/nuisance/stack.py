@@ -77,11 +77,6 @@ class Stack:
         scale = Scale(centre, spread, (low, high))
         self._fit = Task(len(row), _fit, whole, values, splits, encode, scale, settings, varies, not few, members)
 
-    @property
-    def needed(self) -> int:
-        """How many of the default learners, from the simplest on, fit about as well as all of them."""
-        return self.ensemble.needed
-
     def held_out(self, settings: Mapping[str, float] | None = None) -> Floats:
         """For each of the data's rows, with some inputs set otherwise, from models that were not trained on it."""
         (fitted, own), given, data = self._fit.result(), settings or {}, self._data
@@ -140,7 +135,7 @@ class Ensemble:
     members: Sequence[Member]
     weights: Floats
     intercept: float
-    needed: int
+    needed: int  # how many of the default learners, from the simplest on, fit about as well as all of them
 
     def standard(self, fold: int, features: Features) -> Floats:
         return self.intercept + self.weights @ _each(self.members, fold, features)

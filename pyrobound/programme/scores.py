@@ -49,10 +49,15 @@ class Scored:
     def bound(self) -> float:
         return float(self.master.fold.scored @ self.typed + self.master.fold.plain @ self.observed)
 
+    def _group_means(self, weight: Floats) -> Floats:
+        """By row: the mean of `typed` in its group, under these weights."""
+        group = self.master.fold.group
+        return (np.bincount(group, weight * self.typed) / np.bincount(group, weight))[group]
+
     def cautious(self, data: Data) -> float:
         """What the training rows attain, plus a margin for the noise in their scores."""
-        group, weight = self.master.fold.group, self.master.fold.trained
-        left = self.typed - (np.bincount(group, weight * self.typed) / np.bincount(group, weight))[group]
+        weight = self.master.fold.trained
+        left = self.typed - self._group_means(weight)
         return self.optimum.value + PRICE_OF_NOISE * math.sqrt(np.sum((weight * left) ** 2 / data.weight) / data.rows)
 
     def by_row(self, worst: Floats | None = None) -> Floats:
@@ -60,7 +65,7 @@ class Scored:
         fold = self.master.fold
         typed, observed = (self.typed, self.observed) if worst is None else (worst, self.observed.max())
         weight = 1 if fold.centres is None else fold.scored / fold.plain
-        means = (np.bincount(fold.group, fold.scored * self.typed) / np.bincount(fold.group, fold.scored))[fold.group]
+        means = self._group_means(fold.scored)
         return means + weight * (typed - means) + observed
 
     def centred(self) -> Floats:
@@ -78,7 +83,7 @@ class Scored:
         data, fold = programme.data, self.master.fold
         weight = fold.scored if programme.strata.fitted else data.weight
         weight = (weight + fold.trained) / 2 if programme.strata.fitted else weight
-        means = (np.bincount(fold.group, weight * self.typed) / np.bincount(fold.group, weight))[fold.group]
+        means = self._group_means(weight)
         varies = (np.bincount(fold.group, np.abs(self.typed - means)) > 1e-12)[fold.group]
         within = error_within(data, fold.group, weight * varies, weight * (self.typed - means))
         return within + InfluenceFunction.of_mean(data, means + self.observed)
